@@ -1,0 +1,1 @@
+"""Options as frozen dataclasses. Nothing here imports numpy, so that --help is instant."""

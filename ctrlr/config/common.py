@@ -1,0 +1,65 @@
+"""Options that most commands share."""
+
+import os
+from dataclasses import dataclass
+
+from ctrlr.config.options import SIZE, SWITCH, choice, integer, option, text
+from ctrlr.errors import UsageError
+
+DEFAULT_SEED = 0
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the content of DATA cannot settle."""
+
+    GROUP = "Reading"
+
+    input_format: str | None = option(
+        None,
+        choice("libsvm", "ffm", "csv", "tsv", "parquet"),
+        "The format, where the content does not tell.",
+    )
+    weighted: bool = option(False, SWITCH, "LibSVM rows start with label:weight.")
+    no_labels: bool = option(False, SWITCH, "Rows have no label.")
+    positive_label: str | None = option(
+        None, text("LABEL"), "The label that is a click; every other is then a non-click."
+    )
+    skip_bad_rows: int = option(0, integer(), "Tolerate, and report, up to N bad rows.")
+
+    def __post_init__(self) -> None:
+        if self.weighted and self.no_labels:
+            raise UsageError("--weighted rows start with label:weight, so drop --no-labels.")
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a run may use of the machine. None of it is stored in a model."""
+
+    GROUP = "Resources"
+
+    threads: int | None = option(None, integer(1, 1024), "Threads to use. Default: all cores.")
+    memory: int = option(
+        256 << 20, SIZE, "Rows kept in memory before the rest go to disk, as in 512M or 4G."
+    )
+    temp_dir: str | None = option(
+        None, text("FOLDER"), "Where temporary files go. Default: the system's folder."
+    )
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or usable_cores()
+
+
+def usable_cores() -> int:
+    """The cores this process may use, by its affinity and its container's quota."""
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
+    try:
+        with open("/sys/fs/cgroup/cpu.max") as file:
+            quota, period = map(int, file.read().split())
+    except (OSError, ValueError):
+        return cores
+    return max(1, min(cores, -(-quota // period)))

@@ -1,0 +1,92 @@
+"""Config files: TOML with a table per command, whose keys are that command's flags."""
+
+import codecs
+import json
+import os
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ctrlr import limits
+from ctrlr.config.options import suggestion
+from ctrlr.errors import UsageError, quoted, readable_size
+
+COMMANDS = (
+    "run", "split", "encode", "train", "tune", "eval", "predict", "compare", "calibrate",
+    "inspect", "export", "synth",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str
+    tables: Mapping[str, Mapping[str, Any]]
+
+    def values(self, table: str, known: Collection[str]) -> dict[str, Any]:
+        """A table's values by option name: `no-shuffle = true` gives `shuffle=False`."""
+        found = {}
+        for key, value in self.tables.get(table, {}).items():
+            name = key.replace("-", "_")
+            if name not in known and name.removeprefix("no_") in known and type(value) is bool:
+                name, value = name.removeprefix("no_"), not value
+            if name not in known:
+                hint = suggestion(key, (option.replace("_", "-") for option in known))
+                raise UsageError(f"{self.name}: [{table}] has no key {quoted(key)}.{hint}")
+            if name in found:
+                raise UsageError(f"{self.name}: [{table}] sets {quoted(key)} twice.")
+            found[name] = value
+        return found
+
+
+def packaged_configs() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # A wheel carries the folder inside the package; a checkout has it beside.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def load_config(name: str) -> Config:
+    """Read a TOML file, or the packaged config of that name."""
+    path: str | Path = name
+    if not os.path.exists(name) or os.path.isdir(name):
+        packaged = packaged_configs()
+        if name not in packaged:
+            raise UsageError(
+                f"{name}: no such config file. The packaged ones are {', '.join(packaged)}."
+            )
+        path = packaged[name]
+    with open(path, "rb") as file:
+        return parse_config(name, file.read(limits.CONFIG_BYTES + 1))
+
+
+def parse_config(name: str, content: bytes) -> Config:
+    if len(content) > limits.CONFIG_BYTES:
+        raise UsageError(f"{name}: a config may hold {readable_size(limits.CONFIG_BYTES)} at most.")
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        tables = tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{name}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{name}: not valid TOML: {error}") from None
+    for table, values in tables.items():
+        if not isinstance(values, dict):
+            raise UsageError(f"{name}: put {quoted(table)} under a table such as [train].")
+        if table not in COMMANDS:
+            raise UsageError(f"{name}: no command {quoted(table)}.{suggestion(table, COMMANDS)}")
+    return Config(name, tables)
+
+
+def format_config(tables: Mapping[str, Mapping[str, Any]]) -> str:
+    """TOML that `load_config` reads back. JSON spells these values just as TOML does."""
+    sections = []
+    for table, values in tables.items():
+        lines = [
+            f"{name.replace('_', '-')} = {json.dumps(value, ensure_ascii=False)}\n"
+            for name, value in values.items()
+        ]
+        sections.append(f"[{table}]\n" + "".join(lines))
+    return "\n".join(sections)

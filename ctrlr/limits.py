@@ -1,0 +1,10 @@
+"""Limits on input, each far above real use. Past one, input is refused at once."""
+
+LINE_BYTES = 64 << 20
+FEATURES_PER_ROW = 1 << 21
+DISTINCT_FEATURES = (1 << 31) - 16
+FIELDS = 1 << 16
+COLUMNS = 10_000
+CLASSES = 1_000
+MODEL_HEADER_BYTES = 16 << 20
+CONFIG_BYTES = 1 << 20

@@ -1,0 +1,1 @@
+"""Each model's forward and backward pass, and nothing else."""

@@ -1,0 +1,1 @@
+"""What kernels stand on: compiling, caching, SIMD, threads, memory and files."""

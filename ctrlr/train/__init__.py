@@ -1,0 +1,1 @@
+"""The row loop, the solvers, epochs and tuning."""
