@@ -1,0 +1,72 @@
+"""The three ways to compile code: `kernel`, `inline` and `compiled`.
+
+Compiled code never allocates: callers pass in every array, scratch space included. That frees
+the hot loops of reference counting, and start-up of numba's allocator. Nothing is bounds-checked
+unless NUMBA_BOUNDSCHECK=1, so sizes are checked once, before the call.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.core import types
+from numba.extending import overload_method, register_jitable
+
+from ctrlr.runtime.cache import KernelCache
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Class = TypeVar("Class", bound=type)
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+# Casts for compiled code, where numpy's scalar types are plain machine numbers. An unsigned
+# position also spares numba's test for a negative index.
+u64: Callable[[Any], int] = cast(Any, np.uint64)
+u32: Callable[[Any], int] = cast(Any, np.uint32)
+i64: Callable[[Any], int] = cast(Any, np.int64)
+f32: Callable[[Any], float] = cast(Any, np.float32)
+f64: Callable[[Any], float] = cast(Any, np.float64)
+
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INLINED = {**_OPTIONS, "forceinline": True}
+_methods: set[str] = set()
+
+
+def kernel(function: Function) -> Function:
+    """A function that Python calls. It releases the GIL and is cached on disk."""
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    dispatcher._cache = KernelCache(function)
+    return cast(Function, dispatcher)
+
+
+def inline(function: Function) -> Function:
+    """A function that only compiled code calls. It is inlined there."""
+    return cast(Function, register_jitable(**_INLINED)(function))
+
+
+def subroutine(function: Function) -> Function:
+    """Like `inline`, for long or rarely run code that would only bloat its callers."""
+    return cast(Function, register_jitable(**_OPTIONS)(function))
+
+
+def compiled(cls: Class) -> Class:
+    """Let compiled code call the methods of a NamedTuple.
+
+    The call is resolved by the tuple's class when the caller is compiled, so it costs nothing
+    and the caller can still be cached. numba tells tuples apart by name and fields, not by
+    module, and a method may not share its name with a field of any other tuple.
+    """
+    for name, method in vars(cls).items():
+        if inspect.isfunction(method) and not name.startswith("_") and name not in _methods:
+            _methods.add(name)
+            _register_method(name)
+    return cls
+
+
+def _register_method(name: str) -> None:
+    def find(self: Any, *arguments: Any) -> Any:
+        return getattr(self.instance_class, name, None)
+
+    overload_method(types.BaseNamedTuple, name, jit_options=_INLINED, strict=False)(find)

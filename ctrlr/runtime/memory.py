@@ -1,0 +1,60 @@
+"""Large arrays that cost memory only where they are written, and how much memory there is."""
+
+import contextlib
+import functools
+import mmap
+import os
+import sys
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ctrlr.runtime.jit import Array
+
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+
+
+def zeros(count: int, dtype: DTypeLike) -> Array:
+    """Zeros that start on a cache line and, when large, lie on huge pages.
+
+    Weights are read at random, and on ordinary pages most such reads would miss the TLB.
+    """
+    size = count * np.dtype(dtype).itemsize
+    if size >= _HUGE_PAGE and sys.platform == "linux":
+        alignment = _HUGE_PAGE
+        try:
+            pages = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise MemoryError from error
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        raw = np.frombuffer(pages, np.uint8)
+    else:
+        alignment = _CACHE_LINE
+        raw = np.zeros(size + alignment, np.uint8)
+    start = -raw.ctypes.data % alignment
+    return raw[start : start + size].view(dtype)
+
+
+def grown(array: Array, used: int, count: int) -> Array:
+    """A longer array with the same first `used` elements, and zeros after them."""
+    longer = zeros(count, array.dtype)
+    longer[:used] = array[:used]
+    return longer
+
+
+@functools.cache
+def memory_limit() -> int:
+    """The most bytes this process can hold: the machine's, its container's or its ulimit's."""
+    found = [1 << 46]
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        found.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError), open(path) as file:
+            found.append(int(file.read()))
+    if sys.platform != "win32":
+        import resource
+
+        found.append(resource.getrlimit(resource.RLIMIT_AS)[0])
+    return min(limit for limit in found if limit > 0)
