@@ -1,0 +1,188 @@
+"""LibSVM and libffm files as a source of blocks."""
+
+import math
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctrlr import limits
+from ctrlr.config.common import ReadOptions
+from ctrlr.dataset.block import NO_GROUP, BadRows, Block, Labels, Needs
+from ctrlr.dataset.chunks import CHUNK_BYTES, Chunk, LineTooLong, line_chunks
+from ctrlr.dataset.duplicates import merge_scratch_size
+from ctrlr.dataset.inputs import HEAD_BYTES, Input, fraction_read, name_of
+from ctrlr.dataset.libsvm_faults import explain
+from ctrlr.dataset.libsvm_parser import Dialect, Fault, Parsed, parse_chunk
+from ctrlr.errors import DataError, UsageError, quoted
+from ctrlr.runtime.jit import Array
+from ctrlr.runtime.threads import ordered_map
+
+_PRICED_ROW = re.compile(rb"\s*[^\s:]+\s+[0-9.]+(\s+\S+:|\s*$)")
+_FEATURE = re.compile(rb"(?:^|\s)[0-9]+:[^\s:]+(:?)")
+
+
+@dataclass(frozen=True)
+class _Job:
+    place: int  # of its input
+    dialect: Dialect
+    chunk: Chunk | None  # None in place of a line that is too long
+
+
+class LibsvmSource:
+    def __init__(
+        self,
+        inputs: Sequence[Input],
+        options: ReadOptions,
+        needs: Needs,
+        threads: int = 1,
+        chunk_bytes: int = CHUNK_BYTES,
+    ) -> None:
+        if options.no_labels and needs.labels is not Labels.IGNORED:
+            raise UsageError("This needs labels, so --no-labels cannot be used.")
+        self.name = name_of(inputs)
+        self.inputs = inputs
+        self.bad_rows = BadRows(options.skip_bad_rows)
+        self._options, self._needs = options, needs
+        self._threads, self._chunk_bytes = threads, chunk_bytes
+        self._positive_label = _positive_label(options, needs)
+        self._scratch = threading.local()
+
+    def fraction_read(self) -> float | None:
+        return fraction_read(self.inputs)
+
+    def blocks(self) -> Iterator[Block]:
+        place = line = rows = 0
+        for job, block, lines, faults in ordered_map(self._parse, self._jobs(), self._threads):
+            if job.place != place:
+                place, line = job.place, 0
+            name = self.inputs[place].name
+            if job.chunk is None or block is None:
+                raise DataError(LineTooLong.CAUSE, name, line + 1)
+            for fault, fault_line, _, start in faults.tolist():
+                cause = explain(Fault(fault), job.chunk, start, job.dialect)
+                self.bad_rows.add(DataError(cause, name, line + fault_line + 1))
+            line += lines
+            rows += block.rows
+            if block.rows or len(block.skipped):
+                yield block
+        self.bad_rows.report()
+        if not rows:
+            cause = "every row is bad." if self.bad_rows.count else "it is empty: it has no rows."
+            raise DataError(cause, self.name)
+
+    def _jobs(self) -> Iterator[_Job]:
+        for place, each in enumerate(self.inputs):
+            with each.open() as stream:
+                dialect = self._dialect(stream.peek(HEAD_BYTES))
+                try:
+                    for chunk in line_chunks(stream, self._chunk_bytes):
+                        yield _Job(place, dialect, chunk)
+                except LineTooLong:
+                    yield _Job(place, dialect, None)
+                    return
+
+    def _dialect(self, head: bytes) -> Dialect:
+        """What a file's first rows show, the rest must keep to."""
+        options = self._options
+        rows = _first_rows(head)
+        priced = [_PRICED_ROW.match(row) for row in rows]
+        if options.input_format in ("libsvm", "ffm"):
+            fielded = options.input_format == "ffm"
+        else:
+            bodies = rows if options.no_labels else [row.split(None, 1)[-1] for row in rows]
+            features = filter(None, (_FEATURE.search(body) for body in bodies if b" " in body))
+            first = next(features, None) or _FEATURE.search(b" ".join(bodies))
+            fielded = bool(first and first[1])
+        return Dialect(
+            labelled=not options.no_labels,
+            weighted=options.weighted,
+            priced=not options.no_labels
+            and 2 * sum(map(bool, priced)) > len(rows)
+            and any(match and match[1].strip() for match in priced),
+            fielded=fielded,
+            label_kind=int(self._needs.labels),
+            positive_label=self._positive_label,
+        )
+
+    def _parse(self, job: _Job) -> tuple[_Job, Block | None, int, Array]:
+        if job.chunk is None:
+            return job, None, 0, np.empty((0, 4), np.int64)
+        text, end = job.chunk
+        with_fields = self._needs.fields and job.dialect.fielded
+        out = self._workspace(end, with_fields)
+        rows, lines, faults, valued = parse_chunk(text, end, job.dialect, out)
+        entries = out.offsets[rows]
+        weights, groups = out.weights[:rows], out.groups[:rows]
+        block = Block(
+            offsets=out.offsets[: rows + 1].copy(),
+            indices=out.indices[:entries],
+            labels=out.labels[:rows].copy(),
+            values=out.values[:entries].copy() if valued else None,
+            weights=weights.copy() if job.dialect.weighted else None,
+            fields=out.fields[:entries].copy() if with_fields else None,
+            groups=groups.copy() if rows and groups.min() != NO_GROUP else None,
+            skipped=out.faults[:faults, 2].copy(),
+        )
+        return job, block, lines, out.faults[:faults].copy()
+
+    def _workspace(self, size: int, with_fields: bool) -> Parsed:
+        """Room for the most that `size` bytes can hold. Only the pages written cost memory."""
+        rows, entries = size // 2 + 2, size // 4 + 2
+        kept: Parsed | None = getattr(self._scratch, "parsed", None)
+        if kept is None or len(kept.offsets) < rows:
+            rows, entries = rows + rows // 8, entries + entries // 4
+            kept = self._scratch.parsed = Parsed(
+                offsets=np.empty(rows, np.int64),
+                labels=np.empty(rows, np.float64),
+                weights=np.empty(rows, np.float32),
+                groups=np.empty(rows, np.uint64),
+                indices=np.empty(0, np.uint64),
+                values=np.empty(entries, np.float32),
+                fields=np.empty(entries, np.uint16),
+                faults=np.empty((min(rows, self.bad_rows.allowed + 1), 4), np.int64),
+                blanks=np.empty(2 * rows + 16, np.int32),
+                twins=np.empty(merge_scratch_size(min(entries, limits.FEATURES_PER_ROW)), np.int32),
+            )
+        return kept._replace(
+            indices=np.empty(size // 4 + 2, np.uint64),
+            fields=kept.fields if with_fields else kept.fields[:0],
+        )
+
+
+def _first_rows(head: bytes, count: int = 100) -> list[bytes]:
+    """Rows from the start of a file, without comments, and without a token that may be cut."""
+    if len(head) == HEAD_BYTES:
+        head = head[: max(head.rfind(b" "), head.rfind(b"\t"), head.rfind(b"\n")) + 1]
+    rows = []
+    for line in re.finditer(rb"[^\r\n]+", head):
+        if row := line[0].partition(b"#")[0].strip():
+            rows.append(row)
+            if len(rows) >= count and b":" in row:
+                break
+    return rows
+
+
+def looks_like_libsvm(head: bytes) -> bool:
+    """Whether most of these first rows hold nothing but labels and `index:value` pairs."""
+    row_form = re.compile(rb"(?:[-+.0-9eE]+(?:\s+[0-9.]+(?=\s+\S+:))?|(?:qid|[-+.0-9]+):[^\s,;]*)")
+    pairs = re.compile(rb"(?:\s+(?:qid|[-+.0-9]+):[^\s,;]*)*")
+    rows = _first_rows(head, 20)[:100]
+    starts = filter(None, map(row_form.match, rows))
+    matching = sum(bool(pairs.fullmatch(start.string, start.end())) for start in starts)
+    return 2 * matching >= len(rows)
+
+
+def _positive_label(options: ReadOptions, needs: Needs) -> float:
+    if options.positive_label is None or needs.labels is not Labels.BINARY:
+        return math.nan
+    try:
+        label = float(options.positive_label)
+    except ValueError:
+        label = math.nan
+    if not math.isfinite(label):
+        shown = quoted(options.positive_label)
+        raise UsageError(f"--positive-label: LibSVM labels are numbers, and {shown} is not one.")
+    return label
