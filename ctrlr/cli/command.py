@@ -1,0 +1,202 @@
+"""What all commands share: flags made from option classes, --config, --json and --quiet."""
+
+import dataclasses
+import inspect
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from ctrlr.cli.console import Console
+from ctrlr.config.files import load_config
+from ctrlr.config.options import (
+    SIZE,
+    SWITCH,
+    AnyOptions,
+    Kind,
+    Option,
+    Options,
+    build,
+    flag_of,
+    options_of,
+    select,
+)
+from ctrlr.errors import readable_size
+
+_LAST_GROUPS = ("Reading", "Resources", "General")
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of a command."""
+
+    console: Console
+    given: Mapping[str, Any]  # the options set by a flag or by the config, checked
+
+    def options(self, cls: type[AnyOptions]) -> AnyOptions:
+        return build(cls, select(cls, self.given))
+
+
+class _Value(click.ParamType):  # type: ignore[type-arg]
+    def __init__(self, kind: Kind) -> None:
+        self.name = kind.metavar
+        self._kind = kind
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            # Each use of a flag that repeats gives a tuple, and the tuples are then joined.
+            nested = self._kind.repeats and not isinstance(value, str)
+            return self._kind.parse([value] if nested else value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+class Flag(click.Option):
+    """The flag for a declared option. It has no default: that is the option class's to say."""
+
+    def __init__(self, declared: Option) -> None:
+        self.group = declared.group
+        kind, default, flag = declared.kind, declared.default, flag_of(declared.name)
+        if kind is SWITCH:
+            spelling = f"{flag}/--no-{flag[2:]}" if default else flag
+            super().__init__([spelling], is_flag=True, default=None, help=declared.help)
+            return
+        if kind is SIZE:
+            default = readable_size(default)
+        elif isinstance(default, tuple):
+            default = ",".join(map(str, default)) or None
+        super().__init__(
+            [flag],
+            type=_Value(kind),
+            metavar=kind.metavar,
+            multiple=kind.repeats,
+            help=declared.help + ("" if default is None else f" Default: {default}."),
+        )
+
+
+class _General(click.Option):
+    group = "General"
+
+
+class Command(click.Command):
+    """A command whose function takes a `Call`, then its own arguments."""
+
+    def __init__(
+        self,
+        name: str,
+        callback: Callable[..., int | None],
+        params: list[click.Parameter],
+        declared: Sequence[Option],
+        tables: Sequence[str],
+        **settings: Any,
+    ) -> None:
+        flags = {option.name: Flag(option) for option in declared}
+        general = [
+            _General(
+                ["--config"],
+                metavar="FILE|NAME",
+                is_eager=True,
+                expose_value=False,
+                callback=self._load_config,
+                help="Options from a TOML file, or a packaged one. Flags win.",
+            ),
+            _General(["--json"], is_flag=True, help="Print one JSON object instead of text."),
+            _General(["--quiet"], is_flag=True, help="Leave out progress and summaries."),
+        ]
+        super().__init__(
+            name, callback=callback, params=[*params, *flags.values(), *general], **settings
+        )
+        self._flags = flags
+        self._tables = tables
+
+    def config_keys(self) -> dict[str, click.Parameter]:
+        options = (param for param in self.params if isinstance(param, click.Option))
+        keys = {max(param.opts, key=len)[2:].replace("-", "_"): param for param in options}
+        return {key: param for key, param in keys.items() if key != "config"}
+
+    def _load_config(self, context: click.Context, _: click.Parameter, name: str | None) -> None:
+        if name is None:
+            return
+        from ctrlr.cli.main import load_command
+
+        config, own = load_config(name), self.config_keys()
+        context.default_map = {}
+        for table in (*self._tables, str(self.name)):
+            borrowed = table != self.name
+            for key, value in config.values(table, load_command(table).config_keys()).items():
+                # Another command's table lends its options, but not its files or its output.
+                if key in own and (key in self._flags or not borrowed):
+                    single = own[key].multiple and not isinstance(value, list)
+                    context.default_map[str(own[key].name)] = [value] if single else value
+
+    def invoke(self, context: click.Context) -> int | None:
+        arguments = dict(context.params)
+        given = {}
+        for name, flag in self._flags.items():
+            value = arguments.pop(name)
+            if flag.multiple:
+                value = sum(value, ()) or None
+            if value is not None:
+                given[name] = value
+        streams = arguments.get("output") == "-"
+        console = Console(arguments.pop("quiet"), arguments.pop("json"), streams)
+        log = logging.getLogger("ctrlr")
+        level = log.level
+        log.addHandler(console)
+        log.setLevel(logging.INFO)
+        try:
+            assert self.callback is not None
+            status: int | None = self.callback(Call(console, given), **arguments)
+            return status
+        finally:
+            log.removeHandler(console)
+            log.setLevel(level)
+
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for param in self.get_params(context):
+            if record := isinstance(param, click.Option) and param.get_help_record(context):
+                fallback = "General" if "--help" in param.opts else "Options"
+                groups.setdefault(getattr(param, "group", fallback), []).append(record)
+        last = {group: place for place, group in enumerate(_LAST_GROUPS)}
+        for group in sorted(groups, key=lambda group: last.get(group, -1)):
+            with formatter.section(group):
+                formatter.write_dl(groups[group], col_max=26)
+
+    def format_epilog(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Examples"):
+            for line in inspect.cleandoc(self.epilog or "").splitlines():
+                formatter.write(f"  {line}\n")
+
+
+def command(
+    name: str,
+    *classes: type[Options],
+    examples: str,
+    without: Collection[str] = (),
+    also_reads: Sequence[str] = (),
+    kinds: Mapping[str, Kind] | None = None,
+) -> Callable[[Callable[..., int | None]], Command]:
+    """Make a command with a flag for each option of `classes`, but those named in `without`.
+
+    `also_reads` names other commands whose config tables apply too. `kinds` replaces what some
+    flags accept. The function returns the exit status, or None for 0. It imports what it needs
+    in its body, so that --help stays instant.
+    """
+    declared = [
+        dataclasses.replace(option, kind=(kinds or {}).get(option.name, option.kind))
+        for cls in classes
+        for option in options_of(cls).values()
+        if option.name not in without
+    ]
+    return click.command(name, cls=Command, declared=declared, tables=also_reads, epilog=examples)
+
+
+data_argument = click.argument("data", nargs=-1, required=True)
+
+
+def output_option(metavar: str, help: str, default: str | None = None) -> Callable[[Any], Any]:
+    settings: dict[str, Any] = {"required": True} if default is None else {"default": default}
+    return click.option("-o", "--output", metavar=metavar, help=help, **settings)

@@ -1,0 +1,108 @@
+"""What reaches the terminal: results, notes, warnings and progress."""
+
+import contextlib
+import json
+import logging
+import math
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ctrlr.runtime.progress import Progress, silent
+
+log = logging.getLogger("ctrlr")
+
+
+class Console(logging.Handler):
+    """Results go to standard output, and the library's log to standard error."""
+
+    def __init__(self, quiet: bool, as_json: bool, output_is_stdout: bool) -> None:
+        super().__init__(logging.WARNING if quiet else logging.INFO)
+        self.quiet, self.as_json = quiet, as_json
+        self._results = sys.stderr if output_is_stdout else sys.stdout
+        self._bar: Any = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        self._write(sys.stderr, prefix + record.getMessage())
+
+    def say(self, text: str) -> None:
+        """A summary of work done. --quiet and --json leave it out."""
+        if not self.quiet:
+            self.show(text)
+
+    def show(self, text: str) -> None:
+        """The very thing that was asked for, which --quiet keeps and --json replaces."""
+        if not self.as_json:
+            self._write(self._results, text)
+
+    def json(self, figures: Mapping[str, Any]) -> None:
+        """The one object that --json prints."""
+        if self.as_json:
+            self._write(self._results, to_json(figures))
+
+    def _write(self, stream: Any, text: str) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+        stream.write(text + "\n")
+        stream.flush()
+
+    @contextlib.contextmanager
+    def progress(self) -> Iterator[Progress]:
+        """A progress bar, if standard error is a terminal."""
+        if self.quiet or not sys.stderr.isatty():
+            yield silent
+            return
+        try:
+            yield self._advance
+        finally:
+            self._close_bar()
+
+    def _advance(self, stage: str, rows: int, fraction: float | None, detail: str = "") -> None:
+        from tqdm import tqdm
+
+        if self._bar is None or self._bar.desc != stage:
+            self._close_bar()
+            self._bar = tqdm(desc=stage, unit=" rows", unit_scale=True, leave=False, smoothing=0)
+        self._bar.total = round(rows / fraction) if fraction else None
+        self._bar.set_postfix_str(detail, refresh=False)
+        self._bar.update(rows - self._bar.n)
+
+    def _close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+def to_json(figures: Mapping[str, Any]) -> str:
+    """Valid JSON at full precision, with null for what is undefined."""
+    return json.dumps(_plain(figures), indent=2, allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """Cells in aligned columns: the first `left` to the left, the rest to the right."""
+    cells = [[_printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "  ".join(
+            cell.ljust(width) if place < left else cell.rjust(width)
+            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in cells
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _printable(cell: str) -> str:
+    """A tab or an escape code in the user's text must not move the cursor."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in cell)
