@@ -1,0 +1,146 @@
+"""Options for raw logs: how a table is laid out, how it becomes features, and sampling."""
+
+import codecs
+from dataclasses import dataclass
+from typing import Any
+
+from ctrlr.config.options import (
+    SWITCH,
+    Kind,
+    flag_of,
+    integer,
+    listed,
+    number,
+    option,
+    repeated,
+    text,
+)
+from ctrlr.errors import UsageError, quoted
+
+DEFAULT_HASH_BITS = 24
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
+
+
+def _delimiter(value: Any) -> str:
+    delimiter = _DELIMITER_NAMES.get(str(value).lower(), str(value))
+    if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0':
+        raise ValueError(f"{quoted(str(value))} is not one ASCII character, or 'tab'")
+    return delimiter
+
+
+def _encoding(value: Any) -> str:
+    try:
+        "".encode(str(value))  # also refuses codecs that are not for text, such as zip
+        return codecs.lookup(str(value)).name
+    except (LookupError, ValueError):
+        raise ValueError(f"{quoted(str(value))} is not an encoding such as cp1252") from None
+
+
+def _separators(value: Any) -> str:
+    separators = _DELIMITER_NAMES.get(str(value).lower(), str(value))
+    if not separators or not separators.isascii():
+        raise ValueError(f"{quoted(str(value))} is not one or more ASCII characters")
+    return separators
+
+
+COLUMN = text("COLUMN")
+COLUMNS = listed(COLUMN, "A,B", repeats=True)
+_RATE = number(above=0, most=1, metavar="R")
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """What the content of a raw log cannot settle."""
+
+    GROUP = "Reading"
+
+    columns: tuple[str, ...] = option((), COLUMNS, "Column names, for a log without a header.")
+    delimiter: str | None = option(
+        None, Kind("CHAR", _delimiter), "What separates cells, such as ';' or tab."
+    )
+    encoding: str | None = option(
+        None, Kind("NAME", _encoding), "The text encoding, such as cp1252, if it is not UTF-8."
+    )
+
+
+@dataclass(frozen=True)
+class EncodeOptions:
+    """How the columns of a raw log become features. A column not named here is categorical."""
+
+    GROUP = "Encoding a raw log"
+
+    label: str | None = option(None, COLUMN, "The column to predict.")
+    hash_bits: int | None = option(
+        None, integer(1, 30, "B"), f"Hash into 2^B slots. Default: {DEFAULT_HASH_BITS}."
+    )
+    one_hot: bool = option(False, SWITCH, "Give each value an index of its own, with no hashing.")
+    min_count: int = option(
+        1, integer(1), "With --one-hot, values in fewer rows share a slot per column."
+    )
+    drop: tuple[str, ...] = option((), COLUMNS, "Columns that are no features.")
+    numeric: tuple[str, ...] = option((), COLUMNS, "Numbers to put in log-scale buckets.")
+    real: tuple[str, ...] = option((), COLUMNS, "Numbers to use as they are.")
+    multi: tuple[str, ...] = option((), COLUMNS, "Lists of tags, such as a;b;c.")
+    tag_separators: str = option(
+        ",;|", Kind("CHARS", _separators), "Each of these separates the tags of a --multi cell."
+    )
+    cross: tuple[tuple[str, ...], ...] = option(
+        (), repeated(listed(COLUMN, "A,B")), "Add the conjunction of these columns. Repeatable."
+    )
+    time: str | None = option(None, COLUMN, "A time, which gives hour of day and weekday.")
+    time_format: str | None = option(
+        None, text("FORMAT"), "How times are written, as in %d/%m/%Y, where that is ambiguous."
+    )
+    weight: str | None = option(None, COLUMN, "The column of row weights.")
+    impressions: str | None = option(
+        None, COLUMN, "Each row stands for this many impressions, and its label counts the clicks."
+    )
+
+    def __post_init__(self) -> None:
+        if self.one_hot and self.hash_bits is not None:
+            raise UsageError("--one-hot does not hash, so drop it or --hash-bits.")
+        if self.min_count > 1 and not self.one_hot:
+            raise UsageError("--min-count needs --one-hot: hashing does not count values.")
+        if self.time_format and not self.time:
+            raise UsageError("--time-format needs --time.")
+        roles: dict[str, str] = {}
+        for name, role in self.roles():
+            other = roles.setdefault(column_key(name), role)
+            if other != role:
+                raise UsageError(
+                    f"{quoted(name)} is named by both {flag_of(other)} and {flag_of(role)}."
+                )
+        for names in self.cross:
+            keys = [column_key(name) for name in names]
+            if len(set(keys)) < max(2, len(keys)):
+                raise UsageError("--cross takes two or more different columns, as in site,ad.")
+            for name, key in zip(names, keys, strict=True):
+                if roles.get(key) in ("label", "weight", "impressions", "real", "multi"):
+                    raise UsageError(
+                        f"--cross cannot use {quoted(name)}, which is {flag_of(roles[key])}."
+                    )
+
+    def roles(self) -> list[tuple[str, str]]:
+        """Each column that is not categorical, with the option that says so."""
+        lists = ("drop", "numeric", "real", "multi")
+        singles = ("label", "time", "weight", "impressions")
+        return [(name, role) for role in lists for name in getattr(self, role)] + [
+            (getattr(self, role), role) for role in singles if getattr(self, role)
+        ]
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    GROUP = "Down-sampling"
+
+    keep_negatives: float = option(
+        1.0, _RATE, "Keep this share of the non-clicks. Predictions are corrected for it."
+    )
+    negatives_kept: float | None = option(
+        None, _RATE, "The data was sampled already, and holds this share of the non-clicks."
+    )
+
+
+def column_key(name: str) -> str:
+    """Names match whatever their case and the spaces around them."""
+    return " ".join(name.split()).casefold()
