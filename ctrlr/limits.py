@@ -8,3 +8,5 @@ COLUMNS = 10_000
 CLASSES = 1_000
 MODEL_HEADER_BYTES = 16 << 20
 CONFIG_BYTES = 1 << 20
+CALIBRATION_KNOTS = 1_000
+SEGMENTS = 1_000  # the largest are listed, and the rest pooled

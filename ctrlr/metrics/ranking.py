@@ -1,0 +1,134 @@
+"""Clicks and non-clicks sorted by score, and walked from the highest score down.
+
+Only the scores are kept, one array a class, so an unweighted row costs 8 bytes. The walk merges
+the two in small pieces, and so needs no memory that grows with the rows.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrlr.metrics.columns import Column, WeightColumn, part
+from ctrlr.runtime.jit import Array
+
+_PIECE_ROWS = 1 << 13
+
+
+class Mass(NamedTuple):
+    """One class at each score of a piece."""
+
+    at: Array  # its weight at the score
+    above: Array  # its weight at all higher scores, those of earlier pieces too
+    squares: Array  # the sum of its squared weights at the score
+
+    @property
+    def down_to(self) -> Array:
+        weight: Array = self.above + self.at
+        return weight
+
+
+class Levels(NamedTuple):
+    """A piece of the walk: distinct scores, descending."""
+
+    scores: Array
+    clicks: Mass
+    others: Mass
+
+
+class SortedClass:
+    """One class's scores, ascending, and their weights, none of which is zero."""
+
+    def __init__(self, scores: Array, weights: Array | None, counts: bool) -> None:
+        if weights is None:
+            scores.sort()
+        else:
+            order = np.argsort(scores)
+            scores, weights = scores[order], weights[order]
+        self.scores, self._weights = scores, weights
+        # A weight that counts n observations adds n ones to the squares, not n².
+        self._squares = weights if weights is None or counts else weights * weights
+        self.weight = float(len(scores) if weights is None else weights.sum())
+        self.squares = float(len(scores) if self._squares is None else self._squares.sum())
+
+    def runs(self, start: int, end: int) -> tuple[Array, Array, Array]:
+        """The distinct scores among these rows, with the weight and the squares of each."""
+        scores = self.scores[start:end]
+        starts = np.flatnonzero(run_starts(scores))
+        if self._weights is None or self._squares is None:
+            sizes = np.diff(starts, append=len(scores)).astype(np.float64)
+            return scores[starts], sizes, sizes
+        weights = np.add.reduceat(self._weights[start:end], starts)
+        return scores[starts], weights, np.add.reduceat(self._squares[start:end], starts)
+
+
+class Ranking(NamedTuple):
+    clicks: SortedClass
+    others: SortedClass
+
+    def walk(self) -> Iterator[Levels]:
+        # Pieces are cut at scores, so that a tie is never split.
+        cuts = np.sort(np.concatenate([each.scores[_PIECE_ROWS::_PIECE_ROWS] for each in self]))
+        bounds = [[0, *np.searchsorted(each.scores, cuts), len(each.scores)] for each in self]
+        clicks_above = others_above = 0.0
+        for clicks, others in reversed(list(zip(*map(itertools.pairwise, bounds), strict=True))):
+            if clicks[0] == clicks[1] and others[0] == others[1]:
+                continue
+            click_scores, *click_sums = self.clicks.runs(*clicks)
+            other_scores, *other_sums = self.others.runs(*others)
+            scores, places = _merged(click_scores, other_scores)
+            levels = Levels(
+                scores,
+                _mass(len(scores), places[: len(click_scores)], click_sums, clicks_above),
+                _mass(len(scores), places[len(click_scores) :], other_sums, others_above),
+            )
+            clicks_above = levels.clicks.above[-1] + levels.clicks.at[-1]
+            others_above = levels.others.above[-1] + levels.others.at[-1]
+            yield levels
+
+
+class RankingBuilder:
+    def __init__(self) -> None:
+        self._classes = [(Column(np.float64), WeightColumn()) for _ in ("clicks", "others")]
+
+    def add(self, clicked: Array, scores: Array, weights: Array | None) -> None:
+        for (kept, kept_weights), member in zip(self._classes, (clicked, ~clicked), strict=True):
+            rows = np.flatnonzero(member if weights is None else member & (weights > 0))
+            kept.extend(scores[rows])
+            kept_weights.extend(part(weights, rows), len(rows))
+
+    def ranking(self, counts: bool) -> Ranking:
+        """`counts` says that a weight of n stands for n separate observations."""
+        clicks, others = (
+            SortedClass(scores.view(), weights.view(), counts) for scores, weights in self._classes
+        )
+        return Ranking(clicks, others)
+
+
+def run_starts(values: Array) -> Array:
+    """True where a value differs from the one before it."""
+    starts = np.ones(len(values), np.bool_)
+    np.not_equal(values[1:], values[:-1], out=starts[1:])
+    return starts
+
+
+def _merged(first: Array, second: Array) -> tuple[Array, Array]:
+    """The distinct values of two ascending arrays, descending, and where each value went."""
+    values = np.concatenate((first, second))
+    order = np.argsort(values, kind="stable")[::-1]  # merges two sorted runs in linear time
+    values = values[order]
+    starts = run_starts(values)
+    places = np.empty(len(values), np.intp)
+    places[order] = np.cumsum(starts) - 1
+    return values[starts], places
+
+
+def _mass(size: int, places: Array, sums: list[Array], above: float) -> Mass:
+    weights, squares = sums
+    at = squares_at = np.zeros(size)
+    at[places] = weights
+    if squares is not weights:
+        squares_at = np.zeros(size)
+        squares_at[places] = squares
+    return Mass(at, np.cumsum(np.concatenate(([above], at[:-1]))), squares_at)
