@@ -1,0 +1,109 @@
+"""Writing synthetic click data, and the best figures that a model could reach on it."""
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from ctrlr.config.synth import SynthOptions
+from ctrlr.dataset.writer import format_block
+from ctrlr.prepare.synth_formats import CSV_HEADER, hashed_block, log_text
+from ctrlr.prepare.synth_truth import Impressions, Truth
+from ctrlr.runtime.files import atomic_output
+from ctrlr.runtime.jit import Array
+from ctrlr.runtime.progress import Progress, silent
+from ctrlr.runtime.threads import ordered_map
+
+_RUN_ROWS = 4000  # not a power of two, or the fields of a row would share a cache set
+_FORMATS = {".csv": "csv", ".tsv": "criteo", ".ffm": "ffm"}
+# AUC is taken from margins in bins this fine, which moves it by less than 1e-6.
+_BINS, _BINS_PER_UNIT = 1 << 18, 1 << 13
+
+Text = bytes | memoryview
+
+
+@dataclass(frozen=True)
+class SynthSummary:
+    """`auc` and `log_loss` are those of the true probabilities."""
+
+    format: str
+    rows: int
+    positives: int
+    ctr: float
+    auc: float | None
+    log_loss: float
+
+
+class _Run(NamedTuple):
+    text: Text
+    cells: Array  # 2 · the bin of the margin + the label
+    loss: float
+
+
+def synthesize(
+    output: str, options: SynthOptions, threads: int = 1, progress: Progress = silent
+) -> SynthSummary:
+    """Write the rows to a file, compressed if its name says so, or to `-`."""
+    plain_name, compress = _compressor(output)
+    form = options.format or _FORMATS.get(os.path.splitext(plain_name)[1].lower(), "libsvm")
+    truth = Truth(options.truth_seed)
+
+    def make(first: int) -> _Run:
+        made = truth.impressions(first, min(_RUN_ROWS, options.rows - first), options.seed)
+        bins = np.clip(made.margins * _BINS_PER_UNIT + _BINS // 2, 0, _BINS - 1).astype(np.int64)
+        loss = np.log1p(np.exp(np.where(made.clicks, -made.margins, made.margins))).sum()
+        return _Run(compress(_text(made, form, options.hash_bits)), 2 * bins + made.clicks, loss)
+
+    counts, rows, loss = np.zeros(2 * _BINS, np.int64), 0, 0.0
+    with atomic_output(output) as file:
+        _widen_pipe(file)
+        if form == "csv":
+            file.write(compress(CSV_HEADER))
+        for run in ordered_map(make, range(0, options.rows, _RUN_ROWS), threads):
+            file.write(run.text)
+            np.add.at(counts, run.cells, 1)
+            rows += len(run.cells)
+            loss += run.loss
+            progress("synth", rows, rows / options.rows)
+    positives = int(counts[1::2].sum())
+    return SynthSummary(form, rows, positives, positives / rows, _auc(counts), float(loss / rows))
+
+
+def _text(impressions: Impressions, form: str, hash_bits: int) -> Text:
+    if form in ("libsvm", "ffm"):
+        return format_block(hashed_block(impressions, hash_bits), with_fields=form == "ffm")
+    return log_text(impressions, "," if form == "csv" else "\t", stamped=form == "csv")
+
+
+def _auc(counts: Array) -> float | None:
+    negatives, positives = counts.reshape(-1, 2).T.astype(np.float64)
+    pairs = negatives.sum() * positives.sum()
+    return (
+        float((positives * (negatives.cumsum() - negatives / 2)).sum() / pairs) if pairs else None
+    )
+
+
+def _compressor(name: str) -> tuple[str, Callable[[Text], Text]]:
+    """Each run of rows is packed on its own thread: all these formats can be concatenated."""
+    stem, suffix = os.path.splitext(name)
+    zstd = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+    module = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": zstd}.get(suffix.lower())
+    if module is None:
+        return name, lambda text: text
+    settings = {"mtime": 0, "compresslevel": 6} if module == "gzip" else {}
+    return stem, functools.partial(importlib.import_module(module).compress, **settings)
+
+
+def _widen_pipe(file: BinaryIO) -> None:
+    """Linux gives a pipe 64 KiB, and writer and reader would then wake each other all the time."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(file.fileno(), fcntl.F_SETPIPE_SZ, 1 << 20)

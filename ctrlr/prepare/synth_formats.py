@@ -1,0 +1,139 @@
+"""Synthetic impressions as hashed rows, or as the text of a raw log."""
+
+import functools
+
+import numpy as np
+
+from ctrlr.dataset.block import Block
+from ctrlr.dataset.formatting import ASCII_ZEROS, NUMBER_BYTES, eight_digits, put_integer
+from ctrlr.prepare.synth_truth import FIELD_COUNT, FIELDS, INTEGER_FIELDS, Impressions, value_key
+from ctrlr.runtime.intrinsics import leading_zeros, store_u64
+from ctrlr.runtime.jit import Array, i64, inline, kernel, u64
+from ctrlr.runtime.randomness import scramble
+
+CSV_HEADER = ",".join(["click", "timestamp", *FIELDS]).encode() + b"\n"
+
+_START = np.datetime64("2025-01-06", "D")
+_DATE_BYTES = len("2025-01-06")
+_DAY = 24 * 3600
+_FIELD_BITS = 6
+_TILE = 64  # rows sorted side by side
+_NEWLINE, _ZERO, _T, _Z = b"\n0TZ"
+_COLONS = u64(int.from_bytes(b"\0\0:\0\0:\0\0", "little"))
+
+
+def hashed_block(impressions: Impressions, hash_bits: int) -> Block:
+    """A feature for each field, with ascending indices from 1 to 2^bits − 1."""
+    rows = len(impressions.clicks)
+    indices, fields = (
+        np.empty(rows * FIELD_COUNT, np.uint64),
+        np.empty(rows * FIELD_COUNT, np.uint16),
+    )
+    keys = np.zeros((FIELD_COUNT, _TILE), np.int64)
+    slots = (1 << hash_bits) - FIELD_COUNT
+    _hash_rows(impressions.values, slots, _sorting_network(FIELD_COUNT), keys, indices, fields)
+    offsets = np.arange(rows + 1, dtype=np.int64) * FIELD_COUNT
+    return Block(offsets, indices, impressions.clicks.astype(np.float64), fields=fields)
+
+
+@functools.cache
+def _sorting_network(count: int) -> Array:
+    """The pairs that Batcher's odd-even merge sort compares, the same whatever the keys are."""
+    pairs = []
+    for level in range((count - 1).bit_length()):
+        run = 1 << level
+        for gap in (run >> step for step in range(level + 1)):
+            for start in range(gap % run, count - gap, 2 * gap):
+                for low in range(start, min(start + gap, count - gap)):
+                    if low // (2 * run) == (low + gap) // (2 * run):
+                        pairs.append((low, low + gap))
+    return np.array(pairs, np.uint64)
+
+
+@inline
+def _bucket(value: int) -> int:
+    """Four buckets for each doubling: the bits after the top three are dropped."""
+    return value & ~(u64(0x1FFFFFFFFFFFFFFF) >> u64(leading_zeros(value | u64(1))))
+
+
+@kernel
+def _hash_rows(
+    values: Array, slots: int, network: Array, keys: Array, indices: Array, fields: Array
+) -> None:
+    for first in range(0, values.shape[1], _TILE):
+        rows = min(_TILE, values.shape[1] - first)
+        for field in range(FIELD_COUNT):
+            for row in range(rows):
+                value = u64(values[field, u64(first + row)])
+                value = _bucket(value) if field < INTEGER_FIELDS else value
+                slot = (scramble(value_key(field, value)) >> u64(32)) * u64(slots) >> u64(32)
+                keys[field, row] = i64(slot) + 1 << _FIELD_BITS | field
+        for pair in range(len(network)):
+            low, high = keys[network[pair, 0]], keys[network[pair, 1]]
+            for row in range(rows):
+                low[row], high[row] = min(low[row], high[row]), max(low[row], high[row])
+        for row in range(rows):
+            index = 0
+            for place in range(FIELD_COUNT):
+                key, entry = keys[place, row], u64((first + row) * FIELD_COUNT + place)
+                index = max(key >> _FIELD_BITS, index + 1)  # a collision takes the next slot
+                indices[entry], fields[entry] = index, key & ((1 << _FIELD_BITS) - 1)
+
+
+def log_text(impressions: Impressions, delimiter: str, stamped: bool) -> memoryview:
+    """Rows of label, time stamp if asked for, counts, and categories as 8 hexadecimal digits."""
+    first, values, _, clicks = impressions
+    # Traffic grows, so that a small log spans days and a huge one no more than years.
+    seconds = (3600 * np.sqrt(first + np.arange(len(clicks)))).astype(np.int64)
+    days = np.arange(seconds[0] // _DAY, seconds[-1] // _DAY + 1)
+    dates = (_START + days).astype(f"S{_DATE_BYTES}").view(np.uint8)
+    seconds -= days[0] * _DAY
+    text = np.empty(len(clicks) * (FIELD_COUNT * 9 + NUMBER_BYTES), np.uint8)
+    end = _put_log(clicks, seconds if stamped else seconds[:0], dates, values, ord(delimiter), text)
+    return text.data[:end]
+
+
+@kernel
+def _put_log(
+    clicks: Array, seconds: Array, dates: Array, values: Array, delimiter: int, text: Array
+) -> int:
+    position = i64(0)
+    for row in range(len(clicks)):
+        text[position] = _ZERO + clicks[row]
+        position += 1
+        if len(seconds):
+            text[position] = delimiter
+            position = _put_time(text, position + 1, seconds[row], dates)
+        for field in range(FIELD_COUNT):
+            value = u64(values[field, row])
+            text[u64(position)] = delimiter
+            position += 1
+            if field < INTEGER_FIELDS:
+                end = put_integer(text, position, max(value, u64(1)) - u64(1))
+            else:
+                store_u64(text, position, _hexadecimal(scramble(value_key(field, value))))
+                end = position + 8
+            position = end if value else position
+        text[position] = _NEWLINE
+        position += 1
+    return position
+
+
+@inline
+def _hexadecimal(bits: int) -> int:
+    """Eight hexadecimal digits, one from the low half of each byte."""
+    digits = bits & u64(0x0F0F0F0F0F0F0F0F)
+    letters = (digits + u64(0x0606060606060606)) >> u64(4) & u64(0x0101010101010101)
+    return digits + ASCII_ZEROS + letters * u64(39)
+
+
+@inline
+def _put_time(text: Array, position: int, seconds: int, dates: Array) -> int:
+    day, time = divmod(seconds, _DAY)
+    for place in range(_DATE_BYTES):
+        text[position + place] = dates[day * _DATE_BYTES + place]
+    position += _DATE_BYTES
+    spaced = time // 3600 * 1_000_000 + time // 60 % 60 * 1000 + time % 60  # HH0MM0SS
+    text[position], text[position + 9] = _T, _Z
+    store_u64(text, position + 1, eight_digits(u64(spaced)) | ASCII_ZEROS | _COLONS)
+    return position + 10
