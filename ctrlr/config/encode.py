@@ -7,6 +7,7 @@ from typing import Any
 from ctrlr.config.options import (
     SWITCH,
     Kind,
+    choice,
     flag_of,
     integer,
     listed,
@@ -61,6 +62,9 @@ class TableOptions:
     encoding: str | None = option(
         None, Kind("NAME", _encoding), "The text encoding, such as cp1252, if it is not UTF-8."
     )
+    decimal: str | None = option(
+        None, choice("point", "comma"), "The decimal mark, where numbers such as 1,234 leave doubt."
+    )
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,9 @@ class EncodeOptions:
     drop: tuple[str, ...] = option((), COLUMNS, "Columns that are no features.")
     numeric: tuple[str, ...] = option((), COLUMNS, "Numbers to put in log-scale buckets.")
     real: tuple[str, ...] = option((), COLUMNS, "Numbers to use as they are.")
+    missing: tuple[str, ...] = option(
+        (), listed(text("WORD"), "WORD,…"), "Words for a missing number, such as NA,null."
+    )
     multi: tuple[str, ...] = option((), COLUMNS, "Lists of tags, such as a;b;c.")
     tag_separators: str = option(
         ",;|", Kind("CHARS", _separators), "Each of these separates the tags of a --multi cell."

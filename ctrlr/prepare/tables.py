@@ -1,0 +1,211 @@
+"""CSV, TSV and Parquet files as a stream of batches, with columns matched by name."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ctrlr import limits
+from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.encode import TableOptions, column_key
+from ctrlr.config.options import build, select, suggestion
+from ctrlr.dataset.block import BadRows
+from ctrlr.dataset.chunks import LineTooLong
+from ctrlr.dataset.inputs import Input, fraction_read, name_of
+from ctrlr.errors import DataError, quoted
+from ctrlr.prepare.batch import Batch
+from ctrlr.prepare.delimited import ChunkParser
+from ctrlr.prepare.dialect import Dialect, detect_dialect, is_parquet, open_text
+from ctrlr.prepare.numbers import decimal_mark
+from ctrlr.prepare.records import CHUNK_BYTES, Text, count_lines, record_chunks
+from ctrlr.prepare.replay import copied
+from ctrlr.runtime.threads import ordered_map
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+_Job = Callable[[], Batch]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns to read."""
+
+    columns: Sequence[str]
+    optional: Sequence[str] = ()  # a file may lack these; without a header, all or none of them
+    numbers: Sequence[str] = ()  # those that show the file's decimal mark
+    # The table that is expected: it names the columns of a file without a header, and a
+    # column outside it gets a warning.
+    layout: Sequence[str] = ()
+    tag_separator: str = ","  # joins the items of a Parquet list
+
+
+class TableReader:
+    def __init__(
+        self,
+        inputs: Sequence[Input],
+        given: Mapping[str, Any],
+        wanted: Wanted | Sequence[str],
+        threads: int = 1,
+        chunk_bytes: int = CHUNK_BYTES,
+    ) -> None:
+        reading = build(ReadOptions, select(ReadOptions, given))
+        self.name = name_of(inputs)
+        self.inputs = inputs
+        self.bad_rows = BadRows(reading.skip_bad_rows)
+        self._wanted = wanted if isinstance(wanted, Wanted) else Wanted(wanted)
+        self._options = build(TableOptions, select(TableOptions, given))
+        self._format = reading.input_format
+        self._temp_dir = build(Resources, select(Resources, given)).temp_dir
+        self._threads, self._chunk_bytes = threads, chunk_bytes
+        self._ignored: set[str] = set()
+
+    def fraction_read(self) -> float | None:
+        return fraction_read(self.inputs)
+
+    def names(self) -> Sequence[str]:
+        """The columns of the first file that has any. A Parquet pipe must be a `Replay`."""
+        for source in self.inputs:
+            if is_parquet(source, self._format):
+                return list(self._parquet(source).names)
+            if names := self._dialect(source).names:
+                return names
+        raise DataError("it is empty: it has no rows.", self.name)
+
+    def batches(self) -> Iterator[Batch]:
+        """Raises DataError for a bad record, and when there are no rows at all."""
+        return self.map(lambda batch: batch)
+
+    def map(self, function: Callable[[Batch], Result]) -> Iterator[Result]:
+        """Apply `function` to each batch on the thread that parsed it. It may reject rows."""
+
+        def work(job: _Job) -> tuple[Batch, Result]:
+            batch = job()
+            batch.most_faults = self.bad_rows.allowed + 1
+            return batch, function(batch)
+
+        rows = 0
+        for batch, result in ordered_map(work, self._jobs(), self._threads):
+            for fault in sorted(batch.faults, key=lambda fault: fault.number):
+                self.bad_rows.add(fault.error)
+            rows += batch.rows + len(batch.skipped)
+            yield result
+        self.bad_rows.report()
+        if rows <= self.bad_rows.count:
+            cause = "every row is bad." if rows else "it is empty: it has no rows."
+            raise DataError(cause, self.name)
+
+    def _jobs(self) -> Iterator[_Job]:
+        for source in self.inputs:
+            parquet = is_parquet(source, self._format)
+            yield from self._parquet_jobs(source) if parquet else self._text_jobs(source)
+
+    def _dialect(self, source: Input) -> Dialect:
+        wanted = self._wanted
+        layout = self._options.columns or wanted.layout
+        optional = set(map(column_key, wanted.optional))
+        short = [name for name in layout if column_key(name) not in optional]
+        expected = (*wanted.columns, *wanted.optional, *wanted.layout)
+        layouts = [layout, short] if layout else []
+        dialect = detect_dialect(source, self._options, expected, self._format, layouts)
+        if dialect.width and not dialect.names:
+            raise DataError(
+                f"it has no header with the column {quoted(expected[0] if expected else '')}. Name "
+                f"its {dialect.width} columns with --columns, or check --delimiter.",
+                source.name,
+            )
+        return dialect
+
+    def _text_jobs(self, source: Input) -> Iterator[_Job]:
+        dialect = self._dialect(source)
+        if not dialect.width:
+            return
+        places = self._places(dialect.names, source.name)
+        numbers = [places[name] for name in self._wanted.numbers if name in places]
+        decimal = self._options.decimal or decimal_mark(
+            (cells[place] for cells in dialect.sample for place in numbers), dialect.delimiter
+        )
+        # With no label to tell, a row of empty cells may be a real one that must be scored.
+        skip_empty_rows = all(name in places for name in self._wanted.optional)
+        parser = ChunkParser(source.name, dialect, places, skip_empty_rows)
+
+        def parse(text: Text, line: int) -> Batch:
+            batch = parser.parse(text, line, self.bad_rows.allowed + 1)
+            batch.decimal = decimal
+            return batch
+
+        line = dialect.data_line
+        with open_text(source, dialect) as stream:
+            stream.read(dialect.data_start)
+            try:
+                for text in record_chunks(stream, dialect.delimiter, self._chunk_bytes):
+                    yield functools.partial(parse, text, line)
+                    line += count_lines(text)
+            except LineTooLong:
+                cause = LineTooLong.CAUSE + " Is a quote left open?"
+                raise DataError(cause, source.name, line) from None
+
+    def _parquet(self, source: Input) -> Any:
+        from ctrlr.prepare.columnar import ParquetTable
+
+        source.head()
+        if source.path is None or source.size is None or source.compression:
+            return ParquetTable(copied(source, self._temp_dir), source.name)
+        return ParquetTable(source.path, source.name)
+
+    def _parquet_jobs(self, source: Input) -> Iterator[_Job]:
+        table = self._parquet(source)
+        places = self._places(table.names, source.name)
+        stored = {name: table.names[place] for name, place in places.items()}
+        done = 0
+        for piece in table.pieces(list(dict.fromkeys(stored.values()))):
+            columns = {name: piece[stored_name] for name, stored_name in stored.items()}
+            yield functools.partial(
+                typed_batch, source.name, columns, piece.num_rows, done, self._wanted
+            )
+            done += piece.num_rows
+            source.bytes_read = (source.size or 0) * done // max(done, table.rows, 1)
+
+    def _places(self, names: Sequence[str], file: str) -> dict[str, int]:
+        places = find_columns(names, self._wanted, file)
+        known = {column_key(name) for name in (*self._wanted.layout, *places, "")}
+        new = [name for name in names if column_key(name) not in known | self._ignored]
+        if new and self._wanted.layout:
+            shown = ", ".join(map(quoted, new[:5])) + ", …" * (len(new) > 5)
+            log.warning("%s: ignoring columns that the encoder does not know: %s.", file, shown)
+            self._ignored.update(map(column_key, new))
+        return places
+
+
+def find_columns(names: Sequence[str], wanted: Wanted, file: str) -> dict[str, int]:
+    """The place among `names` of each wanted column that is there."""
+    if len(names) > limits.COLUMNS:
+        raise DataError(f"it has more than the limit of {limits.COLUMNS:,} columns.", file)
+    found: dict[str, list[int]] = {}
+    for place, name in enumerate(names):
+        found.setdefault(column_key(name), []).append(place)
+    places = {}
+    for name in (*wanted.columns, *wanted.optional):
+        matches = found.get(column_key(name), [])
+        if len(matches) > 1:
+            raise DataError(f"it has two columns named {quoted(name)}. Rename one.", file)
+        if matches:
+            places[name] = matches[0]
+        elif name in wanted.columns:
+            shown = ", ".join(map(quoted, names[:8])) + ", …" * (len(names) > 8)
+            hint = suggestion(name, names) + " Check --delimiter." * (len(names) == 1)
+            raise DataError(f"it has no column {quoted(name)}, only {shown}.{hint}", file)
+    return places
+
+
+def typed_batch(
+    file: str, columns: Mapping[str, Any], rows: int, rows_before: int, wanted: Wanted
+) -> Batch:
+    """A batch from pyarrow arrays of any type."""
+    from ctrlr.prepare.columnar import as_text
+
+    texts = {
+        name: as_text(array, name, file, wanted.tag_separator) for name, array in columns.items()
+    }
+    return Batch(file, rows, texts, lambda row: rows_before + row + 1, has_lines=False)
