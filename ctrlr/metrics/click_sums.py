@@ -20,7 +20,7 @@ from ctrlr.metrics.ranking import Levels, Ranking, run_starts
 from ctrlr.metrics.scales import Scale
 from ctrlr.runtime.jit import Array
 
-TOO_FEW = Undefined("an interval needs two clicks and two non-clicks")
+_TOO_FEW = Undefined("an interval needs two clicks and two non-clicks")
 _RELIABILITY_BINS = 10
 _CURVE_STEPS = 500
 
@@ -73,9 +73,9 @@ class Auc(Sums):
         auc, variance = max(1 - miss, 0.0), 0.0
         sides = zip(self.ranking, (self.others, self.clicks), self._moments.tolist(), strict=True)
         for own, opposed, (first, second) in sides:
+            if own.effective_rows <= 1:
+                return {"auc": auc, "auc_interval": _TOO_FEW}
             spread = second / opposed**2 - 2 * miss * first / opposed + miss**2 * own.squares
-            if own.weight**2 <= own.squares:
-                return {"auc": auc, "auc_interval": TOO_FEW}
             variance += spread / (own.weight**2 - own.squares)
         return {"auc": auc, "auc_interval": np.clip(interval(auc, variance), 0, 1).tolist()}
 

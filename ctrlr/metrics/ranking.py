@@ -52,6 +52,11 @@ class SortedClass:
         self.weight = float(len(scores) if weights is None else weights.sum())
         self.squares = float(len(scores) if self._squares is None else self._squares.sum())
 
+    @property
+    def effective_rows(self) -> float:
+        """How many unweighted rows would tell as much (Kish)."""
+        return self.weight**2 / self.squares if self.squares else 0.0
+
     def runs(self, start: int, end: int) -> tuple[Array, Array, Array]:
         """The distinct scores among these rows, with the weight and the squares of each."""
         scores = self.scores[start:end]

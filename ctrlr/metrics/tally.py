@@ -48,7 +48,7 @@ class Tally(abc.ABC):
 
     @abc.abstractmethod
     def row_losses(self, labels: Array, outcomes: Array) -> Array | Undefined:
-        """The loss of each row, by which two models are compared."""
+        """The loss of each row, by which two models are compared. NaN where it has none."""
 
     @abc.abstractmethod
     def figures(self) -> Figures:
@@ -158,9 +158,10 @@ class RegressionTally(Tally):
         weight, squared, absolute, first, second = self._sums
         figures: Figures = {"rows": self.rows, "weight": whole_if_possible(weight)}
         if not weight:
-            return settled(figures | dict.fromkeys(("rmse", "mae", "r2"), NO_WEIGHT))
+            return settled(figures | dict.fromkeys(("rmse", "mse", "mae", "r2"), NO_WEIGHT))
         spread = second - first * first / weight
-        figures["rmse"], figures["mae"] = math.sqrt(squared / weight), absolute / weight
+        mse = squared / weight
+        figures |= {"rmse": math.sqrt(mse), "mse": mse, "mae": absolute / weight}
         figures["r2"] = 1 - squared / spread if spread > 0 else Undefined("all labels are equal")
         return settled(figures)
 
@@ -208,7 +209,7 @@ class ClassTally(Tally):
             self._unknown_labels = np.union1d(self._unknown_labels, labels[unknown])
 
     def row_losses(self, labels: Array, outcomes: Array) -> Array:
-        return outcomes[:, 1]
+        return np.where(self._places(labels) < len(self._classes), outcomes[:, 1], np.nan)
 
     def figures(self) -> Figures:
         weight, known = float(self._actual.sum()), float(self._actual[:-1].sum())

@@ -1,0 +1,1 @@
+"""Judging a model on data: evaluation, comparison, calibration and inspection."""

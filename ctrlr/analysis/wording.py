@@ -1,0 +1,162 @@
+"""Figures in words and table cells, the same on the terminal and in the report."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+NAMES = {
+    "rows": "rows",
+    "positives": "clicks",
+    "weight": "total weight",
+    "ctr": "click rate",
+    "auc": "AUC",
+    "gauc": "GAUC",
+    "log_loss": "log loss",
+    "normalized_entropy": "normalized entropy",
+    "mean_prediction": "mean prediction",
+    "predicted_over_actual": "predicted / actual",
+    "average_precision": "average precision",
+    "accuracy": "accuracy",
+    "precision": "precision",
+    "recall": "recall",
+    "f1": "F1",
+    "best_f1": "best F1",
+    "precision_at_k": "precision at K",
+    "recall_at_k": "recall at K",
+    "rmse": "RMSE",
+    "mse": "squared error",
+    "mae": "MAE",
+    "r2": "R²",
+    "macro_f1": "macro F1",
+}
+OUTCOMES = {"better": "better", "worse": "worse", "unclear": "within noise"}
+_COUNTS = ("rows", "positives", "weight")
+_RATES = ("ctr", "mean_prediction")
+_MAIN = (
+    "auc", "log_loss", "normalized_entropy", "predicted_over_actual", "rmse", "mae", "r2",
+    "macro_f1",
+)  # fmt: skip
+
+Table = list[list[str]]  # its first row is the heading
+
+
+def count(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.6g}"
+
+
+def decimal(value: float, sign: str = "") -> str:
+    """Four decimals, or four significant digits for the small losses of rare clicks."""
+    if value and not 1e-6 <= abs(value) < 1e9:
+        return f"{value:{sign}.3e}"
+    return f"{value:{sign}#.4g}" if 1e-4 <= abs(value) < 0.1 else _fixed(value, sign)
+
+
+def _fixed(value: float, sign: str) -> str:
+    return f"{value:{sign},.{7 if 0 < abs(value) < 1e-4 else 4}f}"
+
+
+def cell(key: str, value: float | None) -> str:
+    if value is None:
+        return "n/a"
+    if key in _COUNTS:
+        return count(value)
+    return f"{100 * value:#.4g}%" if key in _RATES else decimal(value)
+
+
+def span(bounds: Sequence[float] | None, sign: str = "") -> str:
+    return "n/a" if bounds is None else " to ".join(decimal(bound, sign) for bound in bounds)
+
+
+def segment_name(segment: Mapping[str, Any], longest: int = 40) -> str:
+    value = segment["value"]
+    if value is None:
+        return f"({segment['pooled_values']:,} other values)"
+    return shortened(value, longest) or "(empty)"
+
+
+def shortened(text: str, longest: int) -> str:
+    return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
+def note(key: str, figures: Mapping[str, Any]) -> str:
+    """What must be known to read a figure: its interval, its threshold, or why it is undefined."""
+    if key in figures["undefined"]:
+        return str(figures["undefined"][key])
+    if key == "auc" and figures["auc_interval"]:
+        return f"95% interval {span(figures['auc_interval'])}"
+    if key == "gauc":
+        return f"over {figures['gauc_groups']:,} groups with both classes"
+    if key in ("accuracy", "precision", "recall", "f1") and "threshold" in figures:
+        return f"at threshold {figures['threshold']:g}"
+    if key == "best_f1":
+        return f"at threshold {figures['best_f1_threshold']:.6g}"
+    return f"K = {figures['k']:,}" if key.endswith("_at_k") else ""
+
+
+def figure_rows(figures: Mapping[str, Any]) -> Table:
+    """The name, value and note of each figure, without a heading."""
+    shown = [key for key in NAMES if key in figures]
+    if figures["weight"] == figures["rows"]:
+        shown.remove("weight")
+    return [[NAMES[key], cell(key, figures[key]), note(key, figures)] for key in shown]
+
+
+def main_keys(figures: Mapping[str, Any]) -> list[str]:
+    """The few figures that have a column in a table of segments."""
+    keys = ("accuracy", *_MAIN) if "macro_f1" in figures else _MAIN
+    return [key for key in keys if figures.get(key) is not None]
+
+
+def segment_table(figures: Mapping[str, Any], most: int) -> Table:
+    keys = [key for key in ("rows", "positives", "ctr") if key in figures] + main_keys(figures)
+    rows = [
+        [segment_name(segment), *(cell(key, segment[key]) for key in keys)]
+        for segment in figures["segments"][:most]
+    ]
+    return [[figures["by"], *(NAMES[key] for key in keys)], *rows]
+
+
+def compared_keys(comparison: Mapping[str, Any]) -> list[str]:
+    """The figures that have a paired difference."""
+    return [key for key in NAMES if comparison["difference"].get(key) is not None]
+
+
+def comparison_table(comparison: Mapping[str, Any]) -> Table:
+    baseline, candidate = comparison["baseline"], comparison["candidate"]
+    difference = comparison["difference"]
+    rows = [["", "baseline", "candidate", "difference", "95% interval"]]
+    paired = compared_keys(comparison)
+    for key in dict.fromkeys([*paired, *main_keys(baseline), *main_keys(candidate)]):
+        cells = [NAMES[key], cell(key, baseline[key]), cell(key, candidate[key]), "", ""]
+        if key in paired:
+            cells[3:] = decimal(difference[key], "+"), span(difference[f"{key}_interval"], "+")
+        rows.append(cells)
+    return rows
+
+
+def compared_segment_table(comparison: Mapping[str, Any], most: int) -> Table:
+    """The heaviest segments, and every further one in which the candidate is worse."""
+    keys, metric = compared_keys(comparison), comparison["metric"]
+    changes = [f"{NAMES[key]} change" for key in keys if key != metric]
+    rows = [
+        [comparison["by"], "rows", *changes, f"{NAMES[metric]} change", "95% interval", "outcome"]
+    ]
+    for place, segment in enumerate(comparison["segments"]):
+        if place < most or segment["outcome"] == "worse":
+            difference = segment["difference"]
+            values = [difference[key] for key in (*(key for key in keys if key != metric), metric)]
+            rows.append(
+                [
+                    segment_name(segment),
+                    count(segment["rows"]),
+                    *("n/a" if value is None else decimal(value, "+") for value in values),
+                    span(difference[f"{metric}_interval"], "+"),
+                    OUTCOMES[segment["outcome"]],
+                ]
+            )
+    return rows
+
+
+def left_out(figures: Mapping[str, Any], table: Table) -> str:
+    """A sentence on the segments that a table does not show, or nothing."""
+    more = len(figures["segments"]) - (len(table) - 1)
+    return f"{more:,} smaller segment{'s are' if more > 1 else ' is'} in --json." if more else ""

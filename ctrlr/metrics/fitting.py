@@ -1,0 +1,87 @@
+"""Fitting a calibration to a ranking of held-out rows that has both classes."""
+
+import math
+
+import numpy as np
+
+from ctrlr import limits
+from ctrlr.metrics.calibration import Calibration
+from ctrlr.metrics.ranking import Ranking, run_starts
+from ctrlr.metrics.scales import Scale, sigmoid
+from ctrlr.runtime.jit import Array
+
+_NEWTON_STEPS = 100
+_FLOAT32_REACH = 1e37
+
+
+def fit_platt(ranking: Ranking) -> Calibration:
+    """Logistic regression on the margin, by Newton's method.
+
+    As in Platt (1999), the labels are moved in by one row's worth, so that the slope stays
+    finite where the margins part the classes.
+    """
+    margins, clicks, others = _ascending(ranking)
+    click_rows, other_rows = (each.effective_rows for each in ranking)
+    hits = clicks * (click_rows + 1) / (click_rows + 2) + others / (other_rows + 2)
+    total = ranking.clicks.weight + ranking.others.weight
+    hits, weights = hits / total, (clicks + others) / total
+    base_logit = math.log(hits.sum() / (weights - hits).sum())
+    if len(margins) == 1:
+        return Calibration("platt", 1.0, base_logit - float(margins[0]))
+
+    centre = float((weights * margins).sum())
+    spread = math.sqrt((weights * (margins - centre) ** 2).sum()) or 1.0
+    standard = (margins - centre) / spread
+
+    def loss(line: Array) -> float:
+        if_click, if_not = Scale.LOGIT.log_losses(line[0] * standard + line[1])
+        return float((hits * if_click + (weights - hits) * if_not).sum())
+
+    line = np.array([0.0, base_logit])
+    current = loss(line)
+    for _ in range(_NEWTON_STEPS):
+        predicted = sigmoid(line[0] * standard + line[1])
+        slopes, bends = weights * predicted - hits, weights * predicted * (1 - predicted)
+        gradient = np.array([(slopes * standard).sum(), slopes.sum()])
+        mixed = (bends * standard).sum()
+        hessian = np.array([[(bends * standard**2).sum(), mixed], [mixed, bends.sum()]])
+        step = np.linalg.lstsq(hessian, gradient)[0]
+        if gradient @ step < 1e-14 * current:
+            break
+        while (tried := loss(line - step)) > current:
+            step /= 2
+        line, current = line - step, tried
+    slope = float(line[0]) / spread
+    return Calibration("platt", slope, float(line[1]) - slope * centre)
+
+
+def fit_isotonic(ranking: Ranking) -> Calibration:
+    """Isotonic regression, with a knot at the mean margin of each of its steps.
+
+    Lines between those knots keep the order of the rows within a step, which level steps would
+    lose. One made-up click at the bottom and one non-click at the top keep every rate off 0 and 1.
+    """
+    from scipy.optimize import isotonic_regression
+
+    margins, clicks, others = _ascending(ranking)
+    clicks[0] += ranking.clicks.weight / ranking.clicks.effective_rows
+    others[-1] += ranking.others.weight / ranking.others.effective_rows
+    weights = clicks + others
+    starts = isotonic_regression(clicks / weights, weights=weights).blocks[:-1]
+    starts = starts[:: math.ceil(len(starts) / limits.CALIBRATION_KNOTS)]
+    moments = np.add.reduceat(weights * margins, starts) / np.add.reduceat(weights, starts)
+    # Exports compute in float32, and divide by the distance between knots.
+    knots = np.clip(moments, -_FLOAT32_REACH, _FLOAT32_REACH).astype(np.float32)
+    apart = run_starts(np.maximum.accumulate(knots))
+    starts, places = starts[apart], knots[apart].tolist()
+    odds = np.add.reduceat(clicks, starts) / np.add.reduceat(others, starts)
+    logits = np.maximum.accumulate(np.log(odds)).tolist()
+    if len(places) == 1:
+        places, logits = [0.0, 1.0], logits * 2
+    return Calibration("isotonic", margins=tuple(places), logits=tuple(logits))
+
+
+def _ascending(ranking: Ranking) -> Array:
+    """Three rows: the distinct margins, and the weight of each class at them."""
+    pieces = [np.stack((each.scores, each.clicks.at, each.others.at)) for each in ranking.walk()]
+    return np.hstack([piece[:, ::-1] for piece in reversed(pieces)])

@@ -1,0 +1,98 @@
+"""Figures that need every row's own rank: GAUC, and the paired differences of two models."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrlr.metrics.figures import Figures, Undefined, ratio
+from ctrlr.metrics.ranking import run_starts
+from ctrlr.runtime.jit import Array
+
+
+class Estimate(NamedTuple):
+    value: float
+    variance: float  # infinite for a single row
+    freedom: float  # degrees of it
+
+    def interval(self, miss: float = 0.05) -> list[float]:
+        """Student's interval, which misses the truth that share of the time."""
+        from scipy.special import stdtrit
+
+        reach = float(stdtrit(self.freedom, 1 - miss / 2)) * math.sqrt(self.variance)
+        return [self.value - reach, self.value + reach]
+
+
+def effective_rows(weights: Array, counts: bool) -> float:
+    """How many unweighted rows would tell as much (Kish). Counts are rows already."""
+    total = float(weights.sum())
+    return total if counts or not total else total**2 / float((weights * weights).sum())
+
+
+def weighted_mean(values: Array, weights: Array, counts: bool) -> Estimate:
+    """With `counts` a weight of n is n draws; otherwise it is one draw that matters n times."""
+    total, rows = float(weights.sum()), effective_rows(weights, counts)
+    mean = float((weights * values).sum()) / total
+    spread = float(((weights if counts else weights * weights) * (values - mean) ** 2).sum())
+    variance = spread / total**2 * rows / (rows - 1) if rows > 1 else math.inf
+    return Estimate(mean, variance, rows - 1)
+
+
+def auc_difference(
+    clicked: Array, baseline: Array, candidate: Array, weights: Array, counts: bool
+) -> Estimate:
+    """Candidate less baseline, with DeLong's paired variance. Both classes must have weight."""
+    gains = _pairs_won(clicked, candidate, weights) - _pairs_won(clicked, baseline, weights)
+    of_clicks, of_others = (
+        weighted_mean(gains[own] / weights[~own].sum(), weights[own], counts)
+        for own in (clicked, ~clicked)
+    )
+    variance = of_clicks.variance + of_others.variance
+    return Estimate(of_clicks.value, variance, min(of_clicks.freedom, of_others.freedom))
+
+
+def group_auc(clicked: Array, scores: Array, weights: Array, groups: Array) -> Figures:
+    """The mean AUC of the groups that have both classes, each weighted by its rows.
+
+    `groups` numbers them from 0.
+    """
+    click_weights = weights * clicked
+    clicks, others = np.bincount(groups, click_weights), np.bincount(groups, weights * ~clicked)
+    won = np.bincount(groups, click_weights * _pairs_won(clicked, scores, weights, groups))
+    mixed = (clicks > 0) & (others > 0)
+    clicks, others = clicks[mixed], others[mixed]
+    aucs, sizes = won[mixed] / (clicks * others), clicks + others
+    none_mixed = Undefined("no group has both a click and a non-click")
+    return {"gauc": ratio((aucs * sizes).sum(), sizes.sum(), none_mixed), "gauc_groups": len(aucs)}
+
+
+def _pairs_won(clicked: Array, scores: Array, weights: Array, groups: Array | None = None) -> Array:
+    """For each row, the weight of the other class in its group that it is ranked rightly against.
+
+    A tie counts half.
+    """
+    order = np.argsort(scores)
+    if groups is None:
+        new_group = np.zeros(len(order), np.bool_)
+        new_group[:1] = True
+    else:
+        order = order[np.argsort(groups[order], kind="stable")]
+        new_group = run_starts(groups[order])
+    new_level = new_group | run_starts(scores[order])
+    level = np.cumsum(new_level) - 1
+    clicked, weights = clicked[order], weights[order]
+    clicks, others = np.bincount(level, weights * clicked), np.bincount(level, weights * ~clicked)
+
+    opens_group = new_group[new_level]
+    others_below = _weight_before(others, opens_group)
+    clicks_above = _weight_before(clicks[::-1], np.roll(opens_group, -1)[::-1])[::-1]
+    won = np.empty(len(order))
+    won[order] = np.where(clicked, others_below[level], clicks_above[level])
+    return won
+
+
+def _weight_before(weights: Array, opens_group: Array) -> Array:
+    """The weight of a group's earlier levels, and half of this level's."""
+    before = np.cumsum(weights) - weights
+    found: Array = before - before[opens_group][np.cumsum(opens_group) - 1] + weights / 2
+    return found
