@@ -6,18 +6,25 @@ import numpy as np
 
 from ctrlr.dataset.block import Block
 from ctrlr.dataset.formatting import ASCII_ZEROS, NUMBER_BYTES, eight_digits, put_integer
-from ctrlr.prepare.synth_truth import FIELD_COUNT, FIELDS, INTEGER_FIELDS, Impressions, value_key
-from ctrlr.runtime.intrinsics import leading_zeros, store_u64
-from ctrlr.runtime.jit import Array, i64, inline, kernel, u64
-from ctrlr.runtime.randomness import scramble
+from ctrlr.prepare.synth_truth import (
+    FIELD_COUNT,
+    FIELDS,
+    INTEGER_FIELDS,
+    Impressions,
+    magnitude,
+    mix,
+)
+from ctrlr.runtime.intrinsics import store_u64
+from ctrlr.runtime.jit import Array, i64, inline, kernel, u32, u64
+from ctrlr.runtime.randomness import random_bits
 
 CSV_HEADER = ",".join(["click", "timestamp", *FIELDS]).encode() + b"\n"
 
 _START = np.datetime64("2025-01-06", "D")
 _DATE_BYTES = len("2025-01-06")
 _DAY = 24 * 3600
-_FIELD_BITS = 6
-_TILE = 64  # rows sorted side by side
+_FIELD_MASK = 63
+_TILE = 128
 _NEWLINE, _ZERO, _T, _Z = b"\n0TZ"
 _COLONS = u64(int.from_bytes(b"\0\0:\0\0:\0\0", "little"))
 
@@ -29,9 +36,9 @@ def hashed_block(impressions: Impressions, hash_bits: int) -> Block:
         np.empty(rows * FIELD_COUNT, np.uint64),
         np.empty(rows * FIELD_COUNT, np.uint16),
     )
-    keys = np.zeros((FIELD_COUNT, _TILE), np.int64)
+    scratch = np.zeros((2, FIELD_COUNT, _TILE), np.uint32)
     slots = (1 << hash_bits) - FIELD_COUNT
-    _hash_rows(impressions.values, slots, _sorting_network(FIELD_COUNT), keys, indices, fields)
+    _hash_rows(impressions.values, slots, _sorting_network(FIELD_COUNT), scratch, indices, fields)
     offsets = np.arange(rows + 1, dtype=np.int64) * FIELD_COUNT
     return Block(offsets, indices, impressions.clicks.astype(np.float64), fields=fields)
 
@@ -50,34 +57,34 @@ def _sorting_network(count: int) -> Array:
     return np.array(pairs, np.uint64)
 
 
-@inline
-def _bucket(value: int) -> int:
-    """Four buckets for each doubling: the bits after the top three are dropped."""
-    return value & ~(u64(0x1FFFFFFFFFFFFFFF) >> u64(leading_zeros(value | u64(1))))
-
-
 @kernel
 def _hash_rows(
-    values: Array, slots: int, network: Array, keys: Array, indices: Array, fields: Array
+    values: Array, slots: int, network: Array, scratch: Array, indices: Array, fields: Array
 ) -> None:
+    """Sorts a tile of rows at once, with a row in each vector lane and so without a branch."""
+    hashes, keys = scratch[0], scratch[1]
     for first in range(0, values.shape[1], _TILE):
         rows = min(_TILE, values.shape[1] - first)
         for field in range(FIELD_COUNT):
+            salt = u32(random_bits(i64(0), field))
             for row in range(rows):
-                value = u64(values[field, u64(first + row)])
-                value = _bucket(value) if field < INTEGER_FIELDS else value
-                slot = (scramble(value_key(field, value)) >> u64(32)) * u64(slots) >> u64(32)
-                keys[field, row] = i64(slot) + 1 << _FIELD_BITS | field
+                value = values[field, u64(first + row)]
+                bucket = magnitude(value, i64(2)) if field < INTEGER_FIELDS else value
+                hashes[field, row] = mix(bucket, salt)
+            for row in range(rows):
+                keys[field, row] = hashes[field, row] & ~_FIELD_MASK | field
         for pair in range(len(network)):
             low, high = keys[network[pair, 0]], keys[network[pair, 1]]
-            for row in range(rows):
+            for row in range(len(low)):
                 low[row], high[row] = min(low[row], high[row]), max(low[row], high[row])
         for row in range(rows):
-            index = 0
+            index = u64(0)
             for place in range(FIELD_COUNT):
-                key, entry = keys[place, row], u64((first + row) * FIELD_COUNT + place)
-                index = max(key >> _FIELD_BITS, index + 1)  # a collision takes the next slot
-                indices[entry], fields[entry] = index, key & ((1 << _FIELD_BITS) - 1)
+                owner = u64(keys[place, row] & _FIELD_MASK)
+                slot = u64(hashes[owner, row]) * u64(slots) >> u64(32)
+                index = max(slot, index) + u64(1)  # a collision takes the next index
+                entry = u64((first + row) * FIELD_COUNT + place)
+                indices[entry], fields[entry] = index, owner
 
 
 def log_text(impressions: Impressions, delimiter: str, stamped: bool) -> memoryview:
@@ -111,7 +118,7 @@ def _put_log(
             if field < INTEGER_FIELDS:
                 end = put_integer(text, position, max(value, u64(1)) - u64(1))
             else:
-                store_u64(text, position, _hexadecimal(scramble(value_key(field, value))))
+                store_u64(text, position, _hexadecimal(random_bits(field, value)))
                 end = position + 8
             position = end if value else position
         text[position] = _NEWLINE

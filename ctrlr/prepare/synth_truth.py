@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrlr.runtime.intrinsics import leading_zeros
-from ctrlr.runtime.jit import Array, f32, i64, inline, kernel, u64
-from ctrlr.runtime.randomness import random_bits, random_fraction, scramble
+from ctrlr.runtime.jit import Array, f32, i64, inline, kernel, u32, u64
+from ctrlr.runtime.randomness import random_bits, random_fraction
 
 
 class Count(NamedTuple):
@@ -143,7 +142,7 @@ class Truth:
         rows = values.shape[1]
         parts = np.zeros((3, rows), np.float32)
         sums, signs = np.zeros((_RANK, rows), np.float32), np.empty(values.shape, np.int8)
-        bits = np.empty(rows, np.uint64)
+        bits = np.empty(rows, np.uint32)
         _add_effects(self._seed, values, self._strengths, self._paired, bits, parts, sums, signs)
         parts[2] = signs[self._triples].prod(axis=1, dtype=np.int8).sum(axis=0)
         return parts.astype(np.float64)
@@ -167,8 +166,18 @@ def _bias_for(margins: Array, rate: float) -> float:
 
 
 @inline
-def value_key(field: int, value: int) -> int:
-    return u64(field) << u64(32) | u64(value)
+def mix(word: int, salt: int) -> int:
+    """A hash of a uint32. Unlike one of 64 bits, it is quick in vector code on any processor."""
+    word = u32((word ^ salt) * u32(0x9E3779B1))
+    word = u32((word ^ word >> u32(16)) * u32(0x85EBCA6B))
+    word = u32((word ^ word >> u32(13)) * u32(0xC2B2AE35))
+    return u32(word ^ word >> u32(16))
+
+
+@inline
+def magnitude(count: int, bits: int) -> int:
+    """A bucket, of 2^bits for each doubling: the exponent and first bits of the count's float."""
+    return u32(np.float32(np.int32(count)).view(np.uint32) >> u32(23 - bits))
 
 
 @kernel
@@ -183,9 +192,9 @@ def _draw_values(seed: int, first: int, quantiles: Array, values: Array) -> None
 
 
 @inline
-def _effect(bits: int, byte: int) -> float:
-    """Uniform between −1 and 1."""
-    return f32(np.int8(bits >> u64(8 * byte))) * f32(1 / 128)
+def _effect(bits: int, number: int) -> float:
+    """One of the five effects in a hash, each of 6 bits and uniform between −1 and 1."""
+    return f32(np.int32(u32(bits >> u32(6 * number)) & u32(63))) * f32(2 / 63) - f32(1)
 
 
 @kernel
@@ -202,15 +211,13 @@ def _add_effects(
     """A field at a time, so that each loop over the rows becomes vector code."""
     stream = random_bits(seed, -1)
     for field in range(FIELD_COUNT):
-        strength = strengths[field]
+        strength, salt = strengths[field], u32(random_bits(stream, field))
         for row in range(len(bits)):
-            value = u64(values[field, row])
-            # Counts act by their order of magnitude.
-            level = u64(leading_zeros(value)) if field < INTEGER_FIELDS else value
-            bits[row] = scramble(stream ^ value_key(field, level))
+            value = values[field, row]
+            bits[row] = mix(magnitude(value, i64(0)) if field < INTEGER_FIELDS else value, salt)
         for row in range(len(bits)):
             parts[0, row] += strength * _effect(bits[row], i64(_RANK))
-            signs[field, row] = (i64(bits[row]) >> 63) | 1
+            signs[field, row] = -1 if bits[row] >> u32(31) else 1
         for factor in range(_RANK if paired[field] else 0):
             for row in range(len(bits)):
                 effect = _effect(bits[row], factor)
