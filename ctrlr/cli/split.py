@@ -1,0 +1,53 @@
+"""`ctrlr split`."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from ctrlr.cli.command import Call, command, data_argument, output_option
+from ctrlr.cli.console import table
+from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.encode import TableOptions
+from ctrlr.config.split import SplitOptions
+
+if TYPE_CHECKING:
+    from ctrlr.prepare.split import SplitSummary
+
+
+@command(
+    "split",
+    SplitOptions,
+    TableOptions,
+    ReadOptions,
+    Resources,
+    without=("weighted", "no_labels", "positive_label", "decimal"),
+    also_reads=("encode",),
+    examples="""
+    ctrlr split clicks.csv.gz --time hour -o parts/
+    ctrlr split 'days/*.tsv' --time day --time-format %d/%m/%Y --ratio 90:5:5 -o parts/
+    zcat rows.svm.gz | ctrlr split - -o parts/
+    """,
+)
+@data_argument
+@output_option("DIR", "The folder for train, valid and test.")
+def main(call: Call, data: tuple[str, ...], output: str) -> None:
+    """Cut a log in time into training, validation and test parts.
+
+    DATA may be unsorted and larger than memory. One instant never straddles two parts, and rows
+    are written as they came.
+    """
+    from ctrlr.dataset.inputs import find_inputs
+    from ctrlr.prepare.split import split
+
+    with call.console.progress() as progress:
+        summary = split(find_inputs(data), output, call.given, progress)
+    call.console.say(describe(summary))
+    call.console.json(dataclasses.asdict(summary))
+
+
+def describe(summary: "SplitSummary") -> str:
+    timed = summary.time_format is not None
+    rows = [["part", "file", "rows", "share", *["from", "to"] * timed]]
+    for name, part in summary.parts.items():
+        figures = [f"{part.rows:,}", f"{part.rows / summary.rows:.1%}"]
+        rows.append([name, part.path, *figures, *[str(part.first), str(part.last)] * timed])
+    return "\n".join([table(rows, left=2), *summary.notes()])

@@ -1,0 +1,279 @@
+"""Cutting a log in time into training, validation and test parts.
+
+The input is read once and shelved, since it may be a pipe. The cuts are found from the times
+alone; then each part is sorted on its own, by time or, to shuffle it, by a random key.
+"""
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.options import build, select
+from ctrlr.config.split import PARTS, SplitOptions
+from ctrlr.dataset.block import BadRows
+from ctrlr.dataset.inputs import Input, fraction_read, name_of
+from ctrlr.errors import DataError, UsageError
+from ctrlr.prepare.split_formats import Format, Job, Piece, format_of
+from ctrlr.prepare.split_sorting import Rows, Shelf, Sorter, tie_at
+from ctrlr.prepare.times import BAD, TimeReader
+from ctrlr.runtime.files import atomic_output, check_output, writing
+from ctrlr.runtime.jit import Array, i64, kernel
+from ctrlr.runtime.progress import Progress, silent
+from ctrlr.runtime.randomness import random_bits
+from ctrlr.runtime.threads import ordered_map
+
+_SHUFFLE_STREAM = int.from_bytes(b"split")
+# How much is read, at most, in search of a date that tells the day from the month.
+_UNSETTLED_BYTES = 128 << 20
+_LEAST_RUN_BYTES, _MOST_RUN_BYTES = 1 << 16, 1 << 30
+
+
+@dataclass(frozen=True)
+class Part:
+    path: str
+    rows: int
+    first: str | None  # its range of times, if there is a time column
+    last: str | None
+
+
+@dataclass(frozen=True)
+class SplitSummary:
+    rows: int
+    parts: Mapping[str, Part]
+    cuts_moved: tuple[int, ...]  # by how many rows each cut moved to keep an instant whole
+    time_format: str | None
+
+    def notes(self) -> list[str]:
+        """What a reader of the parts' sizes should know."""
+        if self.time_format is None:
+            return ["With no --time, the order of the rows was taken as their order in time."]
+        return [
+            f"The cut before {name} moved {abs(rows):,} row{'s' * (abs(rows) > 1)} "
+            f"{'later' if rows > 0 else 'earlier'}, to the nearest boundary between instants."
+            for name, rows in zip(PARTS[1:], self.cuts_moved, strict=True)
+            if rows
+        ]
+
+
+class _Cut(NamedTuple):
+    rows: int  # before it
+    last_key: int  # no row after it has a key this small
+    moved: int
+
+
+def split(
+    inputs: Sequence[Input], folder: str, given: Mapping[str, Any], progress: Progress = silent
+) -> SplitSummary:
+    """Write the three parts into `folder`. `given` holds the user's options by name."""
+    options = build(SplitOptions, select(SplitOptions, given))
+    resources = build(Resources, select(Resources, given))
+    # Sorting a run takes three times its size, and each part gathers one.
+    run_bytes = min(max(resources.memory // 6, _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
+    with output_folder(folder), contextlib.ExitStack() as stack:
+        reader = _Reader(inputs, given, options)
+        shelf = stack.enter_context(contextlib.closing(Shelf(run_bytes, resources.temp_dir)))
+        paths: list[str] = []
+        for rows in reader.rows(resources.thread_count):
+            paths = paths or _part_paths(folder, reader.form, inputs)
+            shelf.add(rows)
+            progress("read", reader.count, fraction_read(inputs))
+        cuts = _find_cuts(shelf, reader, options)
+
+        sorters = [Sorter(run_bytes, resources.temp_dir) for _ in PARTS]
+        for sorter in sorters:
+            stack.callback(sorter.close)
+        spans = _deal(shelf, cuts, sorters, options, progress)
+        shelf.close()
+
+        sizes = np.diff([0, *(cut.rows for cut in cuts), reader.count]).tolist()
+        parts = {}
+        for name, path, sorter, size, span in zip(PARTS, paths, sorters, sizes, spans, strict=True):
+            # All three are complete before the first is renamed.
+            file = stack.enter_context(atomic_output(path))
+            reader.form.write(file, _reported(sorter.in_order(), name, size, progress))
+            file.flush()
+            first, last = map(reader.times.show, span) if reader.times else (None, None)
+            parts[name] = Part(path, size, first, last)
+    time_format = reader.times.format if reader.times else None
+    return SplitSummary(reader.count, parts, tuple(cut.moved for cut in cuts), time_format)
+
+
+@contextlib.contextmanager
+def output_folder(folder: str) -> Iterator[None]:
+    """Make the folder if need be, and take it away again if nothing comes to be in it."""
+    if folder == "-":
+        raise UsageError("This writes several files, so -o must name a folder.")
+    existed = os.path.isdir(folder)
+    with writing(folder, " Name a folder." * os.path.isfile(folder)):
+        os.makedirs(folder, exist_ok=True)
+    try:
+        yield
+    finally:
+        if not existed and not os.listdir(folder):
+            os.rmdir(folder)
+
+
+def _part_paths(folder: str, form: Format, inputs: Sequence[Input]) -> list[str]:
+    name = re.sub(r"(?i)\.(gz|gzip|bz2|xz|zst|zstd)$", "", inputs[0].path or "")
+    extension = os.path.splitext(name)[1]
+    if not re.fullmatch(r"\.[A-Za-z]\w*", extension):
+        extension = form.extension
+    paths = [os.path.join(folder, part + extension) for part in PARTS]
+    for path in paths:
+        check_output(path, (source.path for source in inputs))
+    return paths
+
+
+class _Reader:
+    """All the inputs as rows whose keys are their times, or else their numbers."""
+
+    def __init__(self, inputs: Sequence[Input], given: Mapping[str, Any], options: SplitOptions):
+        self.name = name_of(inputs)
+        self.count = 0
+        self._given, self._column = given, options.time
+        self._bad_rows = BadRows(build(ReadOptions, select(ReadOptions, given)).skip_bad_rows)
+        self.times = (
+            TimeReader(options.time_format, options.time, order_only=True) if options.time else None
+        )
+        self._inputs = inputs
+        first = next((source for source in inputs if source.head().strip()), inputs[0])
+        self.form = format_of(first, given, options.time)
+
+    def rows(self, threads: int) -> Iterator[Rows]:
+        pieces = ordered_map(lambda job: job(), self._jobs(), threads)
+        for piece in self._settled(pieces):
+            rows = self._keyed(piece)
+            for fault in sorted(piece.batch.faults, key=lambda fault: fault.number):
+                self._bad_rows.add(fault.error)
+            self.count += len(rows.keys)
+            if len(rows.keys):
+                yield rows
+        self._bad_rows.report()
+        if not self.count:
+            cause = "every row is bad." if self._bad_rows.count else "it is empty: it has no rows."
+            raise DataError(cause, self.name)
+
+    def _jobs(self) -> Iterator[Job]:
+        for source in self._inputs:
+            if source.head().strip():
+                own = format_of(source, self._given, self._column).name
+                if own != self.form.name:
+                    cause = (
+                        f"it is {own}, but the first file is {self.form.name}. Split them apart."
+                    )
+                    raise DataError(cause, source.name)
+            yield from self.form.jobs(source)
+
+    def _settled(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        """Hold pieces back until their times show their form: a log may begin on 01/02."""
+        held: list[Piece] = []
+        doubt = None
+        while self.times and self._column and not self.times.format:
+            more = list(itertools.islice(pieces, len(held) + 1))
+            if not more or sum(piece.records.nbytes for piece in held) > _UNSETTLED_BYTES:
+                if doubt:
+                    raise DataError(doubt.cause, self.name)
+                held += more
+                break
+            held += more
+            try:
+                cells = [piece.batch.columns[self._column] for piece in held]
+                self.times.settle(pa.concat_arrays(cells))
+            except DataError as error:
+                doubt = error
+        while held:
+            yield held.pop(0)
+        yield from pieces
+
+    def _keyed(self, piece: Piece) -> Rows:
+        records, batch = piece
+        numbers = np.arange(self.count, self.count + batch.rows, dtype=np.int64)
+        times, column = self.times, self._column
+        if not (times and column):
+            return Rows(np.column_stack((numbers, numbers)), records)
+        instants = times.instants(batch.columns[column])
+        rows, good = Rows(np.column_stack((instants, numbers)), records), instants > BAD
+        if not good.all():
+            batch.most_faults = self._bad_rows.allowed + 1
+            batch.reject(np.flatnonzero(~good), lambda row: times.explain(batch.cell(column, row)))
+            rows = rows.at(np.flatnonzero(good))
+            rows.keys[:, 1] = numbers[: len(rows.keys)]
+        return rows
+
+
+def _find_cuts(shelf: Shelf, reader: _Reader, options: SplitOptions) -> list[_Cut]:
+    """Each cut goes to the nearest boundary between instants, the earlier on a tie."""
+
+    def keys() -> Iterator[Array]:
+        return (shelf.keys(item)[:, 0] for item in range(len(shelf)))
+
+    extremes = np.array([(piece.min(), piece.max()) for piece in keys()])
+    *shares, whole = itertools.accumulate(map(Fraction, options.ratio.split(":")))
+    cuts = []
+    for share in shares:
+        target = reader.count * share / whole
+        tie = tie_at(int(target), keys, int(extremes.min()), int(extremes.max()))
+        earlier = target - tie.start <= tie.stop - target
+        rows = tie.start if earlier else tie.stop
+        unmoved = int(target) + (target % 1 > Fraction(1, 2))
+        cuts.append(_Cut(rows, tie.key - earlier, rows - unmoved))
+    bounds = [0, *(cut.rows for cut in cuts), reader.count]
+    for name, (start, stop) in zip(PARTS, itertools.pairwise(bounds), strict=True):
+        if start == stop:
+            tied = any(cut.moved for cut in cuts)
+            cause = (
+                "too many rows share a time, and one instant never straddles two parts. "
+                "Use a finer --time column, or another --ratio."
+                if tied
+                else f"{reader.count:,} rows are too few for the ratio {options.ratio}."
+            )
+            raise DataError(f"the {name} part would be empty: {cause}", reader.name)
+    return cuts
+
+
+def _deal(
+    shelf: Shelf,
+    cuts: Sequence[_Cut],
+    sorters: Sequence[Sorter],
+    options: SplitOptions,
+    progress: Progress,
+) -> list[tuple[int, int]]:
+    """Hand each row to its part's sorter. Returns each part's least and greatest key."""
+    extremes: list[list[int]] = [[] for _ in PARTS]
+    done = 0
+    for item in range(len(shelf)):
+        rows = shelf.rows(item)
+        parts = np.searchsorted([cut.last_key for cut in cuts], rows.keys[:, 0])
+        for part in np.flatnonzero(np.bincount(parts)).tolist():
+            share = rows.at(np.flatnonzero(parts == part))
+            extremes[part] += [int(share.keys[:, 0].min()), int(share.keys[:, 0].max())]
+            if part == 0 and options.shuffle:
+                _draw_keys(options.seed, share.keys)
+            sorters[part].add(share)
+        done += len(parts)
+        progress("sort", done, (item + 1) / len(shelf))
+    return [(min(keys), max(keys)) for keys in extremes]
+
+
+@kernel
+def _draw_keys(seed: int, keys: Array) -> None:
+    stream = random_bits(seed, _SHUFFLE_STREAM)
+    for row in range(len(keys)):
+        keys[row, 0] = i64(random_bits(stream, keys[row, 1]))
+
+
+def _reported(runs: Iterable[Rows], name: str, total: int, progress: Progress) -> Iterator[Any]:
+    done = 0
+    for rows in runs:
+        yield rows.records
+        done += len(rows.keys)
+        progress(f"write {name}", done, done / total)
