@@ -4,7 +4,9 @@ import codecs
 from dataclasses import dataclass
 from typing import Any
 
+from ctrlr.config.common import DEFAULT_SEED
 from ctrlr.config.options import (
+    SEED,
     SWITCH,
     Kind,
     choice,
@@ -127,6 +129,11 @@ class EncodeOptions:
                         f"--cross cannot use {quoted(name)}, which is {flag_of(roles[key])}."
                     )
 
+    def named(self) -> list[str]:
+        """The columns that the log must have."""
+        needed = [name for name, role in self.roles() if role != "drop"]
+        return needed + [name for names in self.cross for name in names]
+
     def roles(self) -> list[tuple[str, str]]:
         """Each column that is not categorical, with the option that says so."""
         lists = ("drop", "numeric", "real", "multi")
@@ -146,6 +153,16 @@ class SamplingOptions:
     negatives_kept: float | None = option(
         None, _RATE, "The data was sampled already, and holds this share of the non-clicks."
     )
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """What only the `encode` command takes."""
+
+    GROUP = "Options"
+
+    format: str = option("libsvm", choice("libsvm", "ffm"), "ffm adds each feature's field.")
+    seed: int = option(DEFAULT_SEED, SEED, "Chooses the non-clicks that are kept.", "Down-sampling")
 
 
 def column_key(name: str) -> str:

@@ -11,6 +11,8 @@ from ctrlr.errors import quoted
 from ctrlr.prepare.batch import Batch, Cells
 from ctrlr.runtime.jit import Array, f64, i64, kernel, subroutine, u64
 
+LARGEST = 3.4e38  # numbers are learned from as float32
+
 _ZERO, _POINT, _COMMA, _SPACE, _TAB = b"0., \t"
 _MARKS = {None: 0, "point": _POINT, "comma": _COMMA}
 _LONGEST = 400
@@ -40,12 +42,13 @@ def read_numbers(batch: Batch, names: Sequence[str]) -> Array:
 
 def explain_number(name: str, cell: str) -> str:
     where = f"{quoted(cell)} in the column {quoted(name)}"
-    if _WITH_COMMA.fullmatch(cell.strip()) or _WITH_POINT.fullmatch(cell.strip()):
+    written = _WITH_COMMA.fullmatch(cell.strip()) or _WITH_POINT.fullmatch(cell.strip())
+    if written and "e" not in cell.lower():
         return (
             f"{where} may have a decimal mark or a thousands mark. Say how this file writes "
             "fractions with --decimal point or --decimal comma."
         )
-    return f"{where} is not a finite number."
+    return f"{where} is not a finite number below 3.4e38."
 
 
 @kernel

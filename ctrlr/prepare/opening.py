@@ -1,14 +1,31 @@
-"""DATA, whatever its format, as a source of blocks."""
+"""DATA, whatever its format, as a source of blocks. pyarrow is loaded only for a raw log."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import itertools
+import logging
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ctrlr.config.common import ReadOptions, Resources
-from ctrlr.config.options import build, select
-from ctrlr.dataset.block import Needs, Source
-from ctrlr.dataset.inputs import Input
-from ctrlr.dataset.libsvm import LibsvmSource
+from ctrlr.config.common import DEFAULT_SEED, ReadOptions, Resources
+from ctrlr.config.encode import EncodeOptions, SamplingOptions, column_key
+from ctrlr.config.options import as_flags, build, flag_of, parse_all, select
+from ctrlr.dataset.block import BadRows, Block, Labels, Needs, Source
+from ctrlr.dataset.inputs import Input, fraction_read, name_of
+from ctrlr.dataset.libsvm import LibsvmSource, looks_like_libsvm
+from ctrlr.dataset.sampling import SampledSource
+from ctrlr.errors import DataError, UsageError, quoted
+from ctrlr.prepare.encoder import Encoder
+from ctrlr.prepare.sidecar import Sidecar, find_sidecar
+
+if TYPE_CHECKING:
+    from ctrlr.prepare.logs import LogSource
+
+log = logging.getLogger(__name__)
+
+_DELIMITED = re.compile(rb"PAR1\x15|\s*[^\n#:]*[,;|]")
 
 
 @dataclass
@@ -16,22 +33,228 @@ class Data:
     """Opened data. An encoder that is being fitted is whole once the source has been read."""
 
     source: Source
-    encoder: Any = None
+    encoder: Encoder | None = None
     negatives_kept: float = 1.0  # the share of non-clicks that the source delivers
     field_count: int | None = None  # where an encoder fixes it
 
 
+class _File(NamedTuple):
+    input: Input
+    raw: bool
+    sidecar: Sidecar | None
+
+    @property
+    def negatives_kept(self) -> float:
+        return self.sidecar.data.negatives_kept if self.sidecar else 1.0
+
+
 def open_for_training(
-    inputs: Sequence[Input], given: Mapping[str, Any], needs: Needs, encoder: Any = None
+    inputs: Sequence[Input] | Any,
+    given: Mapping[str, Any],
+    needs: Needs,
+    encoder: Encoder | None = None,
 ) -> Data:
-    """`given` holds the user's options by name; `encoder` is that of a model being resumed."""
-    return open_for_scoring(inputs, given, needs, encoder)
+    """`inputs` may also be a pyarrow Table. `given` holds the user's options by name, and
+    `encoder` is that of a model being resumed: it is left as it is, and the data has a copy."""
+    files = _survey(inputs, given, encoder is not None or given.get("label") is not None)
+    encoder = encoder or next((file.sidecar.encoder for file in files if file.sidecar), None)
+    if encoder is not None:
+        check_options(encoder, given)
+    if all(file.raw for file in files):
+        from ctrlr.prepare.logs import fit
+
+        source = fit(inputs, given, needs, encoder)
+        return sampled(Data(source, source.encoder, 1.0, len(source.encoder.fields)), given, needs)
+    plain = [file.input.name for file in files if not file.raw and not file.sidecar]
+    if plain and encoder is not None:
+        log.warning("%s has no .json beside it, so how it was encoded cannot be checked.", plain[0])
+    if encoder is None and (unused := select(EncodeOptions, given)):
+        if any(file.raw for file in files):
+            raise DataError(
+                "it is LibSVM without a .json, so it cannot be joined to a raw log.", plain[0]
+            )
+        log.warning(
+            "ignoring options for a raw log, as the data is LibSVM: %s.",
+            ", ".join(map(flag_of, unused)),
+        )
+    return sampled(_open(files, given, needs, encoder), given, needs)
 
 
 def open_for_scoring(
-    inputs: Sequence[Input], given: Mapping[str, Any], needs: Needs, encoder: Any = None
+    inputs: Sequence[Input] | Any,
+    given: Mapping[str, Any],
+    needs: Needs,
+    encoder: Encoder | None = None,
 ) -> Data:
     """Rows for a model with this encoder: nothing is fitted, and nothing is sampled."""
+    files = _survey(inputs, given, encoder is not None)
+    if encoder is not None and all(file.raw for file in files):
+        return Data(_open_logs(inputs, given, needs, encoder), encoder, 1.0, len(encoder.fields))
+    data = _open(files, given, needs, encoder)
+    if data.negatives_kept < 1 and needs.labels is not Labels.IGNORED:
+        log.warning(
+            "%s holds only %g of its non-clicks, so its log loss and click rate are not the log's.",
+            data.source.name,
+            data.negatives_kept,
+        )
+    return data
+
+
+def sampled(data: Data, given: Mapping[str, Any], needs: Needs) -> Data:
+    """Apply --negatives-kept and --keep-negatives."""
+    sampling = build(SamplingOptions, select(SamplingOptions, given))
+    declared, rate = sampling.negatives_kept, sampling.keep_negatives
+    if needs.labels is not Labels.BINARY and min(declared or 1, rate) < 1:
+        raise UsageError("--keep-negatives and --negatives-kept need clicks and non-clicks.")
+    if declared and data.negatives_kept < 1 and not math.isclose(declared, data.negatives_kept):
+        raise UsageError(
+            f"--negatives-kept {declared:g} contradicts the .json of {data.source.name}, by which "
+            f"{data.negatives_kept:g} were kept. Leave it out: the rate is known."
+        )
+    before = declared or data.negatives_kept
+    source = data.source
+    if rate < 1:
+        source = SampledSource(source, rate, given.get("seed") or DEFAULT_SEED)
+        if before < 1:
+            log.info(
+                "Sampling data that was sampled already: %g of non-clicks remain.", before * rate
+            )
+    return dataclasses.replace(data, source=source, negatives_kept=before * rate)
+
+
+def check_options(encoder: Encoder, given: Mapping[str, Any]) -> None:
+    """An encoder that exists cannot be changed by options, though they may repeat it."""
+    for name, value in parse_all(EncodeOptions, select(EncodeOptions, given)).items():
+        stored = getattr(encoder.options, name)
+        if _comparable(value) != _comparable(stored):
+            was = as_flags({name: stored}) if stored else f"no {flag_of(name)}"
+            raise UsageError(
+                f"{as_flags({name: value})} would be a different encoding: the encoder in use has "
+                f"{was}. Leave the option out, or start afresh from the raw log."
+            )
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return frozenset(map(_comparable, value))
+    return column_key(value) if isinstance(value, str) else value
+
+
+def _survey(
+    inputs: Sequence[Input] | Any, given: Mapping[str, Any], takes_logs: bool
+) -> list[_File]:
+    """What each input is. A table in memory has no files."""
+    advice = (
+        "Convert it with `ctrlr encode`, or train on it with --label. A model scores a table only "
+        "if it was trained in one of these ways."
+    )
+    if not isinstance(inputs, Sequence):
+        if not takes_logs:
+            raise UsageError(f"A table needs an encoder or a label. {advice}")
+        return []
+    named = build(ReadOptions, select(ReadOptions, given)).input_format
+    sidecars = [find_sidecar(each) for each in inputs]
+    files = []
+    for each, sidecar in zip(inputs, sidecars, strict=True):
+        if named or sidecar:
+            raw = named in ("csv", "tsv", "parquet")
+        elif not (head := each.head()).strip():
+            raw = takes_logs
+        else:
+            # Where no log is expected, the LibSVM parser best explains what is in doubt.
+            raw = not looks_like_libsvm(head) and (takes_logs or bool(_DELIMITED.match(head)))
+        if raw and not takes_logs and not any(sidecars):
+            raise DataError(f"it looks like a table, not LibSVM rows. {advice}", each.name, 1)
+        files.append(_File(each, raw, sidecar))
+    filled = [file for file in files if file.sidecar or file.input.size != 0]
+    return filled or files
+
+
+def _open(
+    files: Sequence[_File], given: Mapping[str, Any], needs: Needs, encoder: Encoder | None
+) -> Data:
+    _check_alike(files, needs, encoder)
     reading = build(ReadOptions, select(ReadOptions, given))
     threads = build(Resources, select(Resources, given)).thread_count
-    return Data(LibsvmSource(inputs, reading, needs, threads), encoder)
+    bad_rows = BadRows(reading.skip_bad_rows)
+    sources: list[LibsvmSource | LogSource] = []
+    for options, run in itertools.groupby(files, lambda file: _libsvm_options(file, reading)):
+        inputs = [file.input for file in run]
+        if options is not None:
+            sources.append(LibsvmSource(inputs, options, needs, threads))
+        elif encoder is not None:
+            sources.append(_open_logs(inputs, given, needs, encoder))
+        else:
+            raise DataError("it is a table, and the model has no encoder.", inputs[0].name)
+        sources[-1].bad_rows = bad_rows
+    fielded = all(file.raw or (file.sidecar and file.sidecar.data.fielded) for file in files)
+    return Data(
+        sources[0] if len(sources) == 1 else _Chain(sources, [file.input for file in files]),
+        encoder,
+        min(file.negatives_kept for file in files),
+        len(encoder.fields) if encoder and fielded else None,
+    )
+
+
+def _open_logs(
+    tables: Sequence[Input] | Any, given: Mapping[str, Any], needs: Needs, encoder: Encoder
+) -> "LogSource":
+    from ctrlr.prepare.logs import LogSource
+
+    return LogSource(tables, given, needs, encoder)
+
+
+def _check_alike(files: Sequence[_File], needs: Needs, encoder: Encoder | None) -> None:
+    labelled = needs.labels is not Labels.IGNORED
+    encoder = encoder or next((file.sidecar.encoder for file in files if file.sidecar), None)
+    for file in files:
+        name, sidecar = file.input.name, file.sidecar
+        if needs.columns and not file.raw:
+            raise UsageError(
+                f"{name} is LibSVM, with no column {quoted(needs.columns[0])}. Use the raw log."
+            )
+        if labelled and file.negatives_kept != files[0].negatives_kept:
+            raise DataError(
+                f"it holds {file.negatives_kept:g} of its non-clicks, but {files[0].input.name} "
+                f"holds {files[0].negatives_kept:g}. Encode them with the same --keep-negatives.",
+                name,
+            )
+        if sidecar is None or encoder is None:
+            continue
+        if labelled and not sidecar.data.labelled:
+            raise DataError("it was encoded from a log without labels.", name)
+        if why := encoder.difference(sidecar.encoder, needs.fields and sidecar.data.fielded):
+            raise DataError(
+                f"it was encoded differently from the model or the other files: {why}. Encode its "
+                "log again with --encoder, or pass the log itself.",
+                name,
+            )
+
+
+def _libsvm_options(file: _File, reading: ReadOptions) -> ReadOptions | None:
+    """None for a raw log."""
+    if file.sidecar is None:
+        return None if file.raw else reading
+    return dataclasses.replace(
+        reading,
+        input_format="ffm" if file.sidecar.data.fielded else "libsvm",
+        weighted=file.sidecar.data.weighted,
+        no_labels=False,
+        # `encode` has applied its own already.
+        positive_label=None if file.sidecar.encoder.positive_label else reading.positive_label,
+    )
+
+
+class _Chain:
+    """Sources of different kinds, one after another."""
+
+    def __init__(self, sources: Sequence[Source], inputs: Sequence[Input]) -> None:
+        self.name = name_of(inputs)
+        self._sources, self._inputs = sources, inputs
+
+    def fraction_read(self) -> float | None:
+        return fraction_read(self._inputs)
+
+    def blocks(self) -> Iterator[Block]:
+        for source in self._sources:
+            yield from source.blocks()

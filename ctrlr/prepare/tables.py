@@ -65,20 +65,38 @@ class TableReader:
         return fraction_read(self.inputs)
 
     def names(self) -> Sequence[str]:
-        """The columns of the first file that has any. A Parquet pipe must be a `Replay`."""
+        return self.first_columns()[1]
+
+    def first_columns(self) -> tuple[str, Sequence[str]]:
+        """The first file that has columns, and their names. A Parquet pipe must be a `Replay`."""
         for source in self.inputs:
-            if is_parquet(source, self._format):
-                return list(self._parquet(source).names)
-            if names := self._dialect(source).names:
-                return names
+            parquet = is_parquet(source, self._format)
+            if names := (self._parquet(source) if parquet else self._dialect(source)).names:
+                return source.name, names
         raise DataError("it is empty: it has no rows.", self.name)
 
     def batches(self) -> Iterator[Batch]:
         """Raises DataError for a bad record, and when there are no rows at all."""
         return self.map(lambda batch: batch)
 
-    def map(self, function: Callable[[Batch], Result]) -> Iterator[Result]:
-        """Apply `function` to each batch on the thread that parsed it. It may reject rows."""
+    def map(
+        self, function: Callable[[Batch], Result], settle: Callable[[Batch], bool] | None = None
+    ) -> Iterator[Result]:
+        """Apply `function` to each batch on the thread that parsed it. It may reject rows.
+
+        Before that, `settle` sees the first batches in order, until it returns True.
+        """
+
+        def jobs() -> Iterator[_Job]:
+            rest = self._jobs()
+            if settle is not None:
+                for job in rest:
+                    parsed = functools.cache(job)
+                    settled = settle(parsed())
+                    yield parsed
+                    if settled:
+                        break
+            yield from rest
 
         def work(job: _Job) -> tuple[Batch, Result]:
             batch = job()
@@ -86,7 +104,7 @@ class TableReader:
             return batch, function(batch)
 
         rows = 0
-        for batch, result in ordered_map(work, self._jobs(), self._threads):
+        for batch, result in ordered_map(work, jobs(), self._threads):
             for fault in sorted(batch.faults, key=lambda fault: fault.number):
                 self.bad_rows.add(fault.error)
             rows += batch.rows + len(batch.skipped)
@@ -162,7 +180,7 @@ class TableReader:
         for piece in table.pieces(list(dict.fromkeys(stored.values()))):
             columns = {name: piece[stored_name] for name, stored_name in stored.items()}
             yield functools.partial(
-                typed_batch, source.name, columns, piece.num_rows, done, self._wanted
+                _typed_batch, source.name, columns, piece.num_rows, done, self._wanted
             )
             done += piece.num_rows
             source.bytes_read = (source.size or 0) * done // max(done, table.rows, 1)
@@ -176,6 +194,31 @@ class TableReader:
             log.warning("%s: ignoring columns that the encoder does not know: %s.", file, shown)
             self._ignored.update(map(column_key, new))
         return places
+
+
+class MemoryReader(TableReader):
+    """A pyarrow Table, read as a Parquet file of it would be."""
+
+    def __init__(
+        self, table: Any, given: Mapping[str, Any], wanted: Wanted, threads: int = 1
+    ) -> None:
+        super().__init__([Input(None)], given, wanted, threads)
+        self.name, self._table = "the table", table
+
+    def first_columns(self) -> tuple[str, Sequence[str]]:
+        return self.name, self._table.column_names
+
+    def _jobs(self) -> Iterator[_Job]:
+        from ctrlr.prepare.columnar import batch_rows
+
+        places = self._places(self.names(), self.name)
+        done = 0
+        for piece in self._table.to_batches(batch_rows(len(places))):
+            columns = {name: piece.column(place) for name, place in places.items()}
+            yield functools.partial(
+                _typed_batch, self.name, columns, len(piece), done, self._wanted
+            )
+            done += len(piece)
 
 
 def find_columns(names: Sequence[str], wanted: Wanted, file: str) -> dict[str, int]:
@@ -199,7 +242,7 @@ def find_columns(names: Sequence[str], wanted: Wanted, file: str) -> dict[str, i
     return places
 
 
-def typed_batch(
+def _typed_batch(
     file: str, columns: Mapping[str, Any], rows: int, rows_before: int, wanted: Wanted
 ) -> Batch:
     """A batch from pyarrow arrays of any type."""

@@ -1,0 +1,162 @@
+"""`encode`: raw logs to a LibSVM or libffm file, with the encoder beside it."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.encode import OutputOptions, SamplingOptions
+from ctrlr.config.options import build, select
+from ctrlr.dataset.block import Block, Labels, Needs
+from ctrlr.dataset.inputs import Input, _unpacker
+from ctrlr.dataset.libsvm import looks_like_libsvm
+from ctrlr.dataset.writer import format_block
+from ctrlr.errors import DataError, UsageError
+from ctrlr.prepare.encoder import Encoder
+from ctrlr.prepare.hashing import colliding_share, distinct_in
+from ctrlr.prepare.logs import LogSource, fit
+from ctrlr.prepare.opening import Data, check_options, sampled
+from ctrlr.prepare.sidecar import Encoded, Sidecar, fingerprint
+from ctrlr.runtime.files import atomic_output, atomic_path, check_output
+from ctrlr.runtime.progress import Progress, silent
+from ctrlr.runtime.threads import ordered_map
+
+log = logging.getLogger(__name__)
+
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd"}
+
+
+@dataclass
+class Summary:
+    encoder: Encoder
+    negatives_kept: float
+    rows: int = 0
+    positives: int = 0
+    skipped: int = 0
+    distinct: int | None = None  # an estimate; both are None with a vocabulary
+    colliding: float | None = None
+    encoder_file: str | None = None
+
+
+def encode(
+    inputs: Sequence[Input],
+    output: str,
+    given: Mapping[str, Any],
+    encoder: Encoder | None = None,
+    progress: Progress = silent,
+) -> Summary:
+    """Without an encoder, one is fitted by the options in `given`."""
+    to_file = output != "-" and not output.startswith("/dev/") and (
+        os.path.isfile(output) or not os.path.exists(output)
+    )  # fmt: skip
+    for path in (output, f"{output}.json")[: 1 + to_file]:
+        check_output(path, [each.path for each in inputs])
+    needs = Needs(
+        _labels(given, encoder), build(OutputOptions, select(OutputOptions, given)).format == "ffm"
+    )
+    log_source = _open(inputs, given, needs, encoder)
+    data = sampled(Data(log_source), given, needs)
+    summary = Summary(log_source.encoder, data.negatives_kept)
+    if summary.encoder.vocabulary is None:
+        log_source.count_distinct()
+
+    def formatted(block: Block) -> tuple[Block, memoryview]:
+        return block, format_block(block, needs.fields) if block.rows else memoryview(b"")
+
+    def write(file: BinaryIO) -> None:
+        threads = build(Resources, select(Resources, given)).thread_count
+        for block, text in ordered_map(formatted, data.source.blocks(), threads):
+            file.write(text)
+            summary.rows += block.rows
+            summary.positives += int(np.count_nonzero(block.labels == 1))
+            progress("Encoding", summary.rows, data.source.fraction_read())
+
+    if to_file:
+        summary.encoder_file = f"{output}.json"
+        with atomic_output(summary.encoder_file) as beside, atomic_path(output) as partial:
+            with _packed(partial, output) as file:
+                write(file)
+            beside.write(_sidecar(Input(partial), summary, needs).to_json())
+            beside.flush()
+    else:
+        with atomic_output(output) as file:
+            write(file)
+        _warn_of_what_is_lost(summary, fitted=encoder is None)
+    summary.skipped = log_source.bad_rows.count
+    if summary.encoder.vocabulary is None:
+        summary.distinct = round(distinct_in(log_source.sketch))
+        summary.colliding = colliding_share(summary.distinct, summary.encoder.dimensions)
+    return summary
+
+
+def _labels(given: Mapping[str, Any], encoder: Encoder | None) -> Labels:
+    """The loss is not known yet, so any number may be a label unless an option says otherwise."""
+    reading = build(ReadOptions, select(ReadOptions, given))
+    sampling = build(SamplingOptions, select(SamplingOptions, given))
+    if reading.no_labels:
+        if encoder is None:
+            raise UsageError("--no-labels needs --encoder: an encoder is fitted on a labelled log.")
+        return Labels.IGNORED
+    named = reading.positive_label or (encoder and encoder.positive_label)
+    thinned = sampling.keep_negatives < 1 or sampling.negatives_kept
+    return Labels.BINARY if named or thinned else Labels.REAL
+
+
+def _open(
+    inputs: Sequence[Input], given: Mapping[str, Any], needs: Needs, encoder: Encoder | None
+) -> LogSource:
+    for each in inputs:
+        head = b"" if given.get("input_format") else each.head()
+        if b":1" in head and looks_like_libsvm(head):
+            raise DataError("it is LibSVM already, which `ctrlr train` takes as it is.", each.name)
+    if encoder is None:
+        return fit(inputs, given, needs)
+    check_options(encoder, given)
+    positive_label = given.get("positive_label") or encoder.positive_label
+    return LogSource(
+        inputs, given, needs, dataclasses.replace(encoder, positive_label=positive_label)
+    )
+
+
+@contextlib.contextmanager
+def _packed(path: str, name: str) -> Iterator[BinaryIO]:
+    """`path` for writing, compressed as the suffix of `name` says."""
+    compression = _COMPRESSIONS.get(os.path.splitext(name)[1])
+    with open(path, "wb") as file:
+        if compression is None:
+            yield file
+            return
+        library = _unpacker(compression)
+        # gzip would otherwise record the file's temporary name and the time.
+        gzip = compression == "gzip"
+        with library.GzipFile("", "wb", 1, file, 0) if gzip else library.open(file, "wb") as packed:
+            yield packed
+
+
+def _sidecar(written: Input, summary: Summary, needs: Needs) -> Sidecar:
+    options, labelled = summary.encoder.options, needs.labels is not Labels.IGNORED
+    head_digest, file_digest = fingerprint(written)
+    data = Encoded(
+        rows=summary.rows,
+        fielded=needs.fields,
+        labelled=labelled,
+        weighted=labelled and bool(options.weight or options.impressions),
+        negatives_kept=summary.negatives_kept,
+        head_digest=head_digest,
+        file_digest=file_digest,
+        compression=written.compression,
+    )
+    return Sidecar(summary.encoder, data)
+
+
+def _warn_of_what_is_lost(summary: Summary, fitted: bool) -> None:
+    if fitted:
+        log.warning("a stream has no .json beside it, so the encoder is not saved.")
+    if summary.negatives_kept < 1:
+        log.warning("train on these rows with --negatives-kept %g.", summary.negatives_kept)

@@ -1,0 +1,80 @@
+"""MurmurHash3 (Appleby 2011; x86_32, seed 0), as scikit-learn's FeatureHasher uses it."""
+
+import math
+
+import numpy as np
+
+from ctrlr.prepare.batch import Cells
+from ctrlr.runtime.intrinsics import leading_zeros, load_u32
+from ctrlr.runtime.jit import Array, i64, inline, kernel, u32, u64
+
+_SKETCH_BITS = 14
+
+
+@inline
+def _rotated(word: int, bits: int) -> int:
+    return u32(u32(word) << u32(bits) | u32(word) >> u32(32 - bits))
+
+
+@inline
+def _mixed(word: int) -> int:
+    return u32(_rotated(u32(word) * u32(0xCC9E2D51), 15) * u32(0x1B873593))
+
+
+@inline
+def murmur(text: Array, start: int, end: int) -> int:
+    """The hash of text[start:end], as a uint64 below 2^32. Four bytes past `end` must exist."""
+    state, position = u32(0), start
+    while position + 4 <= end:
+        state = _rotated(state ^ _mixed(load_u32(text, position)), 13)
+        state = u32(state * u32(5) + u32(0xE6546B64))
+        position += 4
+    # An empty tail mixes to 0, so it needs no branch.
+    tail = load_u32(text, position) & ((u64(1) << u64(8 * (end - position))) - u64(1))
+    state = u32(state ^ _mixed(tail) ^ u32(end - start))
+    state = u32((state ^ state >> u32(16)) * u32(0x85EBCA6B))
+    state = u32((state ^ state >> u32(13)) * u32(0xC2B2AE35))
+    return u64(state ^ state >> u32(16))
+
+
+@inline
+def hashed_index(digest: int, slots: int) -> int:
+    """The digest read as signed, then abs(digest) mod slots + 1. It also works on arrays."""
+    signed = (i64(digest) ^ (1 << 31)) - (1 << 31)
+    return (abs(signed) & (slots - 1)) + 1
+
+
+@kernel
+def _hash_each(text: Array, ends: Array, digests: Array) -> None:
+    for cell in range(len(digests)):
+        digests[cell] = murmur(text, i64(ends[cell]), i64(ends[cell + 1]))
+
+
+def hash_cells(cells: Cells) -> Array:
+    digests = np.empty(len(cells.ends) - 1, np.uint32)
+    _hash_each(cells.text, cells.ends, digests)
+    return digests
+
+
+def new_sketch() -> Array:
+    """HyperLogLog registers (Flajolet et al. 2007). Two are merged by their maximum."""
+    return np.zeros(1 << _SKETCH_BITS, np.uint8)
+
+
+@inline
+def add_to_sketch(sketch: Array, digest: int) -> None:
+    register = digest & u64((1 << _SKETCH_BITS) - 1)
+    rank = leading_zeros(digest | u64((1 << _SKETCH_BITS) - 1)) - 31
+    sketch[register] = max(sketch[register], rank)
+
+
+def distinct_in(sketch: Array) -> float:
+    """Within about 1%."""
+    size, empty = len(sketch), np.count_nonzero(sketch == 0)
+    estimate = 0.7213 * size**2 / float(np.exp2(-sketch.astype(np.float64)).sum())
+    return size * math.log(size / empty) if empty and estimate < 2.5 * size else estimate
+
+
+def colliding_share(distinct: float, slots: int) -> float:
+    """The chance that a value shares its slot with another."""
+    return -math.expm1(max(distinct - 1, 0) * math.log1p(-1 / slots))
