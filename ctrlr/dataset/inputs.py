@@ -2,6 +2,7 @@
 
 import codecs
 import glob
+import hashlib
 import io
 import os
 import re
@@ -31,6 +32,7 @@ class Input:
         self.size: int | None = None  # unknown for a pipe, which can be opened only once
         self.bytes_read = 0
         self.compression: str | None = None  # known once `head` or `open` has been called
+        self.fingerprint: str | None = None  # likewise
         self._head: bytes | None = None
         self._held: Stream | None = None
         if path is not None:
@@ -66,7 +68,9 @@ class Input:
         self.compression = _compression_of(stream.peek(10))
         if self.compression:
             stream = _unpacked(stream, self.compression)
-        return _unmarked(stream)
+        stream = _unmarked(stream)
+        self.fingerprint = self.fingerprint or _fingerprint(stream.peek(HEAD_BYTES))
+        return stream
 
     def _read(self, file: io.FileIO, buffer: memoryview) -> int:
         count = file.readinto(buffer) or 0
@@ -108,6 +112,12 @@ class Stream(io.RawIOBase):
     def close(self) -> None:
         self._close()
         super().close()
+
+
+def _fingerprint(head: bytes) -> str:
+    """Knows an input again by its first words, however it is named, packed or spaced."""
+    words = 10_000
+    return hashlib.sha256(b" ".join(head.split(None, words)[:words])).hexdigest()[:16]
 
 
 def _compression_of(magic: bytes) -> str | None:
@@ -192,7 +202,7 @@ def transcoded(stream: Stream, encoding: str) -> Stream:
 def find_inputs(patterns: Iterable[str | os.PathLike[str]]) -> list[Input]:
     """Files, folders, globs and `-`, in the order given; what one expands to, in natural order."""
     paths: list[str | None] = []
-    for pattern in map(os.fspath, patterns):
+    for pattern in (os.fspath(each) for each in patterns):
         if pattern == "-":
             paths.append(None)
         elif os.path.isdir(pattern) or (glob.has_magic(pattern) and not os.path.exists(pattern)):

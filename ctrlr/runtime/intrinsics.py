@@ -8,9 +8,10 @@ from typing import Any, cast
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils
 from numba.extending import intrinsic as _intrinsic
 
+types: Any = numba.types
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
 

@@ -1,4 +1,4 @@
-"""The three ways to compile code: `kernel`, `inline` and `compiled`.
+"""The ways to compile code: `kernel`, `inline`, `subroutine` and `compiled`.
 
 Compiled code never allocates: callers pass in every array, scratch space included. That frees
 the hot loops of reference counting, and start-up of numba's allocator. Nothing is bounds-checked
@@ -11,7 +11,6 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import types
 from numba.extending import overload_method, register_jitable
 
 from ctrlr.runtime.cache import KernelCache
@@ -31,6 +30,7 @@ f64: Callable[[Any], float] = cast(Any, np.float64)
 
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INLINED = {**_OPTIONS, "forceinline": True}
+_TUPLES = cast(Any, numba.types).BaseNamedTuple
 _methods: set[str] = set()
 
 
@@ -56,17 +56,19 @@ def compiled(cls: Class) -> Class:
 
     The call is resolved by the tuple's class when the caller is compiled, so it costs nothing
     and the caller can still be cached. numba tells tuples apart by name and fields, not by
-    module, and a method may not share its name with a field of any other tuple.
+    module. Methods of one name take the same arguments, and no tuple has a field of that name.
+    The tuple needs at least one field.
     """
     for name, method in vars(cls).items():
         if inspect.isfunction(method) and not name.startswith("_") and name not in _methods:
             _methods.add(name)
-            _register_method(name)
+            _register_method(name, inspect.signature(method))
     return cls
 
 
-def _register_method(name: str) -> None:
+def _register_method(name: str, signature: inspect.Signature) -> None:
     def find(self: Any, *arguments: Any) -> Any:
         return getattr(self.instance_class, name, None)
 
-    overload_method(types.BaseNamedTuple, name, jit_options=_INLINED, strict=False)(find)
+    find.__signature__ = signature  # type: ignore[attr-defined]
+    overload_method(_TUPLES, name, jit_options=_INLINED, strict=False)(find)
