@@ -1,0 +1,66 @@
+"""The sparse half of a network: embeddings pooled into its input, and DeepFM's FM beside them."""
+
+from typing import NamedTuple
+
+from ctrlr.models.fm import pair_sum, partners, term
+from ctrlr.models.linear import Linear
+from ctrlr.models.row import Row, Scratch
+from ctrlr.models.vectors import Vectors
+from ctrlr.runtime.jit import Array, compiled, f32, i64, u64
+from ctrlr.runtime.lanes import LANES, load, splat, store, total
+
+
+@compiled
+class Deep(NamedTuple):
+    """The input has a sum of x·v for each field, or one for the whole row if there are no fields.
+
+    The dense layers come between `forward` and `backward`, a mini-batch at a time, so both
+    work on a row of the batch's arrays.
+    """
+
+    table: Array
+    width: int
+    linear: Linear
+    vectors: Vectors
+    with_fm: bool
+    input_size: int
+    inputs: Array  # written by `forward`, unless it is empty
+    input_gradients: Array  # read by `backward`, as are the slopes; row weights are in both
+    slopes: Array
+
+    def forward(self, row: Row, scratch: Scratch) -> None:
+        self.vectors.fetch(row, scratch)
+        scratch.margins[0] = 0.0
+        if self.with_fm:
+            self.linear.forward(row, scratch)
+            scratch.margins[0] += pair_sum(self.vectors, row, scratch)
+        if len(self.inputs) == 0:
+            return
+        for part in range(0, self.input_size, LANES):
+            store(self.inputs, row.position * self.input_size + part, splat(0.0))
+        for entry in range(row.entries):
+            place = self.place_of(row, entry)
+            for part in range(0, self.vectors.size, LANES):
+                pooled = load(self.inputs, place + part) + term(self.vectors, scratch, entry, part)
+                store(self.inputs, place + part, pooled)
+
+    def backward(self, row: Row, weight: float, scratch: Scratch) -> None:
+        scratch.slopes[0] = self.slopes[row.position]
+        if self.with_fm:
+            self.linear.backward(row, f32(1), scratch)
+        slope, size = f32(scratch.slopes[0]), self.vectors.size
+        for entry in range(row.entries):
+            place = self.place_of(row, entry)
+            squares = splat(0.0)
+            for part in range(0, size, LANES):
+                direction = load(self.input_gradients, place + part)
+                if self.with_fm:
+                    direction += slope * partners(self.vectors, scratch, entry, part)
+                store(scratch.directions, entry * size + part, direction)
+                squares += direction * direction
+            scratch.norms[u64(entry)] = total(squares)
+        self.vectors.move(row, scratch)
+
+    def place_of(self, row: Row, entry: int) -> int:
+        field = i64(row.fields[u64(entry)]) if self.input_size > self.vectors.size else 0
+        return row.position * self.input_size + field * self.vectors.size

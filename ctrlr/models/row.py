@@ -1,0 +1,123 @@
+"""One row as a model sees it, and what a model must be able to do with it."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ctrlr.dataset.windows import Rows
+from ctrlr.rules import CELL, Cells, Moment
+from ctrlr.runtime import memory
+from ctrlr.runtime.jit import Array, inline
+from ctrlr.runtime.lanes import (
+    LANES,
+    copy_slots,
+    first_lanes,
+    load,
+    load_first,
+    splat,
+    store,
+    where,
+)
+
+# In a slot's row of the table, the vector's cell and the vector follow the linear cell.
+VECTOR_CELL, VECTOR_START = CELL, 2 * CELL
+
+
+class Scratch(NamedTuple):
+    """One thread's working space. `forward` leaves in it what `backward` needs."""
+
+    # The row: its entries, then the bias, then zeros up to a whole number of lanes.
+    slots: Array
+    x: Array
+    margins: Array  # float64, one for each output
+    slopes: Array
+    spread: Array  # [0] is the variance of the margin, if the rule keeps one
+    cells: Array
+    # The rest serves models with a vector for each feature.
+    vector_cells: Array
+    coefficients: Array
+    norms: Array
+    directions: Array
+    sums: Array
+
+
+class Row(NamedTuple):
+    entries: int
+    fields: Array  # of its entries, if the rows have any
+    position: int  # among the rows of this call
+    now: float
+    learning: bool
+
+
+class RowModel(Protocol):
+    @property
+    def table(self) -> Array:
+        """float32: `width` numbers for each slot."""
+
+    @property
+    def width(self) -> int: ...
+
+    def forward(self, row: Row, scratch: Scratch) -> None:
+        """Write the row's margins."""
+
+    def backward(self, row: Row, weight: float, scratch: Scratch) -> None:
+        """Update the row's features by the loss's slopes, times the row's weight."""
+
+
+def new_scratch(longest_row: int, outputs: int, vector_size: int, sums: int) -> Scratch:
+    places = (longest_row // LANES + 1) * LANES
+    vector_places = places if vector_size else 0
+    sizes = {
+        "x": places,
+        "cells": CELL * places * outputs,
+        "vector_cells": CELL * vector_places,
+        "coefficients": vector_places,
+        "norms": vector_places,
+        "directions": vector_places * vector_size,
+        "sums": sums,
+    }
+    return Scratch(
+        slots=memory.zeros(places, np.uint32),
+        margins=memory.zeros(outputs, np.float64),
+        slopes=memory.zeros(outputs, np.float64),
+        spread=memory.zeros(1, np.float64),
+        **{name: memory.zeros(size, np.float32) for name, size in sizes.items()},
+    )
+
+
+@inline
+def stage(rows: Rows, start: int, entries: int, values: int, scratch: Scratch) -> None:
+    """Copy a row into the scratch space. `values` is where its values begin, or −1."""
+    for first in range(0, entries + 1, LANES):
+        left = entries - first
+        copy_slots(rows.slots, start + first, left, scratch.slots, first)
+        x = where(first_lanes(left + 1), 1.0, 0.0)
+        if values >= 0:
+            x = load_first(rows.values, values + first, left, x)
+        store(scratch.x, first, x)
+
+
+@inline
+def moment_of(row: Row, first: int) -> Moment:
+    """For the lanes that start at entry `first`."""
+    return Moment(splat(row.now), where(first_lanes(row.entries - first), 1.0, 0.0))
+
+
+@inline
+def put_cells(array: Array, first: int, cells: Cells) -> None:
+    place = CELL * first
+    store(array, place, cells.weight)
+    store(array, place + LANES, cells.squares)
+    store(array, place + 2 * LANES, cells.memo)
+    store(array, place + 3 * LANES, cells.scale)
+
+
+@inline
+def get_cells(array: Array, first: int) -> Cells:
+    place = CELL * first
+    return Cells(
+        load(array, place),
+        load(array, place + LANES),
+        load(array, place + 2 * LANES),
+        load(array, place + 3 * LANES),
+    )
