@@ -1,0 +1,162 @@
+"""Epochs of step-by-step learning: the first from the source, the rest from the spool."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ctrlr.dataset.spool import Spool
+from ctrlr.dataset.windows import Window
+from ctrlr.errors import DataError
+from ctrlr.runtime.progress import Progress
+from ctrlr.store.model import Checkpoint, Model
+from ctrlr.train.checkpoints import Checkpoints
+from ctrlr.train.learner import Learner, take_in
+from ctrlr.train.validation import MOST_EPOCHS, Validation, standing
+
+EpochListener = Callable[[dict[str, Any]], None]
+
+
+@dataclass
+class Run:
+    """All that a way of training is given. The model's options have nothing left to pick."""
+
+    model: Model
+    name: str  # of the data
+    windows: Iterator[Window]  # can be read once
+    fraction_read: Callable[[], float | None]
+    spool: Spool  # empty
+    validation: Validation | None
+    threads: int
+    hogwild: bool
+    checkpoints: Checkpoints | None
+    progress: Progress
+    on_epoch: EpochListener
+
+    def record(self, figures: dict[str, Any], seconds: float) -> None:
+        """Add an epoch's figures to the history, and tell the listener."""
+        self.model.history.epochs.append(figures)
+        self.on_epoch({**figures, "seconds": seconds})
+
+
+def run_epochs(run: Run) -> None:
+    """Train, from the model's checkpoint if it has one, and leave the model at its best epoch."""
+    epochs = _Epochs(run)
+    if run.checkpoints is None:
+        epochs.run()
+    else:
+        with run.checkpoints.saving_on_signal(run.model):
+            epochs.run()
+    run.model.checkpoint = None
+
+
+class _Epochs:
+    def __init__(self, run: Run) -> None:
+        self._run, self._model = run, run.model
+        self._learner = Learner(run.model, run.threads, run.hogwild)
+        options = run.model.options
+        once = run.validation is None or options.optimizer == "bayes"
+        self._most = options.epochs or (1 if once else MOST_EPOCHS)
+
+    def run(self) -> None:
+        run, model, history = self._run, self._model, self._model.history
+        at = model.checkpoint = model.checkpoint or Checkpoint(validated=run.validation is not None)
+        if at.epoch > 1:
+            self._read_again(at)
+        best_passes = history.passes - (at.epoch - 1 - history.best_epoch)
+        while True:
+            started = time.perf_counter()
+            self._learn_epoch(at)
+            seconds = time.perf_counter() - started
+            figures = {"epoch": at.epoch, "rows": at.rows, "train_loss": at.loss / (at.weight or 1)}
+            if run.validation is not None:
+                figures |= run.validation.figures(model)
+            run.record(figures, seconds)
+            last = at.epoch >= self._most
+            history.best_epoch = at.epoch
+            if run.validation is not None:
+                now = standing(model.options, history.epochs)
+                history.best_epoch, last = now.best_epoch, last or now.out_of_patience
+            if history.best_epoch == at.epoch:
+                best_passes, at.best = history.passes, None
+                if run.validation is not None and not last:
+                    at.best = model.parameters.copy()
+            if last:
+                break
+            at = model.checkpoint = Checkpoint(
+                at.epoch + 1, digest=at.digest, validated=at.validated, best=at.best
+            )
+        if at.best is not None:
+            model.parameters, history.passes = at.best, best_passes
+
+    def _learn_epoch(self, at: Checkpoint) -> None:
+        run, first = self._run, at.epoch == 1
+        saved = dataclasses.replace(at)
+        reached = not first or not saved.rows
+        for number, window in enumerate(self._patiently(run.windows if first else iter(run.spool))):
+            if first and self._most > 1:
+                run.spool.append(window)
+            if saved.rows and number < saved.window:
+                continue
+            resuming = saved.rows > 0 and number == saved.window
+            if first and resuming:
+                self._verify(window.digest == saved.digest)
+                reached = True
+            elif first:
+                take_in(self._model, window, run.name)
+                at.digest = window.digest
+            at.window, at.rows_in_window = number, saved.rows_in_window if resuming else 0
+            self._learn_window(window, at)
+            fraction = run.fraction_read() if first else at.rows / run.spool.row_count
+            run.progress(
+                f"epoch {at.epoch}", at.rows, fraction, f"loss {at.loss / (at.weight or 1):.4f}"
+            )
+        self._verify(reached)
+        self._learner.finish_epoch()
+
+    def _learn_window(self, window: Window, at: Checkpoint) -> None:
+        checkpoints = self._run.checkpoints
+        if at.rows_in_window >= len(window):
+            return
+        rows, order = self._learner.begin(window, at.window)
+        if at.rows_in_window == 0:
+            at.weight += float(rows.weights.sum(dtype=np.float64))
+        while at.rows_in_window < len(order):
+            most = checkpoints and checkpoints.rows_to_next(self._learner.grain)
+            part = order[at.rows_in_window :][: most or None]
+            at.loss = self._learner.learn(rows, part, at.loss)
+            at.rows_in_window += len(part)
+            at.rows += len(part)
+            if checkpoints is not None:
+                checkpoints.after(len(part), self._model)
+
+    def _read_again(self, at: Checkpoint) -> None:
+        """Fill the spool for a checkpoint from a later epoch."""
+        run, digest = self._run, None
+        for window in self._patiently(run.windows):
+            run.spool.append(window)
+            digest = window.digest
+            run.progress("reading", run.spool.row_count, run.fraction_read())
+        self._verify(digest == at.digest)
+
+    def _patiently(self, windows: Iterator[Window]) -> Iterator[Window]:
+        """While the next window is awaited, a signal can be obeyed at once."""
+        checkpoints = self._run.checkpoints
+        while True:
+            with contextlib.nullcontext() if checkpoints is None else checkpoints.between_steps():
+                window = next(windows, None)
+            if window is None:
+                return
+            yield window
+
+    def _verify(self, same: bool) -> None:
+        if not same:
+            raise DataError(
+                "these are not the rows that the checkpoint was learning. Give the same data "
+                "and options, or start afresh without --resume.",
+                self._run.name,
+            )

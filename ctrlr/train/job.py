@@ -1,0 +1,198 @@
+"""One run of training, from the user's options and inputs to a model."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ctrlr.config.common import Resources
+from ctrlr.config.options import as_flags, build, select
+from ctrlr.config.train import NETWORKS, SOLVERS, RunOptions, TrainOptions
+from ctrlr.dataset.feature_map import FeatureMap
+from ctrlr.dataset.inputs import Input
+from ctrlr.dataset.spool import Spool
+from ctrlr.dataset.windows import WINDOW_ENTRIES, WINDOW_ROWS, Window, windows
+from ctrlr.errors import UsageError
+from ctrlr.models.layout import Layout
+from ctrlr.models.parameters import Parameters
+from ctrlr.prepare.opening import Data, open_for_scoring, open_for_training
+from ctrlr.runtime.files import check_output, temporary_file
+from ctrlr.runtime.progress import Progress, silent
+from ctrlr.runtime.threads import in_background
+from ctrlr.store.model import Model, needs_of
+from ctrlr.store.model_file import save_model
+from ctrlr.train import picking, resuming
+from ctrlr.train.checkpoints import Checkpoints
+from ctrlr.train.epochs import EpochListener, Run, run_epochs
+from ctrlr.train.validation import Validation
+from ctrlr.train.watch import Watch
+
+log = logging.getLogger(__name__)
+
+_REMEMBERED_INPUTS = 10_000
+
+
+def train(
+    inputs: Sequence[Input],
+    given: Mapping[str, Any],
+    valid: Sequence[Input] = (),
+    resumed: Model | None = None,
+    output: str | None = None,
+    progress: Progress = silent,
+    on_epoch: EpochListener = lambda figures: None,
+) -> Model:
+    """Train on files or pipes, and save the model if `output` is given.
+
+    `given` holds options by name. A model that is resumed is changed in place.
+    """
+    if output is not None:
+        check_output(output, [each.path for each in (*inputs, *valid)])
+    if any(each.path is None for each in inputs) and any(each.path is None for each in valid):
+        raise UsageError("Standard input (-) cannot be both the data and --valid.")
+    job = Job(given, bool(valid), resumed, output)
+    data = open_for_training(inputs, job.given, job.needs, resumed.encoder if resumed else None)
+    held_out = open_for_scoring(valid, job.given, job.needs, data.encoder) if valid else None
+    return job.run(data, held_out, inputs, progress, on_epoch)
+
+
+class Job:
+    """Checks the options when made, so that nonsense is refused before any data is opened."""
+
+    def __init__(
+        self,
+        given: Mapping[str, Any],
+        validated: bool,
+        resumed: Model | None = None,
+        output: str | None = None,
+    ) -> None:
+        self._resumed, self._output = resumed, output
+        self.resources = build(Resources, select(Resources, given))
+        self._how = build(RunOptions, select(RunOptions, given))
+        if resumed is None:
+            self.options = build(TrainOptions, select(TrainOptions, given))
+        else:
+            self.options = resuming.resumed_options(resumed, given)
+        self.needs = needs_of(self.options)
+        stored_label = resumed and resumed.positive_label
+        self.given = {
+            **given,
+            "seed": self.options.seed,
+            "positive_label": given.get("positive_label") or stored_label,
+        }
+        self._refuse_nonsense()
+        if self.resources.temp_dir is not None:
+            temporary_file(self.resources.temp_dir).close()
+        if resumed is not None:
+            resuming.continue_with(resumed, self.options, validated)
+
+    def _refuse_nonsense(self) -> None:
+        options, how = self.options, self._how
+        at_once = options.optimizer in SOLVERS or options.model == "kernel"
+        in_batches = options.model not in NETWORKS and options.batch_size not in (None, 1)
+        if how.hogwild and (at_once or in_batches or options.model in NETWORKS):
+            raise UsageError(
+                "--hogwild is for linear, fm and ffm models that learn row by row. "
+                "This way of training uses all threads already: drop it."
+            )
+        if how.checkpoint_every is not None:
+            if self._output in (None, "-"):
+                raise UsageError("--checkpoint-every writes MODEL.ckpt, so it needs -o MODEL.")
+            if at_once or options.batch_size == "all":
+                raise UsageError("--checkpoint-every needs an optimizer that takes small steps.")
+
+    def run(
+        self,
+        data: Data,
+        held_out: Data | None,
+        inputs: Sequence[Input] = (),
+        progress: Progress = silent,
+        on_epoch: EpochListener = lambda figures: None,
+    ) -> Model:
+        resumed, threads, every = (
+            self._resumed,
+            self.resources.thread_count,
+            self._how.checkpoint_every,
+        )
+        checkpoints = Checkpoints(str(self._output), every) if every is not None else None
+        if resumed is not None:
+            resuming.check_sampling(resumed, data.negatives_kept)
+        self._warn_of_bias(data)
+        features = FeatureMap() if resumed is None else resumed.features
+        from_checkpoint = resumed is not None and resumed.checkpoint is not None
+        stream = windows(data.source.blocks(), features, from_checkpoint or every is not None)
+        with contextlib.ExitStack() as stack:
+            validation = None
+            if held_out is not None:
+                share = dataclasses.replace(self.resources, memory=self.resources.memory // 4)
+                validation = Validation(held_out.source, stack.enter_context(Spool(share)), threads)
+            if threads > 1:
+                stream = stack.enter_context(contextlib.closing(in_background(stream, 2)))
+            first = next(stream)
+            model = resumed or new_model(self.options, data, first, features, threads)
+            model.encoder, model.positive_label = data.encoder, self.given["positive_label"]
+            watch = Watch(model, data.source.name)
+            stream = self._watched(itertools.chain([first], stream), model, watch, inputs)
+            del first
+            spool = stack.enter_context(Spool(self.resources))
+            run = Run(
+                model, data.source.name, stream, data.source.fraction_read, spool, validation,
+                threads, self._how.hogwild, checkpoints, progress, on_epoch,
+            )  # fmt: skip
+            run_epochs(run)
+        watch.after_training(model.history.epochs[model.history.best_epoch - 1]["train_loss"])
+        read = [each.fingerprint for each in inputs if each.fingerprint is not None]
+        remembered = list(dict.fromkeys([*model.history.inputs, *read]))
+        model.history.inputs, model.encoder = remembered[-_REMEMBERED_INPUTS:], data.encoder
+        if self._output is not None:
+            save_model(model, self._output)
+        if checkpoints is not None:
+            checkpoints.discard()
+        return model
+
+    def _warn_of_bias(self, data: Data) -> None:
+        if self.options.positive_weight != 1 and self.options.loss == "logistic":
+            log.warning(
+                "--positive-weight shifts predictions on purpose, and that is not undone. "
+                "For true click rates, run `ctrlr calibrate` afterwards."
+            )
+        if data.negatives_kept != 1 and self.options.loss != "logistic":
+            log.warning("only the logistic loss can correct for the sampling of non-clicks.")
+
+    def _watched(
+        self, stream: Iterator[Window], model: Model, watch: Watch, inputs: Sequence[Input]
+    ) -> Iterator[Window]:
+        learned = set(model.history.inputs)
+        unchecked = list(inputs) if learned else []
+        for window in stream:
+            while unchecked and unchecked[0].fingerprint is not None:
+                if (opened := unchecked.pop(0)).fingerprint in learned:
+                    log.warning("%s: the model has already learned from this input.", opened.name)
+            watch.see(window)
+            yield window
+        watch.after_reading()
+
+
+def new_model(
+    options: TrainOptions, data: Data, first: Window, features: FeatureMap, threads: int
+) -> Model:
+    """An untrained model, with what the user left open picked from the first rows."""
+    name = data.source.name
+    picked: dict[str, Any] = dict(picking.shape_options(options, first, data.field_count, name))
+    shaped = dataclasses.replace(options, **picked)
+    picked |= picking.pick_rates(shaped, first, features, name, threads)
+    options = dataclasses.replace(options, **picked)
+    model = Model(Parameters(options, Layout.of(options)), features)
+    model.history.picked, model.negatives_kept = list(picked), data.negatives_kept
+    if len(first) < WINDOW_ROWS and len(first.rows.slots) < WINDOW_ENTRIES:
+        # These are all the rows, so λ is known for good and can be shown as it is.
+        picked = dict(
+            (name.removesuffix("_sum"), value / len(first))
+            if name in ("l1_sum", "l2_sum")
+            else (name, value)
+            for name, value in picked.items()
+        )
+    if picked:
+        log.info("Picked %s", as_flags(picked))
+    return model

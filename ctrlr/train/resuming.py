@@ -1,0 +1,67 @@
+"""What a stored model allows of the run that continues it."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from ctrlr.config.options import as_flags, changed, flag_of, parse_all, select
+from ctrlr.config.train import SOLVERS, TrainOptions
+from ctrlr.errors import ModelError, UsageError
+from ctrlr.store.model import Model
+
+log = logging.getLogger(__name__)
+
+# These give the stored numbers their meaning.
+_FIXED = (
+    "model", "loss", "optimizer", "bias", "l2_mode", "prior_variance", "factors", "fields",
+    "hidden", "activation",
+)  # fmt: skip
+# Giving one of these retires the picked or stored values that would contradict or shadow it.
+_REPLACES = {"l2": ("l2_sum",), "l2_sum": ("l2",), "l1": ("l1_sum",), "l1_sum": ("l1",)}
+
+
+def resumed_options(model: Model, given: Mapping[str, Any]) -> TrainOptions:
+    """The stored options, with those given anew in their place."""
+    stored = model.options
+    asked = parse_all(TrainOptions, select(TrainOptions, given))
+    anew = {name: value for name, value in asked.items() if value != getattr(stored, name)}
+    for name in anew:
+        if model.checkpoint is not None or name in _FIXED:
+            kind = "model" if model.checkpoint is None else "checkpoint"
+            value = getattr(stored, name)
+            was = f"no {flag_of(name)}" if value is None else as_flags({name: value})
+            raise UsageError(f"{flag_of(name)} cannot change on --resume: the {kind} has {was}.")
+    retired = {other for name in anew for other in _REPLACES.get(name, ())} - set(asked)
+    kept = {name: value for name, value in changed(stored).items() if name not in retired}
+    return TrainOptions(**{**kept, **anew})
+
+
+def continue_with(model: Model, options: TrainOptions, validated: bool) -> None:
+    """Make a stored model ready for more rows."""
+    if model.checkpoint is not None:
+        if model.checkpoint.validated != validated:
+            had = "with" if model.checkpoint.validated else "without"
+            raise UsageError(f"The checkpoint's run went {had} --valid, and so must this one.")
+        return
+    if options.optimizer in SOLVERS:
+        log.warning("%s starts from the model, but fits the new rows alone.", options.optimizer)
+    if model.calibration is not None:
+        log.warning("the calibration is dropped, as it fits the old weights. Calibrate again.")
+        model.calibration = None
+    history = model.history
+    history.picked = [
+        name for name in history.picked if getattr(options, name) == getattr(model.options, name)
+    ]
+    model.history = dataclasses.replace(history, epochs=[], best_epoch=0)
+    model.parameters.options = options
+    if options.forget:
+        model.parameters.table[:, 1] *= 1 - options.forget  # the precision gained
+
+
+def check_sampling(model: Model, negatives_kept: float) -> None:
+    if abs(negatives_kept - model.negatives_kept) > 1e-9 * model.negatives_kept:
+        raise ModelError(
+            f"The model was trained with negatives kept at {model.negatives_kept:g}, but this data "
+            f"has them at {negatives_kept:g}. Match it with --keep-negatives or --negatives-kept."
+        )

@@ -1,0 +1,87 @@
+"""Judging a model on held-out rows after each epoch, and knowing when to stop."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ctrlr.config.train import TrainOptions
+from ctrlr.dataset.block import Source
+from ctrlr.dataset.spool import Spool
+from ctrlr.dataset.windows import Rows, Window, rows_of
+from ctrlr.errors import DataError
+from ctrlr.metrics.tally import new_tally
+from ctrlr.runtime.threads import ordered_map
+from ctrlr.store.model import Model
+from ctrlr.train.scoring import check_fields, raw_margins
+
+MOST_EPOCHS = 50  # with validation, unless the user says otherwise
+_CLEAR_GAIN = 2e-5  # of the figure; a smaller one is kept, but earns no more patience
+
+
+class Validation:
+    """The rows are parsed once, when training has seen all its features."""
+
+    def __init__(self, source: Source, spool: Spool, threads: int) -> None:
+        self.name = source.name
+        self._spool, self._threads = spool, threads
+        blocks = source.blocks()
+        # Unreadable or empty data should fail now, not after the first epoch.
+        self._unread = itertools.chain([next(blocks)], blocks)
+
+    def figures(self, model: Model) -> dict[str, Any]:
+        for block in self._unread:
+            rows = rows_of(block, model.features)
+            check_fields(model.parameters.layout, rows, self.name)
+            self._spool.append(Window(rows, 0))
+        figures = figures_on(model, (window.rows for window in self._spool), self._threads)
+        if watched(model.options, figures) is None:
+            raise DataError("it has only one class or no weight, so it cannot judge.", self.name)
+        return figures
+
+
+def figures_on(model: Model, held_out: Iterable[Rows], threads: int) -> dict[str, Any]:
+    """The headline figures, each named as in an epoch's record."""
+    tally = new_tally(model.options.loss, model.classes or None)
+
+    def scored() -> Iterator[tuple[Rows, Any]]:
+        return ordered_map(
+            lambda rows: (rows, raw_margins(model.parameters, rows)), held_out, threads
+        )
+
+    for rows, margins in scored():
+        weights = None if (rows.weights == 1).all() else rows.weights
+        tally.add(rows.labels, model.corrected(margins, calibrated=False), weights)
+    return {f"valid_{name}": figure for name, figure in tally.headline().items()}
+
+
+def watched(options: TrainOptions, figures: Mapping[str, Any]) -> float | None:
+    """The figure that decides, signed so that lower is better."""
+    if options.loss == "squared":
+        name = "valid_rmse"
+    elif options.metric == "auc" or options.loss in ("hinge", "perceptron"):
+        name = "valid_auc"
+    else:
+        name = "valid_log_loss"
+    figure: float | None = figures[name]
+    return -figure if figure is not None and name == "valid_auc" else figure
+
+
+@dataclasses.dataclass(frozen=True)
+class Standing:
+    best_epoch: int
+    out_of_patience: bool
+
+
+def standing(options: TrainOptions, epochs: Sequence[Mapping[str, Any]]) -> Standing:
+    best = mark = math.inf
+    best_epoch = marked_epoch = 0
+    for number, epoch in enumerate(epochs, 1):
+        figure = watched(options, epoch)
+        assert figure is not None
+        if figure < best:
+            best, best_epoch = figure, number
+        if figure + _CLEAR_GAIN * abs(figure) < mark:
+            mark, marked_epoch = figure, number
+    return Standing(best_epoch, len(epochs) - marked_epoch >= options.patience)
