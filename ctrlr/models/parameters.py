@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 # Where AdaGrad's sum of squares starts. A feature seen once should move only a little.
-import os
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,11 +21,8 @@ from ctrlr.runtime import memory
 from ctrlr.runtime.jit import Array, f32, kernel
 from ctrlr.runtime.lanes import LANES, gather, load, scatter, splat
 
-WEIGHT_START, VECTOR_SQUARES_START = (
-    float(os.environ.get("WS", 1.0)),
-    float(os.environ.get("VS", 0.01)),
-)
-_FIRST_LENGTH = float(os.environ.get("FL", 0.03))  # of a new vector
+WEIGHT_START, VECTOR_SQUARES_START = 1.0, 0.01
+_FIRST_LENGTH = 0.03  # of a new vector
 
 
 @dataclass(frozen=True)

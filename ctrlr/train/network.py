@@ -19,9 +19,8 @@ from ctrlr.train.loop import learn_rows, score_rows
 DEFAULT_BATCH = 512
 _SCORED_AT_ONCE = 256
 _SMALLEST_SHARD = 128  # rows; fewer do not repay a thread
-import os
 
-_SQUARES_START = float(os.environ.get("DS", 1.0))
+_SQUARES_START = 1.0
 _NO_SPREADS = np.empty(0)
 
 
