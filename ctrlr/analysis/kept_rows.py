@@ -46,11 +46,16 @@ class Keys:
 
     def add(self, cells: Any) -> None:
         """`cells` is a pyarrow array of text, or a numpy array of qids."""
+        if not len(cells):
+            return
         if isinstance(cells, np.ndarray):
             values, places = np.unique(cells, return_inverse=True)
         else:
             encoded = cells.dictionary_encode()
-            values, places = encoded.dictionary.cast("large_string"), encoded.indices.to_numpy()
+            values, places = (
+                encoded.dictionary.cast("large_string"),
+                _integers(encoded.indices),
+            )
         self._places.extend(places.astype(np.int64) + self._stored)
         self._values.append(values)
         self._stored += len(values)
@@ -64,10 +69,15 @@ class Keys:
             import pyarrow.compute as pc
 
             encoded = pa.concat_arrays(self._values).dictionary_encode()
-            order = pc.sort_indices(encoded.dictionary).to_numpy()
+            order = pc.sort_indices(encoded.dictionary)
             values = encoded.dictionary.take(order)
-            numbers = np.argsort(order)[encoded.indices.to_numpy()]
+            numbers = np.argsort(_integers(order))[_integers(encoded.indices)]
         return numbers[self._places.view()], values
+
+
+def _integers(column: Any) -> Array:
+    """pyarrow's own `to_numpy` would import pandas."""
+    return np.from_dlpack(column)
 
 
 def segments(
@@ -80,7 +90,7 @@ def segments(
     present = np.flatnonzero(np.bincount(numbers))
     heaviest = present[np.argsort(-np.bincount(numbers, weights)[present], kind="stable")]
     listed = heaviest[: limits.SEGMENTS]
-    headings: list[Figures] = [{"value": str(value)} for value in values.take(listed).tolist()]
+    headings: list[Figures] = [{"value": str(values[number])} for number in listed.tolist()]
     if pooled := len(present) - len(listed):
         headings.append({"value": None, "pooled_values": pooled})
         log.warning(

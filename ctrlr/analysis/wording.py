@@ -27,9 +27,15 @@ NAMES = {
     "mae": "MAE",
     "r2": "R²",
     "macro_f1": "macro F1",
+    "unknown_label_rows": "unknown labels",
+    "unseen_entries": "unseen entries",
 }
 OUTCOMES = {"better": "better", "worse": "worse", "unclear": "within noise"}
-_COUNTS = ("rows", "positives", "weight")
+_MISHAPS = {  # shown only if there are any
+    "unknown_label_rows": "rows with a label that the model does not know",
+    "unseen_entries": "of features never seen in training, which add nothing",
+}
+_COUNTS = ("rows", "positives", "weight", *_MISHAPS)
 _RATES = ("ctr", "mean_prediction")
 _MAIN = (
     "auc", "log_loss", "normalized_entropy", "predicted_over_actual", "rmse", "mae", "r2",
@@ -44,14 +50,12 @@ def count(value: float) -> str:
 
 
 def decimal(value: float, sign: str = "") -> str:
-    """Four decimals, or four significant digits for the small losses of rare clicks."""
-    if value and not 1e-6 <= abs(value) < 1e9:
-        return f"{value:{sign}.3e}"
-    return f"{value:{sign}#.4g}" if 1e-4 <= abs(value) < 0.1 else _fixed(value, sign)
-
-
-def _fixed(value: float, sign: str) -> str:
-    return f"{value:{sign},.{7 if 0 < abs(value) < 1e-4 else 4}f}"
+    """Four decimals, and more for the small losses of rare clicks."""
+    size = abs(value)
+    if size and not 1e-7 <= size < 1e9:
+        return f"{value:{sign}.2e}"
+    places = 4 if size >= 0.01 or not size else 6 if size >= 1e-5 else 8
+    return f"{value:{sign},.{places}f}"
 
 
 def cell(key: str, value: float | None) -> str:
@@ -89,15 +93,39 @@ def note(key: str, figures: Mapping[str, Any]) -> str:
         return f"at threshold {figures['threshold']:g}"
     if key == "best_f1":
         return f"at threshold {figures['best_f1_threshold']:.6g}"
-    return f"K = {figures['k']:,}" if key.endswith("_at_k") else ""
+    return f"K = {figures['k']:,}" if key.endswith("_at_k") else _MISHAPS.get(key, "")
 
 
 def figure_rows(figures: Mapping[str, Any]) -> Table:
     """The name, value and note of each figure, without a heading."""
-    shown = [key for key in NAMES if key in figures]
+    shown = [key for key in NAMES if key in figures and (figures[key] or key not in _MISHAPS)]
     if figures["weight"] == figures["rows"]:
         shown.remove("weight")
     return [[NAMES[key], cell(key, figures[key]), note(key, figures)] for key in shown]
+
+
+def confusion_table(figures: Mapping[str, Any]) -> Table:
+    tp, fp, fn, tn = (count(figures["confusion"][key]) for key in ("tp", "fp", "fn", "tn"))
+    heading = [f"threshold {figures['threshold']:g}", "clicks", "non-clicks"]
+    return [heading, ["above", tp, fp], ["not above", fn, tn]]
+
+
+def reliability_table(figures: Mapping[str, Any]) -> Table:
+    def rates(*values: float) -> str:
+        return " to ".join(cell("ctr", value) for value in values)
+
+    size = "rows" if figures["weight"] == figures["rows"] else "weight"
+    rows = [
+        [
+            rates(row["lowest"], row["highest"]),
+            count(row["weight"]),
+            rates(row["mean_prediction"]),
+            rates(row["ctr"]),
+            rates(*row["ctr_interval"]),
+        ]
+        for row in figures["reliability"]
+    ]
+    return [["predictions", size, "mean prediction", "click rate", "95% interval"], *rows]
 
 
 def main_keys(figures: Mapping[str, Any]) -> list[str]:
@@ -123,7 +151,9 @@ def compared_keys(comparison: Mapping[str, Any]) -> list[str]:
 def comparison_table(comparison: Mapping[str, Any]) -> Table:
     baseline, candidate = comparison["baseline"], comparison["candidate"]
     difference = comparison["difference"]
-    rows = [["", "baseline", "candidate", "difference", "95% interval"]]
+    rows = [
+        [f"{count(comparison['rows'])} rows", "baseline", "candidate", "difference", "95% interval"]
+    ]
     paired = compared_keys(comparison)
     for key in dict.fromkeys([*paired, *main_keys(baseline), *main_keys(candidate)]):
         cells = [NAMES[key], cell(key, baseline[key]), cell(key, candidate[key]), "", ""]

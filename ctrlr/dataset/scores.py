@@ -12,7 +12,7 @@ from ctrlr.config.common import ReadOptions
 from ctrlr.dataset.block import BadRows
 from ctrlr.dataset.chunks import CHUNK_BYTES, Chunk, LineTooLong, line_chunks
 from ctrlr.dataset.inputs import HEAD_BYTES, Input, name_of
-from ctrlr.dataset.scores_parser import Fault, ScoreForm, parse_scores
+from ctrlr.dataset.scores_parser import LARGEST, SMALLEST_WEIGHT, Fault, ScoreForm, parse_scores
 from ctrlr.errors import DataError, UsageError, quoted
 from ctrlr.runtime.jit import Array
 from ctrlr.runtime.threads import ordered_map
@@ -105,6 +105,18 @@ class ScoreLines:
         rows, lines, bad, weighted = parse_scores(text, end, job.form, cells, faults)
         labels, scores, weights = cells[:rows].T
         return job, Scored(labels, scores, weights if weighted else None), lines, faults[:bad]
+
+
+def faults_among(labels: Array, scores: Array, weights: Array | None, probabilities: bool) -> Array:
+    """The parser's checks, for rows that are numbers already: each row's `Fault`."""
+    weights = np.ones(1) if weights is None else weights
+    checks = {
+        Fault.NOT_BINARY: np.isin(labels, (1, 0, -1)),
+        Fault.SCORE: np.abs(scores) <= LARGEST,
+        Fault.NOT_A_PROBABILITY: ((scores >= 0) & (scores <= 1)) | (not probabilities),
+        Fault.WEIGHT: ((weights >= SMALLEST_WEIGHT) & (weights <= LARGEST)) | (weights == 0),
+    }
+    return np.select([~passed for passed in checks.values()], list(checks), Fault.NONE)
 
 
 def _separator(head: bytes) -> int:

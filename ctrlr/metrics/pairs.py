@@ -52,10 +52,8 @@ def auc_difference(
 
 
 def group_auc(clicked: Array, scores: Array, weights: Array, groups: Array) -> Figures:
-    """The mean AUC of the groups that have both classes, each weighted by its rows.
-
-    `groups` numbers them from 0.
-    """
+    """The mean AUC of the groups that have both classes, each weighted by its rows."""
+    groups = np.unique(groups, return_inverse=True)[1]
     click_weights = weights * clicked
     clicks, others = np.bincount(groups, click_weights), np.bincount(groups, weights * ~clicked)
     won = np.bincount(groups, click_weights * _pairs_won(clicked, scores, weights, groups))

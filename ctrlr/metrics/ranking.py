@@ -46,7 +46,7 @@ class SortedClass:
         else:
             order = np.argsort(scores)
             scores, weights = scores[order], weights[order]
-        self.scores, self._weights = scores, weights
+        self.scores, self.weights = scores, weights
         # A weight that counts n observations adds n ones to the squares, not n².
         self._squares = weights if weights is None or counts else weights * weights
         self.weight = float(len(scores) if weights is None else weights.sum())
@@ -61,10 +61,10 @@ class SortedClass:
         """The distinct scores among these rows, with the weight and the squares of each."""
         scores = self.scores[start:end]
         starts = np.flatnonzero(run_starts(scores))
-        if self._weights is None or self._squares is None:
+        if self.weights is None or self._squares is None:
             sizes = np.diff(starts, append=len(scores)).astype(np.float64)
             return scores[starts], sizes, sizes
-        weights = np.add.reduceat(self._weights[start:end], starts)
+        weights = np.add.reduceat(self.weights[start:end], starts)
         return scores[starts], weights, np.add.reduceat(self._squares[start:end], starts)
 
 

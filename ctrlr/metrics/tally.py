@@ -144,7 +144,7 @@ class RegressionTally(Tally):
             self._origin = float(labels[np.argmax(weights > 0)])
         errors, shifted = outcomes - labels, labels - (self._origin or 0.0)
         with np.errstate(invalid="ignore", over="ignore"):
-            terms = 1.0, errors * errors, np.abs(errors), shifted, shifted * shifted
+            terms = np.ones(1), errors * errors, np.abs(errors), shifted, shifted * shifted
             self._sums = [
                 added_in_order(total, weights * term)
                 for total, term in zip(self._sums, terms, strict=True)

@@ -1,0 +1,193 @@
+"""Every figure for scored rows: those of a model on data, of a file, or in memory."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ctrlr.analysis.kept_rows import KeptRows, Keys, segments
+from ctrlr.analysis.model_scores import QID, ModelScores, predicts_clicks, tally_for
+from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.eval import EvalOptions, ScoreOptions
+from ctrlr.config.options import build, flag_of, select
+from ctrlr.dataset.inputs import Input, fraction_read
+from ctrlr.dataset.scores import CAUSES, Scored, ScoreLines, faults_among
+from ctrlr.dataset.scores_parser import Fault
+from ctrlr.errors import DataError, UsageError
+from ctrlr.metrics.columns import part
+from ctrlr.metrics.figures import Figures, settled
+from ctrlr.metrics.pairs import group_auc
+from ctrlr.metrics.scales import CLIP, Scale
+from ctrlr.metrics.tally import ClickTally, Tally
+from ctrlr.runtime.jit import Array
+from ctrlr.runtime.progress import Progress, silent
+from ctrlr.store.model import Model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    figures: Figures  # just what `eval --json` prints
+    tally: Tally  # of all rows, for the curves of a report
+
+
+def evaluate_model(
+    model: Model, inputs: Sequence[Input], given: Mapping[str, Any], progress: Progress = silent
+) -> Evaluation:
+    """`given` may hold EvalOptions, ReadOptions, TableOptions and Resources, by name."""
+    options = build(EvalOptions, select(EvalOptions, given))
+    if not predicts_clicks(model):
+        for name in ("threshold", "at", "group"):
+            if getattr(options, name) is not None:
+                loss = model.options.loss
+                raise UsageError(f"{flag_of(name)} is for click models, not for {loss} loss.")
+    if model.gives_probabilities:
+        _check_threshold(options)
+    scores = ModelScores(model, inputs, given, (options.by, options.group), progress=progress)
+    found = _evaluate(scores, lambda: tally_for(model, options), options)
+    found.figures["unseen_entries"] = scores.unseen
+    if unknown := found.figures.get("unknown_label_rows"):
+        log.warning(
+            "%s rows have a label that the model does not know. They count as missed, and are "
+            "left out of the log loss.",
+            f"{unknown:,}",
+        )
+    return found
+
+
+def evaluate_score_files(
+    inputs: Sequence[Input], given: Mapping[str, Any], progress: Progress = silent
+) -> Evaluation:
+    """Lines of `label score [weight]` or, with ScoreOptions that name its columns, a table."""
+    options = build(EvalOptions, select(EvalOptions, given))
+    scoring = build(ScoreOptions, select(ScoreOptions, given))
+    reading = build(ReadOptions, select(ReadOptions, given))
+    keys = [name for name in (options.by, options.group) if name]
+    if reading.weighted:
+        raise UsageError("--weighted is for LibSVM rows. A third cell, or --weight, weighs scores.")
+    batches: Iterable[Scored]
+    if scoring.label:
+        from ctrlr.analysis.score_tables import read_score_table
+
+        batches = read_score_table(inputs, given, keys)
+    elif keys:
+        raise UsageError("--by and --group need a table: name its --label and --score columns.")
+    else:
+        threads = build(Resources, select(Resources, given)).thread_count
+        batches = ScoreLines(inputs, reading, not scoring.margin, threads)
+
+    def watched() -> Iterator[Scored]:
+        rows = 0
+        for batch in batches:
+            rows += len(batch.labels)
+            progress("reading", rows, fraction_read(inputs))
+            yield batch
+
+    return _evaluate_clicks(watched(), scoring.margin, options)
+
+
+def evaluate_scores(
+    labels: ArrayLike,
+    scores: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    margin: bool = False,
+    threshold: float | None = None,
+    at: int | None = None,
+) -> Evaluation:
+    """Labels of 1 and 0 (or -1), with probabilities or, given `margin`, logits."""
+    options = build(EvalOptions, {"threshold": threshold, "at": at})
+    try:
+        columns = [np.asarray(each, np.float64) for each in (labels, scores)]
+        columns += [] if weights is None else [np.asarray(weights, np.float64)]
+    except (TypeError, ValueError) as error:
+        raise DataError(f"Labels, scores and weights must be numbers: {error}") from None
+    if any(each.shape != (columns[0].size,) for each in columns) or not columns[0].size:
+        shapes = ", ".join(str(each.shape) for each in columns)
+        raise DataError(f"Labels, scores and weights need one value a row, not shapes {shapes}.")
+    scored = Scored(columns[0], columns[1], None if weights is None else columns[2])
+    faults = faults_among(scored.labels, scored.scores, scored.weights, not margin)
+    if faults.any():
+        row = int(np.flatnonzero(faults)[0])
+        fault = Fault(faults[row])
+        column = columns[{Fault.NOT_BINARY: 0, Fault.WEIGHT: 2}.get(fault, 1)]
+        raise DataError(CAUSES[fault].format(cell=column[row]), f"row {row}")
+    return _evaluate_clicks([scored], margin, options)
+
+
+def _check_threshold(options: EvalOptions) -> None:
+    if not 0 <= (options.threshold or 0) <= 1:
+        raise UsageError(f"--threshold is a probability from 0 to 1, not {options.threshold:g}.")
+
+
+def _evaluate_clicks(batches: Iterable[Scored], margin: bool, options: EvalOptions) -> Evaluation:
+    _check_threshold(options)
+    scale = Scale.LOGIT if margin else Scale.PROBABILITY
+    found = _evaluate(batches, lambda: ClickTally(scale, options.threshold, options.at), options)
+    assert isinstance(found.tally, ClickTally)
+    clicks, others = found.tally.ranking()
+    if not margin and ((clicks.scores[:1] < CLIP).any() or (others.scores[-1:] > 1 - CLIP).any()):
+        log.warning(
+            "a click has probability 0, or a non-click 1. The log loss would be infinite, so it "
+            "takes probabilities as at least %.2g from both.",
+            CLIP,
+        )
+    return found
+
+
+def _evaluate(
+    batches: Iterable[Scored], new_tally: Callable[[], Tally], options: EvalOptions
+) -> Evaluation:
+    """Rows are kept whole only if they are to be grouped."""
+    tally, kept = new_tally(), KeptRows()
+    by_qid = options.group is None and isinstance(tally, ClickTally)
+    keys = {name: Keys() for name in (options.by, options.group) if name}
+    for batch in batches:
+        if by_qid and not tally.rows and QID in batch.keys:
+            keys[QID], options = Keys(), dataclasses.replace(options, group=QID)
+        elif QID in keys and QID not in batch.keys:  # GAUC unasked needs a qid on every row
+            del keys[QID]
+            options = dataclasses.replace(options, group=None)
+        outcomes = tally.outcomes(batch.labels, batch.scores)
+        tally.add_outcomes(batch.labels, outcomes, batch.weights)
+        if keys:
+            kept.add(batch.labels, outcomes, batch.weights)
+        for name, column in keys.items():
+            column.add(batch.keys[name])
+    figures = tally.figures()
+    if keys:
+        _add_grouped(figures, kept, keys, new_tally, options)
+    return Evaluation(figures, tally)
+
+
+def _add_grouped(
+    figures: Figures,
+    kept: KeptRows,
+    keys: Mapping[str, Keys],
+    new_tally: Callable[[], Tally],
+    options: EvalOptions,
+) -> None:
+    labels, outcomes, weights = kept.arrays()
+    groups = keys[options.group].numbered()[0] if options.group else None
+
+    def add_gauc(found: Figures, rows: Array | slice) -> None:
+        if groups is not None:
+            own_weights = np.ones(len(labels[rows])) if weights is None else weights[rows]
+            gauc = settled(group_auc(labels[rows] > 0, outcomes[rows], own_weights, groups[rows]))
+            found |= gauc | {"undefined": found["undefined"] | gauc["undefined"]}
+
+    add_gauc(figures, slice(None))
+    if options.group:
+        figures["group"] = options.group
+    if options.by:
+        figures["by"], figures["segments"] = options.by, []
+        for heading, rows in segments(options.by, *keys[options.by].numbered(), weights):
+            tally = new_tally()
+            tally.add_outcomes(labels[rows], outcomes[rows], part(weights, rows))
+            figures["segments"].append(heading | tally.figures())
+            add_gauc(figures["segments"][-1], rows)

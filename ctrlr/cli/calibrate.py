@@ -1,0 +1,48 @@
+"""ctrlr calibrate"""
+
+import click
+
+from ctrlr.cli.command import Call, command, data_argument, output_option
+from ctrlr.cli.console import table
+from ctrlr.cli.eval import READING, UNUSED
+from ctrlr.config.eval import CalibrateOptions
+
+_SHOWN = ("rows", "ctr", "mean_prediction", "log_loss", "auc")
+
+
+@command(
+    "calibrate",
+    CalibrateOptions,
+    *READING,
+    without=UNUSED,
+    examples="""
+    ctrlr calibrate model.ctrlr valid.csv -o model.ctrlr
+    ctrlr calibrate svm.ctrlr valid.svm --method isotonic -o calibrated.ctrlr
+    """,
+)
+@click.argument("model")
+@data_argument
+@output_option("MODEL", "Where to write the calibrated model. It may replace MODEL.")
+def main(call: Call, model: str, data: tuple[str, ...], output: str) -> None:
+    """Fit a model's probabilities to held-out DATA."""
+    from ctrlr.analysis import wording
+    from ctrlr.analysis.calibrating import calibrate_model
+    from ctrlr.dataset.inputs import find_inputs
+    from ctrlr.runtime.files import check_output
+    from ctrlr.store.model_file import load_model, save_model
+
+    inputs = find_inputs(data)
+    check_output(output, [each.path for each in inputs])
+    with call.console.progress() as progress:
+        calibrated, figures = calibrate_model(load_model(model), inputs, call.given, progress)
+    save_model(calibrated, output)
+    rows = [
+        [
+            wording.NAMES[key],
+            *(wording.cell(key, figures[when][key]) for when in ("before", "after")),
+        ]
+        for key in _SHOWN
+    ]
+    call.console.say(table([["on these rows", "before", "after"], *rows]))
+    call.console.say(f"Saved {output} with {figures['calibration']['method']} calibration.")
+    call.console.json(figures)

@@ -1,0 +1,96 @@
+"""ctrlr eval"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import click
+
+from ctrlr.cli.command import Call, command
+from ctrlr.cli.console import table
+from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.encode import TableOptions
+from ctrlr.config.eval import EvalOptions, ScoreOptions
+from ctrlr.config.options import flag_of, select
+from ctrlr.errors import UsageError
+
+SHOWN_SEGMENTS = 20
+# What every command that reads labelled data for a model takes, and what it has no use for.
+READING = (ReadOptions, TableOptions, Resources)
+UNUSED = ("no_labels", "memory")
+
+report_option: Callable[[Any], Any] = click.option(
+    "--report", metavar="FILE.html", help="Also write a self-contained HTML report."
+)
+
+
+@command(
+    "eval",
+    EvalOptions,
+    ScoreOptions,
+    *READING,
+    without=UNUSED,
+    examples="""
+    ctrlr eval model.ctrlr test.svm
+    ctrlr eval model.ctrlr test.csv --by site --group user --report report.html
+    paste labels.txt scores.txt | ctrlr eval --scores -
+    ctrlr eval --scores served.csv --label click --score pctr --by site
+    """,
+)
+@click.argument("model", required=False)
+@click.argument("data", nargs=-1)
+@click.option(
+    "--scores",
+    metavar="FILE",
+    multiple=True,
+    help="Judge lines of `label score [weight]`, or a table, instead of a model.",
+)
+@report_option
+def main(
+    call: Call,
+    model: str | None,
+    data: tuple[str, ...],
+    scores: tuple[str, ...],
+    report: str | None,
+) -> None:
+    """Measure a model on labelled DATA, or scores made elsewhere."""
+    if (model is not None) if scores else not data:
+        raise UsageError("Give either MODEL and DATA, or --scores FILE.")
+    if not scores and (stray := select(ScoreOptions, call.given)):
+        flag = flag_of(next(iter(stray)))
+        raise UsageError(f"{flag} goes with --scores. A model knows how to read its data.")
+
+    from ctrlr.analysis.evaluation import evaluate_model, evaluate_score_files
+    from ctrlr.dataset.inputs import find_inputs, name_of
+    from ctrlr.report.pages import check_report, write_eval_report
+    from ctrlr.store.model_file import load_model
+
+    inputs = find_inputs(scores or data)
+    if report:
+        check_report(report, [model, *(each.path for each in inputs)])
+    loaded = None if model is None else load_model(model)
+    with call.console.progress() as progress:
+        if loaded is None:
+            evaluation = evaluate_score_files(inputs, call.given, progress)
+        else:
+            evaluation = evaluate_model(loaded, inputs, call.given, progress)
+    if report:
+        write_eval_report(report, evaluation, name_of(inputs), loaded, model or "")
+    call.console.show(describe(evaluation.figures))
+    call.console.json(evaluation.figures)
+
+
+def describe(figures: Mapping[str, Any]) -> str:
+    """The figures of an evaluation as short tables."""
+    from ctrlr.analysis import wording
+
+    rows = wording.figure_rows(figures)
+    lines = table([row[:2] for row in rows]).splitlines()
+    sections = [
+        "\n".join(f"{line}  {row[2]}".rstrip() for line, row in zip(lines, rows, strict=True))
+    ]
+    if "confusion" in figures:
+        sections.append(table(wording.confusion_table(figures)))
+    if "segments" in figures:
+        shown = wording.segment_table(figures, SHOWN_SEGMENTS)
+        sections.append(f"{table(shown)}\n{wording.left_out(figures, shown)}".rstrip())
+    return "\n\n".join(sections)

@@ -1,0 +1,176 @@
+"""The report's charts, as SVG. No text of the user's is drawn here: that stays in the HTML."""
+
+import base64
+import contextlib
+import io
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from ctrlr.analysis import wording
+from ctrlr.metrics.figures import Figures
+from ctrlr.runtime.jit import Array
+
+BLUE, ORANGE = "#2563eb", "#d97706"  # told apart with any kind of colour blindness
+_GREY = "#64748b"
+_GUIDE: dict[str, Any] = {"color": "#94a3b8", "linestyle": (0, (4, 3)), "linewidth": 1}
+_STYLE: dict[Any, Any] = {
+    "svg.hashsalt": "ctrlr",  # or ids would be random, and equal reports would differ
+    "font.size": 10,
+    "text.color": "#334155",
+    "axes.labelcolor": "#334155",
+    "axes.edgecolor": "#cbd5e1",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#eef2f7",
+    "xtick.color": _GREY,
+    "ytick.color": _GREY,
+    "legend.frameon": False,
+    "lines.linewidth": 2,
+}
+_PERCENT = FuncFormatter(lambda value, _: f"{100 * value:.3g}%")
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    image: str  # a data URL
+
+
+@dataclass(frozen=True)
+class Series:
+    """One model's part in a chart."""
+
+    name: str  # for the legend; empty where there is one model only
+    colour: str
+    figures: Figures
+    curves: Mapping[str, Array]
+    epochs: Sequence[Mapping[str, Any]] = ()
+
+    def label(self, key: str) -> str:
+        figure = f"{wording.NAMES[key]} {wording.cell(key, self.figures[key])}"
+        return f"{self.name}: {figure}" if self.name else figure
+
+
+def draw(series: Sequence[Series]) -> list[Chart]:
+    """Each chart for which there is something to show."""
+    ranked = [each for each in series if each.curves]
+    binned = [each for each in series if each.figures.get("reliability")]
+    trained = [each for each in series if each.epochs]
+    plans = [
+        (_roc, ranked),
+        (_precision_recall, ranked),
+        (_calibration, binned),
+        (_learning, trained),
+    ]
+    charts = []
+    for plot, shown in plans:
+        if shown:
+            with _new_axes() as axes:
+                charts.append(Chart(*plot(axes, shown), _data_url(axes)))
+    return charts
+
+
+@contextlib.contextmanager
+def _new_axes() -> Iterator[Axes]:
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()  # a user's matplotlibrc must not restyle the report
+        matplotlib.rcParams.update(_STYLE)
+        figure = Figure(figsize=(5.2, 3.3))
+        figure.subplots_adjust(left=0.145, right=0.965, bottom=0.15, top=0.97)
+        yield figure.add_subplot()
+
+
+def _data_url(axes: Axes) -> str:
+    image = io.BytesIO()
+    assert isinstance(axes.figure, Figure)
+    axes.figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def _roc(axes: Axes, series: Sequence[Series]) -> tuple[str, str]:
+    axes.plot([0, 1], [0, 1], **_GUIDE)
+    for each in series:
+        points = [np.append(0, each.curves[key]) for key in ("false_positive_rate", "recall")]
+        axes.plot(*points, color=each.colour, label=each.label("auc"))
+    axes.set(xlabel="non-clicks above the threshold", ylabel="clicks above the threshold")
+    axes.set(xlim=(-0.005, 1), ylim=(0, 1.01))
+    _in_percent(axes)
+    axes.legend(loc="lower right")
+    return "ROC curve", "How well the scores rank. The dashed line is chance."
+
+
+def _precision_recall(axes: Axes, series: Sequence[Series]) -> tuple[str, str]:
+    rate, highest = series[0].figures["ctr"], 0.0
+    axes.axhline(rate, **_GUIDE)
+    for each in series:
+        recall, precision = each.curves["recall"], each.curves["precision"]
+        steps = np.append(0, recall), np.append(precision[0], precision)
+        axes.plot(
+            *steps, drawstyle="steps-pre", color=each.colour, label=each.label("average_precision")
+        )
+        # The first few rows swing between 0 and 1, and would flatten the curve of rare clicks.
+        highest = max(highest, precision[recall >= 0.02].max())
+    axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, min(1.01, 1.3 * highest)))
+    _in_percent(axes)
+    axes.legend(loc="upper right" if rate < 0.3 * highest else "lower left")
+    return "Precision and recall", "At every threshold. The dashed line is the click rate."
+
+
+def _calibration(axes: Axes, series: Sequence[Series]) -> tuple[str, str]:
+    shown = []
+    for each in series:
+        predicted, actual, bounds = (
+            np.array([row[key] for row in each.figures["reliability"]])
+            for key in ("mean_prediction", "ctr", "ctr_interval")
+        )
+        reach, label = np.abs(bounds.T - actual), each.label("predicted_over_actual")
+        style: dict[str, Any] = {"marker": "o", "markersize": 4, "linewidth": 1.5, "elinewidth": 1}
+        axes.errorbar(predicted, actual, reach, color=each.colour, label=label, **style)
+        shown += [*predicted, *actual, bounds.max()]
+    low, high = 0.0, min(1.0, 1.08 * max(shown))
+    if 1e-9 < min(shown) < high / 30:
+        low = min(shown) / 1.5
+        axes.set(xscale="log", yscale="log")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(LogLocator(subs=(1, 3) if high / low < 1e3 else (1,)))
+            axis.set_minor_formatter(NullFormatter())
+    axes.plot([low, high], [low, high], **_GUIDE)
+    axes.set(xlabel="mean prediction", ylabel="click rate", xlim=(low, high), ylim=(low, high))
+    _in_percent(axes)
+    axes.legend(loc="upper left")
+    return "Calibration", "Tenths of the rows, with 95% intervals. The dashed line is the truth."
+
+
+def _learning(axes: Axes, series: Sequence[Series]) -> tuple[str, str]:
+    recorded = {key for each in series for key in each.epochs[0]}
+    judged = next((key for key in ("log_loss", "rmse", "auc") if f"valid_{key}" in recorded), None)
+    lines = {f"valid_{judged}": ("validation", "o-")} if judged else {}
+    if judged in (None, "log_loss"):  # any other figure is not on the training loss's scale
+        lines["train_loss"] = "training", "o:"
+    for each, (key, (name, dashes)) in itertools.product(series, lines.items()):
+        if key in each.epochs[0]:
+            values = np.array([epoch.get(key) for epoch in each.epochs], float)
+            style: dict[str, Any] = {"color": each.colour, "label": f"{each.name} {name}".strip()}
+            axes.plot(np.arange(len(values)) + 1, values, dashes, markersize=4, **style)
+    last = max(len(each.epochs) for each in series)
+    axes.set(xlabel="epoch", ylabel=wording.NAMES[judged] if judged else "loss")
+    axes.set_xlim(0.7, last + 0.3)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.legend()
+    return "Learning curve", "Each epoch of the model's last training run."
+
+
+def _in_percent(axes: Axes) -> None:
+    axes.xaxis.set_major_formatter(_PERCENT)
+    axes.yaxis.set_major_formatter(_PERCENT)

@@ -1,0 +1,177 @@
+"""An evaluation or a comparison as one HTML file that needs no network."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ctrlr import __version__
+from ctrlr.analysis import wording
+from ctrlr.analysis.comparison import Comparison
+from ctrlr.analysis.evaluation import Evaluation
+from ctrlr.config.options import as_flags, changed
+from ctrlr.errors import UsageError, import_extra
+from ctrlr.metrics.tally import ClickTally, Tally
+from ctrlr.runtime.files import atomic_output, check_output
+from ctrlr.runtime.jit import Array
+from ctrlr.store.model import Model
+
+_SEGMENTS = 50
+_FEATURES = 20
+_CARDS = 4
+
+
+def require_libraries() -> None:
+    """Raises MissingExtraError, with the command that installs them."""
+    for module in ("jinja2", "matplotlib"):
+        import_extra(module, "report", "The HTML report")
+
+
+def check_report(path: str, inputs: Iterable[str | None]) -> None:
+    """Refuse, before any work, a report that could not be written."""
+    if path == "-":
+        raise UsageError("--report needs a file: the figures go to standard output.")
+    require_libraries()
+    check_output(path, inputs)
+
+
+def write_eval_report(
+    path: str,
+    evaluation: Evaluation,
+    data_name: str,
+    model: Model | None = None,
+    model_name: str = "",
+    features: Sequence[tuple[str, float]] = (),
+) -> None:
+    """`features` are the model's strongest, as (name, weight)."""
+    require_libraries()
+    from ctrlr.report import charts
+
+    figures = evaluation.figures
+    epochs = model.history.epochs if model else ()
+    series = charts.Series("", charts.BLUE, figures, _curves(evaluation.tally), epochs)
+    segments = wording.segment_table(figures, _SEGMENTS) if "segments" in figures else None
+    _render(
+        path,
+        "eval.html",
+        title=f"{_base(model_name) or 'Scores'} {'on' if model else 'in'} {_base(data_name)}",
+        subtitle=_size(figures),
+        cards=_cards(figures),
+        charts=charts.draw([series]),
+        segments=segments,
+        left_out=segments and wording.left_out(figures, segments),
+        features=_bars(features),
+        figures=wording.figure_rows(figures),
+        confusion="confusion" in figures and wording.confusion_table(figures),
+        reliability=figures.get("reliability") and wording.reliability_table(figures),
+        models=[("Model", _facts(model))] if model else [],
+    )
+
+
+def write_compare_report(
+    path: str, comparison: Comparison, data_name: str, models: Sequence[Model], names: Sequence[str]
+) -> None:
+    """`models` and `names` are the baseline's and the candidate's."""
+    require_libraries()
+    from ctrlr.report import charts
+
+    figures, roles = comparison.figures, ("baseline", "candidate")
+    sides = zip(roles, (charts.ORANGE, charts.BLUE), comparison.tallies, models, strict=True)
+    series = [
+        charts.Series(role, colour, figures[role], _curves(tally), model.history.epochs)
+        for role, colour, tally, model in sides
+    ]
+    segments = wording.compared_segment_table(figures, _SEGMENTS) if "segments" in figures else None
+    baseline, candidate = names if _base(names[0]) == _base(names[1]) else map(_base, names)
+    _render(
+        path,
+        "compare.html",
+        title=f"{candidate} against {baseline}",
+        subtitle=f"{_base(data_name)}: {_size(figures['baseline'])}",
+        verdict=figures["verdict"],
+        outcome=figures["outcome"],
+        differences=wording.comparison_table(figures),
+        charts=charts.draw(series),
+        segments=segments,
+        left_out=segments and wording.left_out(figures, segments),
+        models=[
+            (f"{role.capitalize()}: {name}", _facts(model))
+            for role, name, model in zip(roles, (baseline, candidate), models, strict=True)
+        ],
+    )
+
+
+def _render(path: str, template: str, **values: Any) -> None:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ctrlr.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template(template).render(version=__version__, **values)
+    with atomic_output(path) as file:
+        file.write(page.encode(errors="backslashreplace"))
+
+
+def _base(name: str) -> str:
+    """A report is sent around, and its reader has no use for the writer's folders."""
+    return os.path.basename(name)
+
+
+def _curves(tally: Tally) -> Mapping[str, Array]:
+    return tally.curves() if isinstance(tally, ClickTally) else {}
+
+
+def _size(figures: Mapping[str, Any]) -> str:
+    size = f"{wording.count(figures['rows'])} rows"
+    if figures.get("ctr") is None:
+        return size
+    clicks, rate = wording.count(figures["positives"]), wording.cell("ctr", figures["ctr"])
+    weighted = "weighted " * (figures["weight"] != figures["rows"])
+    return f"{size}, {clicks} clicks, {weighted}click rate {rate}"
+
+
+def _cards(figures: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    meanings = {
+        "log_loss": "lower is better",
+        "normalized_entropy": "1 is always guessing the click rate",
+        "predicted_over_actual": "1 is the right number of clicks",
+    }
+    spare = [key for key in ("average_precision", "accuracy", "f1") if figures.get(key) is not None]
+    keys = list(dict.fromkeys([*wording.main_keys(figures), *spare]))[:_CARDS]
+    return [
+        (
+            wording.NAMES[key],
+            wording.cell(key, figures[key]),
+            meanings.get(key) or wording.note(key, figures),
+        )
+        for key in keys
+    ]
+
+
+def _bars(features: Sequence[tuple[str, float]]) -> list[tuple[str, str, float]]:
+    """Each name and weight, with the bar's signed length as a share of the longest."""
+    longest = max((abs(weight) for _, weight in features), default=0) or 1
+    return [
+        (wording.shortened(name, 60), wording.decimal(weight, "+"), weight / longest)
+        for name, weight in features
+    ]
+
+
+def _facts(model: Model) -> list[tuple[str, str]]:
+    options, history = model.options, model.history
+    facts = {
+        "kind": f"{options.model}, {options.loss} loss, {options.optimizer}",
+        "trained on": f"{history.rows:,} rows",
+        "features": f"{model.feature_count:,}",
+        "encoding": model.encoder.summary() if model.encoder else "",
+        "epoch kept": f"{history.best_epoch} of {len(history.epochs)}"
+        if history.best_epoch
+        else "",
+        "non-clicks kept": f"{model.negatives_kept:g}" if model.negatives_kept < 1 else "",
+        "calibration": model.calibration.method if model.calibration else "",
+        "options": as_flags(changed(options)),
+    }
+    return [(name, fact) for name, fact in facts.items() if fact]
