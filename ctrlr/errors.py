@@ -30,6 +30,10 @@ class DataError(CtrlrError, ValueError):
         return f"{place}: {self.cause}"
 
 
+class NoRowsError(DataError):
+    """Input that was read to its end and gave no row. One part of the data may be so."""
+
+
 class ModelError(CtrlrError):
     """A model or encoder file that cannot be used, or a model that cannot do what was asked."""
 

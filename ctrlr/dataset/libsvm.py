@@ -16,7 +16,7 @@ from ctrlr.dataset.duplicates import merge_scratch_size
 from ctrlr.dataset.inputs import HEAD_BYTES, Input, fraction_read, name_of
 from ctrlr.dataset.libsvm_faults import explain
 from ctrlr.dataset.libsvm_parser import Dialect, Fault, Parsed, parse_chunk
-from ctrlr.errors import DataError, UsageError, quoted
+from ctrlr.errors import DataError, NoRowsError, UsageError, quoted
 from ctrlr.runtime.jit import Array
 from ctrlr.runtime.threads import ordered_map
 
@@ -71,12 +71,12 @@ class LibsvmSource:
         self.bad_rows.report()
         if not rows:
             cause = "every row is bad." if self.bad_rows.count else "it is empty: it has no rows."
-            raise DataError(cause, self.name)
+            raise NoRowsError(cause, self.name)
 
     def _jobs(self) -> Iterator[_Job]:
         for place, each in enumerate(self.inputs):
+            dialect = self._dialect(each.head())
             with each.open() as stream:
-                dialect = self._dialect(stream.peek(HEAD_BYTES))
                 try:
                     for chunk in line_chunks(stream, self._chunk_bytes):
                         yield _Job(place, dialect, chunk)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ctrlr.dataset.block import Block, Source
-from ctrlr.errors import DataError
+from ctrlr.errors import NoRowsError
 from ctrlr.runtime.jit import Array
 from ctrlr.runtime.randomness import random_bits
 
@@ -32,7 +32,7 @@ class SampledSource:
                 rows_kept += int(kept.sum())
                 yield _rows_of(block, kept)
         if not rows_kept:
-            raise DataError("no row is left after sampling. Raise --keep-negatives.", self.name)
+            raise NoRowsError("no row is left after sampling. Raise --keep-negatives.", self.name)
 
     def _draws(self, rows: int) -> Array:
         numbers = np.arange(self.rows_read, self.rows_read + rows, dtype=np.uint64)

@@ -12,7 +12,7 @@ from ctrlr.config.encode import DEFAULT_HASH_BITS, EncodeOptions
 from ctrlr.config.options import build, select
 from ctrlr.dataset.block import BadRows, Block, Labels, Needs
 from ctrlr.dataset.inputs import Input
-from ctrlr.errors import DataError, UsageError
+from ctrlr.errors import NoRowsError, UsageError
 from ctrlr.prepare.advice import Adviser
 from ctrlr.prepare.batch import Batch
 from ctrlr.prepare.dialect import is_parquet
@@ -86,7 +86,7 @@ class LogSource:
             if block.rows or len(block.skipped):
                 yield block
         if not rows:
-            raise DataError("no row has an impression.", self.name)
+            raise NoRowsError("no row has an impression.", self.name)
         if adviser is not None:
             adviser.finish()
 

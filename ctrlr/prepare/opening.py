@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from ctrlr.config.common import DEFAULT_SEED, ReadOptions, Resources
 from ctrlr.config.encode import EncodeOptions, SamplingOptions, column_key
@@ -98,6 +98,21 @@ def open_for_scoring(
             data.negatives_kept,
         )
     return data
+
+
+def open_part(
+    part: Input, given: Mapping[str, Any], needs: Needs, encoder: Encoder | None
+) -> "LibsvmSource | LogSource":
+    """One input of data that has been opened, and so checked, as a whole."""
+    return cast(
+        "LibsvmSource | LogSource",
+        _open(_survey([part], given, encoder is not None), given, needs, encoder).source,
+    )
+
+
+def is_raw(each: Input, given: Mapping[str, Any]) -> bool:
+    """Whether it is read as a log wherever logs are expected."""
+    return _survey([each], given, True)[0].raw
 
 
 def sampled(data: Data, given: Mapping[str, Any], needs: Needs) -> Data:

@@ -13,7 +13,7 @@ from ctrlr.config.options import build, select, suggestion
 from ctrlr.dataset.block import BadRows
 from ctrlr.dataset.chunks import LineTooLong
 from ctrlr.dataset.inputs import Input, fraction_read, name_of
-from ctrlr.errors import DataError, quoted
+from ctrlr.errors import DataError, NoRowsError, quoted
 from ctrlr.prepare.batch import Batch
 from ctrlr.prepare.delimited import ChunkParser
 from ctrlr.prepare.dialect import Dialect, detect_dialect, is_parquet, open_text
@@ -112,7 +112,7 @@ class TableReader:
         self.bad_rows.report()
         if rows <= self.bad_rows.count:
             cause = "every row is bad." if rows else "it is empty: it has no rows."
-            raise DataError(cause, self.name)
+            raise NoRowsError(cause, self.name)
 
     def _jobs(self) -> Iterator[_Job]:
         for source in self.inputs:

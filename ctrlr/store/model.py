@@ -41,6 +41,7 @@ class Checkpoint:
     loss: float = 0.0
     weight: float = 0.0
     validated: bool = False
+    shards: int = 0  # on a cluster; `window` then counts the epoch's finished rounds
     best: Parameters | None = None
 
 

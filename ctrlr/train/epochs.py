@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ctrlr.config.train import TrainOptions
 from ctrlr.dataset.spool import Spool
 from ctrlr.dataset.windows import Window
 from ctrlr.errors import DataError
@@ -54,44 +55,60 @@ def run_epochs(run: Run) -> None:
     run.model.checkpoint = None
 
 
+def most_epochs(options: TrainOptions, validated: bool) -> int:
+    return options.epochs or (MOST_EPOCHS if validated and options.optimizer != "bayes" else 1)
+
+
+def repeat_epochs(
+    model: Model,
+    learn: Callable[[Checkpoint], None],
+    judge: Callable[[Model], dict[str, Any]] | None,
+    on_epoch: EpochListener,
+) -> None:
+    """Have `learn` finish the epoch of the model's checkpoint, then more while they gain."""
+    at, history = model.checkpoint, model.history
+    assert at is not None
+    best_passes = history.passes - (at.epoch - 1 - history.best_epoch)
+    while True:
+        started = time.perf_counter()
+        learn(at)
+        seconds = time.perf_counter() - started
+        figures = {"epoch": at.epoch, "rows": at.rows, "train_loss": at.loss / (at.weight or 1)}
+        if judge is not None:
+            figures |= judge(model)
+        history.epochs.append(figures)
+        on_epoch({**figures, "seconds": seconds})
+        last = at.epoch >= most_epochs(model.options, judge is not None)
+        history.best_epoch = at.epoch
+        if judge is not None:
+            now = standing(model.options, history.epochs)
+            history.best_epoch, last = now.best_epoch, last or now.out_of_patience
+        if history.best_epoch == at.epoch:
+            best_passes, at.best = history.passes, None
+            if judge is not None and not last:
+                at.best = model.parameters.copy()
+        if last:
+            break
+        at = model.checkpoint = Checkpoint(
+            at.epoch + 1, digest=at.digest, validated=at.validated, shards=at.shards, best=at.best
+        )
+    if at.best is not None:
+        model.parameters, history.passes = at.best, best_passes
+
+
 class _Epochs:
     def __init__(self, run: Run) -> None:
         self._run, self._model = run, run.model
         self._learner = Learner(run.model, run.threads, run.hogwild)
-        options = run.model.options
-        once = run.validation is None or options.optimizer == "bayes"
-        self._most = options.epochs or (1 if once else MOST_EPOCHS)
+        self._most = most_epochs(run.model.options, run.validation is not None)
 
     def run(self) -> None:
-        run, model, history = self._run, self._model, self._model.history
+        run, model = self._run, self._model
         at = model.checkpoint = model.checkpoint or Checkpoint(validated=run.validation is not None)
         if at.epoch > 1:
             self._read_again(at)
-        best_passes = history.passes - (at.epoch - 1 - history.best_epoch)
-        while True:
-            started = time.perf_counter()
-            self._learn_epoch(at)
-            seconds = time.perf_counter() - started
-            figures = {"epoch": at.epoch, "rows": at.rows, "train_loss": at.loss / (at.weight or 1)}
-            if run.validation is not None:
-                figures |= run.validation.figures(model)
-            run.record(figures, seconds)
-            last = at.epoch >= self._most
-            history.best_epoch = at.epoch
-            if run.validation is not None:
-                now = standing(model.options, history.epochs)
-                history.best_epoch, last = now.best_epoch, last or now.out_of_patience
-            if history.best_epoch == at.epoch:
-                best_passes, at.best = history.passes, None
-                if run.validation is not None and not last:
-                    at.best = model.parameters.copy()
-            if last:
-                break
-            at = model.checkpoint = Checkpoint(
-                at.epoch + 1, digest=at.digest, validated=at.validated, best=at.best
-            )
-        if at.best is not None:
-            model.parameters, history.passes = at.best, best_passes
+        judge = None if run.validation is None else run.validation.figures
+        repeat_epochs(model, self._learn_epoch, judge, run.on_epoch)
 
     def _learn_epoch(self, at: Checkpoint) -> None:
         run, first = self._run, at.epoch == 1

@@ -92,17 +92,22 @@ def take_in(model: Model, window: Window, name: str) -> None:
     parameters, history, labels = model.parameters, model.history, window.rows.labels
     check_fields(parameters.layout, window.rows, name)
     if model.options.loss == "softmax":
-        classes = np.union1d(np.array(model.classes, np.int64), labels.astype(np.int64))
-        if len(classes) > limits.CLASSES:
-            cause = f"it has more than the limit of {limits.CLASSES:,} classes."
-            raise DataError(f"{cause} For real labels use --loss squared.", name)
-        if len(classes) > len(model.classes):
-            parameters.add_outputs(classes.searchsorted(model.classes), len(classes))
-            model.classes = tuple(classes.tolist())
+        add_classes(model, labels, name)
     elif model.options.loss in BINARY_LOSSES:
         history.positives += int(np.count_nonzero(labels))
     parameters.add_features(model.features.ids[: window.slot_count])
     history.rows += len(window)
+
+
+def add_classes(model: Model, labels: Array, name: str) -> None:
+    """Give a softmax model an output for each label that has none yet."""
+    classes = np.union1d(np.array(model.classes, np.int64), labels.astype(np.int64))
+    if len(classes) > limits.CLASSES:
+        cause = f"it has more than the limit of {limits.CLASSES:,} classes."
+        raise DataError(f"{cause} For real labels use --loss squared.", name)
+    if len(classes) > len(model.classes):
+        model.parameters.add_outputs(classes.searchsorted(model.classes), len(classes))
+        model.classes = tuple(classes.tolist())
 
 
 def as_learned(model: Model, rows: Rows) -> Rows:
