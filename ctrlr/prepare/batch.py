@@ -10,9 +10,6 @@ import pyarrow as pa
 from ctrlr.errors import DataError
 from ctrlr.runtime.jit import Array
 
-# Kernels read text a word at a time, and so up to this far past the last cell.
-_PADDING = " " * 16
-
 
 class Cells(NamedTuple):
     """Columns end to end. Cell n, which is column · rows + row, is text[ends[n] : ends[n + 1]]."""
@@ -61,7 +58,7 @@ class Batch:
 
 def joined(columns: Sequence[Any], rows: int) -> Cells:
     """One buffer for all columns, so that one call of a kernel can work on the whole batch."""
-    whole = pa.concat_arrays([*columns, text_array([_PADDING])])
+    whole = pa.concat_arrays([*columns, _PADDING])
     _, ends, text = whole.buffers()
     return Cells(_read_only(text, np.uint8), _read_only(ends, np.int32)[: len(whole)], rows)
 
@@ -78,6 +75,10 @@ def text_array(words: Sequence[str]) -> Any:
     return pa.StringArray.from_buffers(
         len(words), pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))
     )
+
+
+# Kernels read text a word at a time, and so up to this far past the last cell.
+_PADDING = text_array([" " * 16])
 
 
 def take(column: Any, rows: Array) -> Any:

@@ -29,7 +29,7 @@ class ChunkParser:
     ) -> None:
         self._file, self._dialect, self._places = file, dialect, places
         self._names = [str(place) for place in range(dialect.width)]
-        wanted = [str(place) for place in sorted(set(places.values()))] or ["0"]
+        wanted = [str(place) for place in places.values()] or ["0"]
         self._conversion = pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(wanted, pa.string()),
             include_columns=wanted,
@@ -66,7 +66,10 @@ class ChunkParser:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(text), reading, self._parsing, self._conversion
         )
-        columns = {name: _whole(table[str(place)]) for name, place in self._places.items()}
+        if not table.num_rows:
+            return self._columns(b"")
+        [parsed] = table.combine_chunks().to_batches()
+        columns = dict(zip(self._places, parsed.columns, strict=False))
         if self._dialect.padded:
             columns = {name: _unpadded(column) for name, column in columns.items()}
         return table.num_rows, columns
@@ -155,14 +158,6 @@ def _with_plain_quotes(record: Text) -> bytes:
     """A line of a TSV that knows no quoting, quoted so that each cell reads as it stands."""
     cells = record.rstrip(b"\r\n").replace(b'"', b'""').split(b"\t")
     return b'"' + b'"\t"'.join(cells) + b'"\n'
-
-
-def _whole(column: Any) -> Any:
-    return (
-        column.chunk(0)
-        if column.num_chunks == 1
-        else pa.concat_arrays([text_array([]), *column.chunks])
-    )
 
 
 def _unpadded(column: Any) -> Any:

@@ -77,7 +77,8 @@ def detect_dialect(
         raise DataError("this is no text table. Save it as CSV, TSV or Parquet.", source.name)
     keys = {column_key(name) for name in (*expected, *options.columns)}
     delimiters = options.delimiter or {"tsv": "\t"}.get(input_format or "", _DELIMITERS)
-    readings = {each: _first_rows(head, each, whole) for each in delimiters}
+    present = [each for each in delimiters if each.encode() in head] or delimiters[:1]
+    readings = {each: _first_rows(head, each, whole) for each in present}
     delimiter = max(readings, key=lambda each: _fit(readings[each], keys, layouts))
     rows = readings[delimiter]
     if not rows and not whole and head.strip():

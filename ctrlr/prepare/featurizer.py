@@ -19,6 +19,7 @@ from ctrlr.prepare.spelling import (
     FIRST_HOUR,
     FIRST_WEEKDAY,
     Tokens,
+    hash_plain_fields,
     make_plan,
     new_tag_table,
     new_tokens,
@@ -30,6 +31,7 @@ from ctrlr.prepare.times import BAD, MISSING, TimeReader
 from ctrlr.prepare.vocabulary import TokenTable
 from ctrlr.runtime.jit import Array
 
+_NO_DIGESTS = np.empty((0, 0), np.uint32)
 _HOUR = 3600 * 10**6
 _THURSDAY = 3  # the weekday on which 1970 began
 
@@ -134,13 +136,15 @@ class Featurizer:
             fields=np.empty(most * self._needs.fields, np.uint16),
         )
         slots = self._encoder.dimensions if self._encoder.vocabulary is None else 0
+        numbers = checked.numbers.reshape(-1)
+        digests = hash_plain_fields(self._plan, checked.cells, numbers) if slots else _NO_DIGESTS
         scratch = new_scratch(new_tokens(longest, size), new_tag_table(longest))
         valued = index_rows(
             self._plan,
             checked.cells,
-            checked.numbers.reshape(-1),
+            numbers,
             rows,
-            Indexer(slots, table, sketch),
+            Indexer(slots, digests, table, sketch),
             scratch,
             out,
         )

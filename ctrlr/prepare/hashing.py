@@ -10,6 +10,9 @@ from ctrlr.runtime.jit import Array, i64, inline, kernel, u32, u64
 
 _SKETCH_BITS = 14
 
+# A hash under way: its state, the bytes that do not fill a word yet, and the length so far.
+Begun = tuple[int, int, int]
+
 
 @inline
 def _rotated(word: int, bits: int) -> int:
@@ -22,19 +25,40 @@ def _mixed(word: int) -> int:
 
 
 @inline
-def murmur(text: Array, start: int, end: int) -> int:
-    """The hash of text[start:end], as a uint64 below 2^32. Four bytes past `end` must exist."""
-    state, position = u32(0), start
-    while position + 4 <= end:
-        state = _rotated(state ^ _mixed(load_u32(text, position)), 13)
+def absorb(before: Begun, text: Array, start: int, end: int) -> Begun:
+    """Go on with text[start:end]. Eight bytes past `end` must exist."""
+    state, tail, length = before
+    held = length & 3
+    left = held + end - start
+    word = tail | load_u32(text, start) << u64(8 * held)
+    position = start
+    while left >= 4:
+        state = _rotated(state ^ _mixed(word), 13)
         state = u32(state * u32(5) + u32(0xE6546B64))
         position += 4
-    # An empty tail mixes to 0, so it needs no branch.
-    tail = load_u32(text, position) & ((u64(1) << u64(8 * (end - position))) - u64(1))
-    state = u32(state ^ _mixed(tail) ^ u32(end - start))
+        left -= 4
+        word = word >> u64(32) | load_u32(text, position) << u64(8 * held)
+    return state, word & ((u64(1) << u64(8 * left)) - u64(1)), length + end - start
+
+
+@inline
+def begin() -> Begun:
+    return u32(0), u64(0), i64(0)
+
+
+@inline
+def finish(begun: Begun) -> int:
+    """The digest, as a uint64 below 2^32. An empty tail mixes to 0, so it needs no branch."""
+    state, tail, length = begun
+    state = u32(state ^ _mixed(tail) ^ u32(length))
     state = u32((state ^ state >> u32(16)) * u32(0x85EBCA6B))
     state = u32((state ^ state >> u32(13)) * u32(0xC2B2AE35))
     return u64(state ^ state >> u32(16))
+
+
+@inline
+def murmur(text: Array, start: int, end: int) -> int:
+    return finish(absorb(begin(), text, start, end))
 
 
 @inline

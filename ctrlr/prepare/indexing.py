@@ -32,6 +32,7 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 class Indexer(NamedTuple):
     hash_slots: int  # 0 with a vocabulary
+    digests: Array  # [fields, rows] of the plan's first fields, which then need no spelling
     table: TokenTable
     sketch: Array  # of the tokens seen; may be empty
 
@@ -71,13 +72,20 @@ def index_rows(
 ) -> bool:
     """Returns whether any value may be other than 1."""
     tokens, valued = scratch.tokens, False
+    ready = len(indexer.digests)
+    for token in range(ready):
+        tokens.values[token], tokens.fields[token] = 1.0, plan.field_numbers[token]
     out.offsets[0] = 0
     for place in range(len(rows)):
-        count = spell_row(plan, cells, numbers, rows[place], tokens, i64(0), scratch.tag_table)
+        row = rows[place]
+        count = spell_row(plan, ready, cells, numbers, row, tokens, ready, scratch.tag_table)
+        for token in range(ready):
+            tokens.digests[token] = indexer.digests[token, u64(row)]
+        for token in range(ready, count):
+            start, end = tokens.ends[u64(token)], tokens.ends[u64(token + 1)]
+            tokens.digests[u64(token)] = murmur(tokens.text, start, end)
         for token in range(count):
-            digest = murmur(tokens.text, tokens.ends[u64(token)], tokens.ends[u64(token + 1)])
-            tokens.digests[u64(token)] = digest
-            scratch.keys[u64(token)] = hashed_index(digest, indexer.hash_slots)
+            scratch.keys[token] = hashed_index(tokens.digests[token], indexer.hash_slots)
         if not indexer.hash_slots:
             _look_up(indexer.table, tokens, count, len(plan.first_parts), scratch.keys)
         if len(indexer.sketch):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ctrlr.prepare.batch import Cells, joined, text_array
 from ctrlr.prepare.fields import Field, Kind, Part
-from ctrlr.prepare.hashing import murmur
+from ctrlr.prepare.hashing import Begun, absorb, begin, finish, murmur
 from ctrlr.runtime.intrinsics import load_u64, store_u64
 from ctrlr.runtime.jit import Array, i64, inline, kernel, subroutine, u64
 
@@ -39,11 +39,13 @@ _LONGEST_WORD = max(map(len, _WORDS))
 class Plan(NamedTuple):
     """Fields as compiled code reads them. Field f has parts first_parts[f] … first_parts[f + 1]."""
 
+    field_numbers: Array  # in the encoder
     first_parts: Array
     kinds: Array
     sources: Array  # a part's column among the cells or, if it is no text, among the numbers
     words: Cells
     separates: Array  # for each byte, whether it separates tags
+    plain: int  # this many fields come first that have just one word or cell after their prefix
 
 
 class Tokens(NamedTuple):
@@ -57,16 +59,24 @@ class Tokens(NamedTuple):
 
 
 def make_plan(fields: Sequence[Field], sources: Mapping[Part, int], tag_separators: str) -> Plan:
+    numbers = sorted(range(len(fields)), key=lambda number: not _is_plain(fields[number]))
+    fields = [fields[number] for number in numbers]
     parts = [part for field in fields for part in field.parts]
     separates = np.zeros(256, np.bool_)
     separates[list(tag_separators.encode())] = True
     return Plan(
+        field_numbers=np.array(numbers, np.int64),
         first_parts=np.cumsum([0, *(len(field.parts) for field in fields)], dtype=np.int64),
         kinds=np.array([_KINDS[part.kind] for part in parts], np.int64),
         sources=np.array([sources[part] for part in parts], np.int64),
         words=joined([text_array(_WORDS + [field.prefix for field in fields])], 0),
         separates=separates,
+        plain=sum(map(_is_plain, fields)),
     )
+
+
+def _is_plain(field: Field) -> bool:
+    return len(field.parts) == 1 and field.parts[0].kind not in (Kind.REAL, Kind.TAGS)
 
 
 def room_needed(plan: Plan, lengths: Array, rows: int) -> tuple[int, int]:
@@ -103,18 +113,56 @@ def spell_rows(
     """The tokens of all these rows, end to end. Returns how many there are."""
     count = i64(0)
     for row in rows:
-        count = spell_row(plan, cells, numbers, row, out, count, tag_table)
+        count = spell_row(plan, i64(0), cells, numbers, row, out, count, tag_table)
     for token in range(count):
         out.digests[token] = murmur(out.text, out.ends[token], out.ends[token + 1])
     return count
 
 
+def hash_plain_fields(plan: Plan, cells: Cells, numbers: Array) -> Array:
+    """Their digests as [fields, rows]. Hashing by column, with no token written out and each
+    prefix hashed once, is several times as fast as `spell_rows`."""
+    digests = np.empty((plan.plain, cells.rows), np.uint32)
+    _hash_columns(plan, cells, numbers, digests, np.empty(_FIRST_PREFIX, np.int64))
+    return digests
+
+
+@kernel
+def _hash_columns(plan: Plan, cells: Cells, numbers: Array, digests: Array, known: Array) -> None:
+    for field in range(plan.plain):
+        prefix = _hash_cell(begin(), plan.words, _FIRST_PREFIX + field)
+        kind, first = plan.kinds[field], plan.sources[field] * cells.rows
+        if kind == _CATEGORY:
+            for row in range(cells.rows):
+                digests[field, row] = finish(_hash_cell(prefix, cells, first + row))
+            continue
+        for word in range(len(known)):
+            known[word] = -1
+        for row in range(cells.rows):
+            word = _word(kind, numbers, first + row)
+            if known[u64(word)] < 0:
+                known[u64(word)] = finish(_hash_cell(prefix, plan.words, word))
+            digests[field, row] = known[u64(word)]
+
+
+@inline
+def _hash_cell(before: Begun, cells: Cells, cell: int) -> Begun:
+    return absorb(before, cells.text, i64(cells.ends[u64(cell)]), i64(cells.ends[u64(cell + 1)]))
+
+
 @inline
 def spell_row(
-    plan: Plan, cells: Cells, numbers: Array, row: int, out: Tokens, token: int, tag_table: Array
+    plan: Plan,
+    first_field: int,
+    cells: Cells,
+    numbers: Array,
+    row: int,
+    out: Tokens,
+    token: int,
+    tag_table: Array,
 ) -> int:
     """Add a row's tokens from `token` on, and return where they end."""
-    for field in range(len(plan.first_parts) - 1):
+    for field in range(first_field, len(plan.field_numbers)):
         part = plan.first_parts[u64(field)]
         kind, cell = plan.kinds[u64(part)], plan.sources[u64(part)] * cells.rows + row
         position = _put_cell(plan.words, _FIRST_PREFIX + field, out.text, out.ends[u64(token)])
@@ -134,7 +182,7 @@ def spell_row(
             out.values[u64(token)] = numbers[u64(cell)]
         else:
             position = _put_cell(plan.words, _word(kind, numbers, cell), out.text, position)
-        out.fields[u64(token)] = field
+        out.fields[u64(token)] = plan.field_numbers[u64(field)]
         token += 1
         out.ends[u64(token)] = position
     return token
@@ -173,7 +221,7 @@ def _word(kind: int, numbers: Array, cell: int) -> int:
         return i64(number)
     step = min(i64(load_u64(numbers, cell) >> u64(50)) & 0x1FFF, _MOST_STEP) - _LEAST_STEP
     word = _FIRST_BUCKET + max(1 + 2 * step + (number < 0), 0)
-    return 0 if math.isnan(number) else word
+    return word * (not math.isnan(number))
 
 
 @subroutine
@@ -230,6 +278,7 @@ def _add_tags(
             place = (place + 1) & (len(table) - 1)
         else:
             table[place] = (cell + 1) << 32 | token
-            out.values[token], out.fields[token], out.ends[token + 1] = 1.0, field, position
+            out.values[token], out.fields[token] = 1.0, plan.field_numbers[field]
+            out.ends[token + 1] = position
             token += 1
     return token
