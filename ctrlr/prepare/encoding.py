@@ -22,7 +22,7 @@ from ctrlr.prepare.encoder import Encoder
 from ctrlr.prepare.hashing import colliding_share, distinct_in
 from ctrlr.prepare.logs import LogSource, fit
 from ctrlr.prepare.opening import Data, check_options, sampled
-from ctrlr.prepare.sidecar import Encoded, Sidecar, fingerprint
+from ctrlr.prepare.sidecar import Encoded, Sidecar
 from ctrlr.runtime.files import atomic_output, atomic_path, check_output
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.runtime.threads import ordered_map
@@ -82,7 +82,7 @@ def encode(
         with atomic_output(summary.encoder_file) as beside, atomic_path(output) as partial:
             with _packed(partial, output) as file:
                 write(file)
-            beside.write(_sidecar(Input(partial), summary, needs).to_json())
+            beside.write(_sidecar(summary, needs).json_for(partial))
             beside.flush()
     else:
         with atomic_output(output) as file:
@@ -139,18 +139,13 @@ def _packed(path: str, name: str) -> Iterator[BinaryIO]:
             yield packed
 
 
-def _sidecar(written: Input, summary: Summary, needs: Needs) -> Sidecar:
+def _sidecar(summary: Summary, needs: Needs) -> Sidecar:
     options, labelled = summary.encoder.options, needs.labels is not Labels.IGNORED
-    head_digest, file_digest = fingerprint(written)
     data = Encoded(
-        rows=summary.rows,
         fielded=needs.fields,
         labelled=labelled,
         weighted=labelled and bool(options.weight or options.impressions),
         negatives_kept=summary.negatives_kept,
-        head_digest=head_digest,
-        file_digest=file_digest,
-        compression=written.compression,
     )
     return Sidecar(summary.encoder, data)
 

@@ -22,14 +22,13 @@ _PIECES, _PIECE_BYTES = 128, 1 << 16
 class Encoded:
     """What `encode` wrote."""
 
-    rows: int
     fielded: bool
     labelled: bool
     weighted: bool
     negatives_kept: float
-    head_digest: str  # of the start of its text, which outlasts packing
-    file_digest: str
-    compression: str | None
+    head_digest: str = ""  # of the start of its text, which outlasts packing
+    file_digest: str = ""
+    compression: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,12 @@ class Sidecar:
     encoder: Encoder
     data: Encoded
 
-    def to_json(self) -> bytes:
+    def json_for(self, path: str) -> bytes:
+        """The .json for these rows, now that they are written at `path`."""
+        written = Input(path)
         data, (settings, arrays) = dataclasses.asdict(self.data), self.encoder.stored()
+        data["head_digest"], data["file_digest"] = _fingerprint(written)
+        data["compression"] = written.compression
         vocabulary = self.encoder.vocabulary
         document = {
             "format": "ctrlr-encoder",
@@ -51,7 +54,7 @@ class Sidecar:
         return json.dumps(document, ensure_ascii=False, indent=1).encode() + b"\n"
 
 
-def fingerprint(source: Input) -> tuple[str, str]:
+def _fingerprint(source: Input) -> tuple[str, str]:
     """The head digest and the file digest. Up to 8 MiB the latter covers the whole file, and
     beyond that its size and evenly spaced pieces, so that it stays cheap."""
     assert source.path is not None and source.size is not None
@@ -75,7 +78,7 @@ def find_sidecar(source: Input) -> Sidecar | None:
         if not is_sidecar(owner + ".json"):
             continue
         sidecar = load_sidecar(owner + ".json")
-        head, whole = fingerprint(source)
+        head, whole = _fingerprint(source)
         repacked = owner in others or source.compression != sidecar.data.compression
         if head == sidecar.data.head_digest and (repacked or whole == sidecar.data.file_digest):
             return sidecar

@@ -180,7 +180,7 @@ class TableReader:
         for piece in table.pieces(list(dict.fromkeys(stored.values()))):
             columns = {name: piece[stored_name] for name, stored_name in stored.items()}
             yield functools.partial(
-                _typed_batch, source.name, columns, piece.num_rows, done, self._wanted
+                typed_batch, source.name, columns, piece.num_rows, done, self._wanted
             )
             done += piece.num_rows
             source.bytes_read = (source.size or 0) * done // max(done, table.rows, 1)
@@ -215,9 +215,7 @@ class MemoryReader(TableReader):
         done = 0
         for piece in self._table.to_batches(batch_rows(len(places))):
             columns = {name: piece.column(place) for name, place in places.items()}
-            yield functools.partial(
-                _typed_batch, self.name, columns, len(piece), done, self._wanted
-            )
+            yield functools.partial(typed_batch, self.name, columns, len(piece), done, self._wanted)
             done += len(piece)
 
 
@@ -242,7 +240,7 @@ def find_columns(names: Sequence[str], wanted: Wanted, file: str) -> dict[str, i
     return places
 
 
-def _typed_batch(
+def typed_batch(
     file: str, columns: Mapping[str, Any], rows: int, rows_before: int, wanted: Wanted
 ) -> Batch:
     """A batch from pyarrow arrays of any type."""
