@@ -9,31 +9,27 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.common import Resources
 from ctrlr.config.options import build, select
 from ctrlr.config.split import PARTS, SplitOptions
-from ctrlr.dataset.block import BadRows
-from ctrlr.dataset.inputs import Input, fraction_read, name_of
+from ctrlr.dataset.inputs import Input, fraction_read
 from ctrlr.errors import DataError, UsageError
-from ctrlr.prepare.split_formats import Format, Job, Piece, format_of
+from ctrlr.prepare.sidecar import Sidecar, find_sidecar, fingerprint, is_sidecar
+from ctrlr.prepare.split_formats import Format
+from ctrlr.prepare.split_reading import KeyedReader
 from ctrlr.prepare.split_sorting import Rows, Shelf, Sorter, tie_at
-from ctrlr.prepare.times import BAD, TimeReader
-from ctrlr.runtime.files import atomic_output, check_output, writing
+from ctrlr.runtime.files import atomic_output, atomic_path, check_output, writing
 from ctrlr.runtime.jit import Array, i64, kernel
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.runtime.randomness import random_bits
-from ctrlr.runtime.threads import ordered_map
 
 _SHUFFLE_STREAM = int.from_bytes(b"split")
-# How much is read, at most, in search of a date that tells the day from the month.
-_UNSETTLED_BYTES = 128 << 20
 _LEAST_RUN_BYTES, _MOST_RUN_BYTES = 1 << 16, 1 << 30
 
 
@@ -79,7 +75,7 @@ def split(
     # Sorting a run takes three times its size, and each part gathers one.
     run_bytes = min(max(resources.memory // 6, _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
     with output_folder(folder), contextlib.ExitStack() as stack:
-        reader = _Reader(inputs, given, options)
+        reader, sidecar = KeyedReader(inputs, given, options), _shared_sidecar(inputs)
         shelf = stack.enter_context(contextlib.closing(Shelf(run_bytes, resources.temp_dir)))
         paths: list[str] = []
         for rows in reader.rows(resources.thread_count):
@@ -98,11 +94,17 @@ def split(
         parts = {}
         for name, path, sorter, size, span in zip(PARTS, paths, sorters, sizes, spans, strict=True):
             # All three are complete before the first is renamed.
-            file = stack.enter_context(atomic_output(path))
-            reader.form.write(file, _reported(sorter.in_order(), name, size, progress))
-            file.flush()
+            partial = stack.enter_context(atomic_path(path))
+            with open(partial, "wb") as file:
+                reader.form.write(file, _reported(sorter.in_order(), name, size, progress))
+            if sidecar:
+                beside = stack.enter_context(atomic_output(f"{path}.json"))
+                beside.write(_for_part(sidecar, partial, size).to_json())
+                beside.flush()
             first, last = map(reader.times.show, span) if reader.times else (None, None)
             parts[name] = Part(path, size, first, last)
+    for stale in () if sidecar else filter(is_sidecar, (f"{path}.json" for path in paths)):
+        os.remove(stale)
     time_format = reader.times.format if reader.times else None
     return SplitSummary(reader.count, parts, tuple(cut.moved for cut in cuts), time_format)
 
@@ -133,84 +135,31 @@ def _part_paths(folder: str, form: Format, inputs: Sequence[Input]) -> list[str]
     return paths
 
 
-class _Reader:
-    """All the inputs as rows whose keys are their times, or else their numbers."""
+def _shared_sidecar(inputs: Sequence[Input]) -> Sidecar | None:
+    """What `encode` said of the rows, which holds for the parts only if it holds for all."""
 
-    def __init__(self, inputs: Sequence[Input], given: Mapping[str, Any], options: SplitOptions):
-        self.name = name_of(inputs)
-        self.count = 0
-        self._given, self._column = given, options.time
-        self._bad_rows = BadRows(build(ReadOptions, select(ReadOptions, given)).skip_bad_rows)
-        self.times = (
-            TimeReader(options.time_format, options.time, order_only=True) if options.time else None
-        )
-        self._inputs = inputs
-        first = next((source for source in inputs if source.head().strip()), inputs[0])
-        self.form = format_of(first, given, options.time)
+    def facts(sidecar: Sidecar | None) -> tuple[object, ...] | None:
+        data = sidecar.data if sidecar else None
+        return (data.fielded, data.labelled, data.weighted, data.negatives_kept) if data else None
 
-    def rows(self, threads: int) -> Iterator[Rows]:
-        pieces = ordered_map(lambda job: job(), self._jobs(), threads)
-        for piece in self._settled(pieces):
-            rows = self._keyed(piece)
-            for fault in sorted(piece.batch.faults, key=lambda fault: fault.number):
-                self._bad_rows.add(fault.error)
-            self.count += len(rows.keys)
-            if len(rows.keys):
-                yield rows
-        self._bad_rows.report()
-        if not self.count:
-            cause = "every row is bad." if self._bad_rows.count else "it is empty: it has no rows."
-            raise DataError(cause, self.name)
-
-    def _jobs(self) -> Iterator[Job]:
-        for source in self._inputs:
-            if source.head().strip():
-                own = format_of(source, self._given, self._column).name
-                if own != self.form.name:
-                    cause = (
-                        f"it is {own}, but the first file is {self.form.name}. Split them apart."
-                    )
-                    raise DataError(cause, source.name)
-            yield from self.form.jobs(source)
-
-    def _settled(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
-        """Hold pieces back until their times show their form: a log may begin on 01/02."""
-        held: list[Piece] = []
-        doubt = None
-        while self.times and self._column and not self.times.format:
-            more = list(itertools.islice(pieces, len(held) + 1))
-            if not more or sum(piece.records.nbytes for piece in held) > _UNSETTLED_BYTES:
-                if doubt:
-                    raise DataError(doubt.cause, self.name)
-                held += more
-                break
-            held += more
-            try:
-                cells = [piece.batch.columns[self._column] for piece in held]
-                self.times.settle(pa.concat_arrays(cells))
-            except DataError as error:
-                doubt = error
-        while held:
-            yield held.pop(0)
-        yield from pieces
-
-    def _keyed(self, piece: Piece) -> Rows:
-        records, batch = piece
-        numbers = np.arange(self.count, self.count + batch.rows, dtype=np.int64)
-        times, column = self.times, self._column
-        if not (times and column):
-            return Rows(np.column_stack((numbers, numbers)), records)
-        instants = times.instants(batch.columns[column])
-        rows, good = Rows(np.column_stack((instants, numbers)), records), instants > BAD
-        if not good.all():
-            batch.most_faults = self._bad_rows.allowed + 1
-            batch.reject(np.flatnonzero(~good), lambda row: times.explain(batch.cell(column, row)))
-            rows = rows.at(np.flatnonzero(good))
-            rows.keys[:, 1] = numbers[: len(rows.keys)]
-        return rows
+    first = find_sidecar(inputs[0])
+    for source in inputs[1:]:
+        other = find_sidecar(source)
+        if facts(other) != facts(first) or (
+            first and other and first.encoder.difference(other.encoder, first.data.fielded)
+        ):
+            cause = f"it was not encoded and sampled as {inputs[0].name} was. Split the raw logs."
+            raise DataError(cause, source.name)
+    return first
 
 
-def _find_cuts(shelf: Shelf, reader: _Reader, options: SplitOptions) -> list[_Cut]:
+def _for_part(sidecar: Sidecar, path: str, rows: int) -> Sidecar:
+    head, whole = fingerprint(Input(path))
+    data = replace(sidecar.data, rows=rows, head_digest=head, file_digest=whole, compression=None)
+    return replace(sidecar, data=data)
+
+
+def _find_cuts(shelf: Shelf, reader: KeyedReader, options: SplitOptions) -> list[_Cut]:
     """Each cut goes to the nearest boundary between instants, the earlier on a tie."""
 
     def keys() -> Iterator[Array]:

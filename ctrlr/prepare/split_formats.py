@@ -56,7 +56,9 @@ def format_of(source: Input, given: Mapping[str, Any], time: str | None) -> Form
     if is_parquet(source, named):
         return _Parquet(given, time)
     head = source.head()
-    if named in ("libsvm", "ffm") or (not named and looks_like_libsvm(head) and b":" in head):
+    if named in ("libsvm", "ffm") or (
+        not named and looks_like_libsvm(head) and (b":" in head or not time)
+    ):
         if time:
             raise UsageError(f"{source.name}: LibSVM rows have no columns, so leave out --time.")
         return _Libsvm()

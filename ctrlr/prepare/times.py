@@ -8,9 +8,12 @@ import logging
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as compute
 
 from ctrlr.dataset.numerals import decimal
 from ctrlr.errors import DataError, UsageError, quoted
+from ctrlr.prepare.batch import text_array
 from ctrlr.prepare.time_patterns import (
     ANY_TIME,
     BAD,
@@ -28,6 +31,7 @@ log = logging.getLogger(__name__)
 
 MISSING = BAD - 1
 
+_EMPTY, _ZERO_BYTE = text_array(["", "\0"])
 _DATES = {
     "iso": "%Y{-}%b{-}%d" + ANY_TIME,
     "iso-basic": "%Y%m%dT%H[%M][%S[{.}%f]][%z]",
@@ -187,13 +191,14 @@ class _Texts:
     """Cells without the spaces around them, each followed by a zero byte."""
 
     def __init__(self, cells: Any) -> None:
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
         if isinstance(cells, pa.ChunkedArray):
             cells = cells.combine_chunks()
-        self._cells = pc.ascii_trim_whitespace(cells.cast(pa.string()).fill_null(""))
-        _, offsets, text = pc.binary_join_element_wise(self._cells, "", "\0").buffers()
+        self._cells = compute.ascii_trim_whitespace(
+            compute.coalesce(cells.cast(pa.string()), _EMPTY)
+        )
+        _, offsets, text = compute.binary_join_element_wise(
+            self._cells, _EMPTY, _ZERO_BYTE
+        ).buffers()
         self._offsets = np.frombuffer(offsets, np.int32, len(cells) + 1).copy()
         self._text = np.frombuffer(text or b"", np.uint8).copy()
         self.filled = np.diff(self._offsets) > 1

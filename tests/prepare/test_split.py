@@ -7,6 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 import pytest
 
+from ctrlr.dataset.inputs import Input
+from ctrlr.prepare.sidecar import find_sidecar
+
 PARTS = ("train", "valid", "test")
 
 
@@ -185,3 +188,20 @@ def test_the_shuffled_avazu_sample_is_cut_between_hours(ctrlr, real_data):
     train, valid, test = column(tables()[0][0].index("hour"))
     assert len(train + valid + test) == 23299
     assert max(train) < min(valid) <= max(valid) < min(test)
+
+
+def test_the_parts_of_an_encoded_file_keep_its_encoder_weights_and_sampling(ctrlr, write):
+    write("a.csv", "y,w,site\n" + "".join(f"{row % 2},3,s{row % 5}\n" for row in range(200)))
+    encode = ["encode", "a.csv", "--label", "y", "--weight", "w", "-o"]
+    ctrlr(*encode, "a.svm.gz", "--keep-negatives", 0.5)
+    summary = ctrlr("split", "a.svm.gz", "-o", "out", "--json").json
+    for part in summary["parts"].values():
+        sidecar = find_sidecar(Input(part["path"]))
+        assert sidecar.encoder.options.label == "y"
+        assert (sidecar.data.weighted, sidecar.data.negatives_kept) == (True, 0.5)
+        assert sidecar.data.rows == part["rows"]
+
+    ctrlr(*encode, "b.svm")
+    assert "b.svm: it was not" in ctrlr("split", "a.svm.gz", "b.svm", "-o", "out", status=1).err
+    ctrlr("split", write("plain.svm", "1 2:1\n" * 10), "-o", "out")
+    assert not list(Path("out").glob("*.json"))
