@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from ctrlr.config.options import build, select
 from ctrlr.config.split import PARTS, SplitOptions
 from ctrlr.dataset.inputs import Input, fraction_read
 from ctrlr.errors import DataError, UsageError
-from ctrlr.prepare.sidecar import Sidecar, find_sidecar, fingerprint, is_sidecar
+from ctrlr.prepare.sidecar import Sidecar, find_sidecar, is_sidecar
 from ctrlr.prepare.split_formats import Format
 from ctrlr.prepare.split_reading import KeyedReader
 from ctrlr.prepare.split_sorting import Rows, Shelf, Sorter, tie_at
@@ -99,7 +99,7 @@ def split(
                 reader.form.write(file, _reported(sorter.in_order(), name, size, progress))
             if sidecar:
                 beside = stack.enter_context(atomic_output(f"{path}.json"))
-                beside.write(_for_part(sidecar, partial, size).to_json())
+                beside.write(sidecar.json_for(partial))
                 beside.flush()
             first, last = map(reader.times.show, span) if reader.times else (None, None)
             parts[name] = Part(path, size, first, last)
@@ -151,12 +151,6 @@ def _shared_sidecar(inputs: Sequence[Input]) -> Sidecar | None:
             cause = f"it was not encoded and sampled as {inputs[0].name} was. Split the raw logs."
             raise DataError(cause, source.name)
     return first
-
-
-def _for_part(sidecar: Sidecar, path: str, rows: int) -> Sidecar:
-    head, whole = fingerprint(Input(path))
-    data = replace(sidecar.data, rows=rows, head_digest=head, file_digest=whole, compression=None)
-    return replace(sidecar, data=data)
 
 
 def _find_cuts(shelf: Shelf, reader: KeyedReader, options: SplitOptions) -> list[_Cut]:

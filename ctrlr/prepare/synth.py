@@ -13,6 +13,7 @@ import numpy as np
 
 from ctrlr.config.synth import SynthOptions
 from ctrlr.dataset.writer import format_block
+from ctrlr.metrics.tally import new_tally
 from ctrlr.prepare.synth_formats import CSV_HEADER, hashed_block, log_text
 from ctrlr.prepare.synth_truth import Impressions, Truth
 from ctrlr.runtime.files import atomic_output
@@ -82,11 +83,10 @@ def _text(impressions: Impressions, form: str, hash_bits: int) -> Text:
 
 
 def _auc(counts: Array) -> float | None:
-    negatives, positives = counts.reshape(-1, 2).T.astype(np.float64)
-    pairs = negatives.sum() * positives.sum()
-    return (
-        float((positives * (negatives.cumsum() - negatives / 2)).sum() / pairs) if pairs else None
-    )
+    cells, tally = np.flatnonzero(counts), new_tally("logistic")
+    margins = (cells // 2 - _BINS // 2) / _BINS_PER_UNIT
+    tally.add((cells % 2).astype(np.float64), margins, counts[cells].astype(np.float32))
+    return tally.headline()["auc"]
 
 
 def _compressor(name: str) -> tuple[str, Callable[[Text], Text]]:

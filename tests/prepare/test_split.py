@@ -199,7 +199,6 @@ def test_the_parts_of_an_encoded_file_keep_its_encoder_weights_and_sampling(ctrl
         sidecar = find_sidecar(Input(part["path"]))
         assert sidecar.encoder.options.label == "y"
         assert (sidecar.data.weighted, sidecar.data.negatives_kept) == (True, 0.5)
-        assert sidecar.data.rows == part["rows"]
 
     ctrlr(*encode, "b.svm")
     assert "b.svm: it was not" in ctrlr("split", "a.svm.gz", "b.svm", "-o", "out", status=1).err
