@@ -183,18 +183,24 @@ def _fit(
 def _named_header(rows: Sequence[_Row], keys: Collection[str], known: int) -> int | None:
     """The row with most of the expected names, of those above the first row of data."""
     width = _usual_width(rows)
+    words = {key for key in keys if not _VALUE.fullmatch(key)}
     best, best_score = None, (0, False)
     for place, row in enumerate(rows[:_TITLE_ROWS]):
         matches = _matches(row, keys)
-        # One cell of data may equal a name by chance, above all if the names are numbers.
-        if row.holds_values and 2 * matches <= known:
-            matches = 0
+        # A cell of data may equal a name by chance, above all if that name is a number.
+        if row.holds_values and not _is_numbering(row):
+            matches = _matches(row, words) if 2 * matches > known else 0
         score = matches, len(row.cells) == width
         if matches and score > best_score:
             best, best_score = place, score
-        if row.holds_values and len(row.cells) == width and row.filled > 2:
+        if row.holds_values and len(row.cells) == width and row.filled >= min(3, width):
             break
     return best
+
+
+def _is_numbering(row: _Row) -> bool:
+    """pandas names columns 0, 1, 2 … when they have no names."""
+    return len(row.cells) > 2 and row.cells == [str(place) for place in range(len(row.cells))]
 
 
 def _unnamed_header(rows: Sequence[_Row], guess: bool) -> int | None:

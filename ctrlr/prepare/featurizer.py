@@ -95,6 +95,7 @@ class Featurizer:
             optional=[] if labelled else outcomes,
             numbers=self._numbers + outcomes,
             layout=encoder.columns,
+            advice={outcomes[0]: " A log without labels is for predict, or encode --no-labels."},
             tag_separator=options.tag_separators[0],
         )
 

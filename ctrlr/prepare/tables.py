@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ctrlr import limits
@@ -38,6 +38,7 @@ class Wanted:
     # The table that is expected: it names the columns of a file without a header, and a
     # column outside it gets a warning.
     layout: Sequence[str] = ()
+    advice: Mapping[str, str] = field(default_factory=dict)  # for a file that lacks that column
     tag_separator: str = ","  # joins the items of a Parquet list
 
 
@@ -236,6 +237,7 @@ def find_columns(names: Sequence[str], wanted: Wanted, file: str) -> dict[str, i
         elif name in wanted.columns:
             shown = ", ".join(map(quoted, names[:8])) + ", …" * (len(names) > 8)
             hint = suggestion(name, names) + " Check --delimiter." * (len(names) == 1)
+            hint += wanted.advice.get(name, "")
             raise DataError(f"it has no column {quoted(name)}, only {shown}.{hint}", file)
     return places
 
