@@ -176,8 +176,9 @@ def _survey(
         elif not (head := each.head()).strip():
             raw = takes_logs
         else:
-            # Where no log is expected, the LibSVM parser best explains what is in doubt.
-            raw = not looks_like_libsvm(head) and (takes_logs or bool(_DELIMITED.match(head)))
+            # What is in doubt goes to the reader that is expected, which can best explain it.
+            signs = not looks_like_libsvm(head), _DELIMITED.match(head)
+            raw = any(signs) if takes_logs else all(signs)
         if raw and not takes_logs and not any(sidecars):
             raise DataError(f"it looks like a table, not LibSVM rows. {advice}", each.name, 1)
         files.append(_File(each, raw, sidecar))
