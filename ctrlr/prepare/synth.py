@@ -86,7 +86,8 @@ def _auc(counts: Array) -> float | None:
     cells, tally = np.flatnonzero(counts), new_tally("logistic")
     margins = (cells // 2 - _BINS // 2) / _BINS_PER_UNIT
     tally.add((cells % 2).astype(np.float64), margins, counts[cells].astype(np.float32))
-    return tally.headline()["auc"]
+    auc: float | None = tally.headline()["auc"]
+    return auc
 
 
 def _compressor(name: str) -> tuple[str, Callable[[Text], Text]]:

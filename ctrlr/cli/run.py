@@ -1,0 +1,118 @@
+"""`ctrlr run`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from ctrlr.cli import eval as eval_command
+from ctrlr.cli import split as split_command
+from ctrlr.cli.command import Call, command, output_option
+from ctrlr.cli.console import to_json
+from ctrlr.cli.main import load_command
+from ctrlr.cli.train import EpochPrinter
+from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.encode import EncodeOptions, SamplingOptions, TableOptions
+from ctrlr.config.eval import EvalOptions
+from ctrlr.config.files import Config, load_config
+from ctrlr.config.options import Options, parse_all, select
+from ctrlr.config.split import SplitOptions
+from ctrlr.config.train import RunOptions, TrainOptions
+from ctrlr.errors import UsageError
+
+_READING = (ReadOptions, TableOptions, Resources)
+_TRAINING = (EncodeOptions, SamplingOptions, TrainOptions, RunOptions)
+_UNUSED = ("no_labels", "checkpoint_every")
+
+
+@command(
+    "run",
+    SplitOptions,
+    *_TRAINING,
+    EvalOptions,
+    *_READING,
+    without=_UNUSED,
+    examples="""
+    ctrlr run demo data/demo.csv.gz -o out/
+    ctrlr run criteo 'days/day_*.gz' --model fm --keep-negatives 0.1 -o out/
+    ctrlr run my-log.toml clicks.parquet --by site -o out/
+    """,
+)
+@click.argument("config_name", metavar="CONFIG")
+@click.argument("data", nargs=-1)
+@output_option("DIR", "The folder for model.ctrlr, metrics.json, report.html and parts/.")
+def main(call: Call, config_name: str, data: tuple[str, ...], output: str) -> None:
+    """Split a log in time, encode it, train, and judge the model on the newest rows.
+
+    CONFIG is a TOML file with a table for each step, or one of avazu, criteo, demo and ipinyou.
+    A flag wins over it, in every step that takes that flag.
+    """
+    config = load_config(config_name)
+    everywhere = config.values("run", {"data", *main.config_keys()})
+    data = data or _paths(everywhere.get("data", ()), config)
+    everywhere |= call.given
+
+    def step(tables: Sequence[str], *classes: type[Options]) -> dict[str, Any]:
+        return _given(config, tables, everywhere, (*classes, *_READING))
+
+    splitting = step(("encode", "split"), SplitOptions)
+    training = step(("encode", "train"), *_TRAINING)
+    # How the log is read must be the same in every step, whichever table says it.
+    reading = {**step(("split",)), **step(("encode", "train"))}
+    judging = step(("eval",), EvalOptions)
+
+    from ctrlr import pipeline
+    from ctrlr.dataset.inputs import find_inputs
+    from ctrlr.runtime.files import atomic_output
+
+    console = call.console
+    with console.progress() as progress:
+        outcome = pipeline.run_pipeline(
+            find_inputs(data),
+            output,
+            pipeline.Steps(reading | splitting, reading | training, reading | judging),
+            progress,
+            on_split=lambda summary: console.say(split_command.describe(summary) + "\n"),
+            on_epoch=EpochPrinter(console),
+        )
+    figures = outcome.evaluation.figures
+    with atomic_output(os.path.join(output, pipeline.METRICS)) as file:
+        file.write(to_json(figures).encode() + b"\n")
+    written = [pipeline.MODEL, pipeline.METRICS, *[pipeline.REPORT] * outcome.reported]
+    console.say(
+        f"\nOn the test part, as of epoch {outcome.model.history.best_epoch}:\n"
+        f"{eval_command.describe(figures)}\n\n"
+        f"Wrote {', '.join(os.path.join(output, name) for name in written)}."
+    )
+    console.json(figures)
+
+
+def _paths(value: Any, config: Config) -> tuple[str, ...]:
+    paths = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not paths or not all(isinstance(path, str) for path in paths):
+        raise UsageError(f"Name the log after {config.name}, or list it as `data` under [run].")
+    return paths
+
+
+def _given(
+    config: Config,
+    tables: Sequence[str],
+    everywhere: Mapping[str, Any],
+    classes: Sequence[type[Options]],
+) -> dict[str, Any]:
+    """The checked options of these classes. Later tables win, and `everywhere` over them all."""
+    values: dict[str, Any] = {}
+    for table in tables:
+        own = config.values(table, load_command(table).config_keys())
+        if "time" in own and own["time"] != values.get("time"):
+            values.pop("time_format", None)  # it was that of another column
+        values |= own
+    values = {
+        name: value for name, value in {**values, **everywhere}.items() if name not in _UNUSED
+    }
+    return {
+        name: value
+        for cls in classes
+        for name, value in parse_all(cls, select(cls, values)).items()
+    }
