@@ -133,3 +133,11 @@ def test_a_changed_file_no_longer_matches(write, edit):
 def test_another_tools_json_is_passed_over(write):
     write("rows.svm.json", '{"rows": 1}')
     assert find_sidecar(Input(write("rows.svm", "1 1:1\n"))) is None
+
+
+@pytest.mark.parametrize(("name", "form"), [("hashed.svm", "libsvm"), ("one_hot.ffm", "ffm")])
+def test_version_1_encoders_load_and_encode_as_they_always_did(name, form):
+    folder = Path(__file__).parent / "encoders"
+    encoder = find_sidecar(Input(str(folder / name))).encoder
+    encode([Input(str(folder / "log.csv"))], "again", {"format": form}, encoder)
+    assert Path("again").read_bytes() == (folder / name).read_bytes()
