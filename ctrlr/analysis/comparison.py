@@ -30,6 +30,11 @@ from ctrlr.store.model import Model
 # With hardly any clicks, whichever model predicts less would seem to win beyond all doubt.
 _FEWEST_ROWS = 5
 _MISS = 0.05
+_JUDGED = {
+    "better": "is better than the baseline",
+    "worse": "is worse than the baseline",
+    "unclear": "is within noise of the baseline",
+}
 
 
 @dataclass(frozen=True)
@@ -169,19 +174,12 @@ def _verdict(figures: Figures) -> str:
     name, bounds = wording.NAMES[metric], difference[f"{metric}_interval"]
     if bounds is None:
         return f"The models cannot be told apart: {difference['undefined'][f'{metric}_interval']}."
-    change = difference[metric]
     if bounds == [0, 0]:
         verdict = f"The candidate is no better than the baseline: its {name} is the same"
     else:
-        judged = {
-            "better": "is better than the baseline",
-            "worse": "is worse than the baseline",
-            "unclear": "cannot be told from the baseline",
-        }[figures["outcome"]]
-        verdict = (
-            f"The candidate {judged}: its {name} is {wording.decimal(abs(change))} "
-            f"{'lower' if change < 0 else 'higher'} (95% interval {wording.span(bounds, '+')})"
-        )
+        change, span = wording.change(metric, difference, difference)
+        judged = _JUDGED[figures["outcome"]]
+        verdict = f"The candidate {judged}: {name} changes by {change} (95% interval {span})"
     parts = figures.get("segments", [])
     if worse := sum(part["outcome"] == "worse" for part in parts):
         link = "and" if figures["outcome"] == "worse" else "but"

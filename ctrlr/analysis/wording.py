@@ -1,5 +1,6 @@
 """Figures in words and table cells, the same on the terminal and in the report."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,13 +50,12 @@ def count(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:,.6g}"
 
 
-def decimal(value: float, sign: str = "") -> str:
+def decimal(value: float) -> str:
     """Four decimals, and more for the small losses of rare clicks."""
     size = abs(value)
-    if size and not 1e-7 <= size < 1e9:
-        return f"{value:{sign}.2e}"
-    places = 4 if size >= 0.01 or not size else 6 if size >= 1e-5 else 8
-    return f"{value:{sign},.{places}f}"
+    if size and not 1e-5 <= size < 1e9:
+        return f"{value:.2e}"
+    return f"{value:,.{4 if size >= 0.1 or not size else 5 if size >= 0.01 else 6}f}"
 
 
 def cell(key: str, value: float | None) -> str:
@@ -66,8 +66,19 @@ def cell(key: str, value: float | None) -> str:
     return f"{100 * value:#.4g}%" if key in _RATES else decimal(value)
 
 
-def span(bounds: Sequence[float] | None, sign: str = "") -> str:
-    return "n/a" if bounds is None else " to ".join(decimal(bound, sign) for bound in bounds)
+def span(bounds: Sequence[float] | None) -> str:
+    return "n/a" if bounds is None else " to ".join(map(decimal, bounds))
+
+
+def change(key: str, difference: Mapping[str, Any], overall: Mapping[str, Any]) -> tuple[str, str]:
+    """A difference and its interval, to as many decimals as the overall interval has meaning."""
+    value, bounds = difference[key], difference[f"{key}_interval"]
+    low, high = overall[f"{key}_interval"] or (0, 0)
+    places = min(max(4, 1 - math.floor(math.log10((high - low) / 2 or 1))), 12)
+    return (
+        "n/a" if value is None else f"{value:+,.{places}f}",
+        "n/a" if bounds is None else " to ".join(f"{bound:+,.{places}f}" for bound in bounds),
+    )
 
 
 def segment_name(segment: Mapping[str, Any], longest: int = 40) -> str:
@@ -134,13 +145,16 @@ def main_keys(figures: Mapping[str, Any]) -> list[str]:
     return [key for key in keys if figures.get(key) is not None]
 
 
-def segment_table(figures: Mapping[str, Any], most: int) -> Table:
+def segment_table(figures: Mapping[str, Any], most: int, intervals: bool = False) -> Table:
     keys = [key for key in ("rows", "positives", "ctr") if key in figures] + main_keys(figures)
-    rows = [
-        [segment_name(segment), *(cell(key, segment[key]) for key in keys)]
-        for segment in figures["segments"][:most]
-    ]
-    return [[figures["by"], *(NAMES[key] for key in keys)], *rows]
+    rows = [[figures["by"], *(NAMES[key] for key in keys)]]
+    shown = figures["segments"][:most]
+    rows += [[segment_name(each), *(cell(key, each[key]) for key in keys)] for each in shown]
+    if intervals and "auc" in keys:
+        spans = ["95% interval", *(span(each["auc_interval"]) for each in shown)]
+        for row, text in zip(rows, spans, strict=True):
+            row.insert(keys.index("auc") + 2, text)
+    return rows
 
 
 def compared_keys(comparison: Mapping[str, Any]) -> list[str]:
@@ -158,35 +172,35 @@ def comparison_table(comparison: Mapping[str, Any]) -> Table:
     for key in dict.fromkeys([*paired, *main_keys(baseline), *main_keys(candidate)]):
         cells = [NAMES[key], cell(key, baseline[key]), cell(key, candidate[key]), "", ""]
         if key in paired:
-            cells[3:] = decimal(difference[key], "+"), span(difference[f"{key}_interval"], "+")
+            cells[3:] = change(key, difference, difference)
         rows.append(cells)
     return rows
 
 
 def compared_segment_table(comparison: Mapping[str, Any], most: int) -> Table:
     """The heaviest segments, and every further one in which the candidate is worse."""
-    keys, metric = compared_keys(comparison), comparison["metric"]
-    changes = [f"{NAMES[key]} change" for key in keys if key != metric]
+    metric, overall = comparison["metric"], comparison["difference"]
+    others = [key for key in compared_keys(comparison) if key != metric]
+    changes = [f"{NAMES[key]} change" for key in (*others, metric)]
     rows = [
-        [comparison["by"], "rows", *changes, f"{NAMES[metric]} change", "95% interval", "outcome"]
+        [
+            segment_name(segment),
+            count(segment["rows"]),
+            *(change(key, segment["difference"], overall)[0] for key in others),
+            *change(metric, segment["difference"], overall),
+            OUTCOMES[segment["outcome"]],
+        ]
+        for place, segment in enumerate(comparison["segments"])
+        if place < most or segment["outcome"] == "worse"
     ]
-    for place, segment in enumerate(comparison["segments"]):
-        if place < most or segment["outcome"] == "worse":
-            difference = segment["difference"]
-            values = [difference[key] for key in (*(key for key in keys if key != metric), metric)]
-            rows.append(
-                [
-                    segment_name(segment),
-                    count(segment["rows"]),
-                    *("n/a" if value is None else decimal(value, "+") for value in values),
-                    span(difference[f"{metric}_interval"], "+"),
-                    OUTCOMES[segment["outcome"]],
-                ]
-            )
-    return rows
+    return [[comparison["by"], "rows", *changes, "95% interval", "outcome"], *rows]
 
 
-def left_out(figures: Mapping[str, Any], table: Table) -> str:
-    """A sentence on the segments that a table does not show, or nothing."""
-    more = len(figures["segments"]) - (len(table) - 1)
-    return f"{more:,} smaller segment{'s are' if more > 1 else ' is'} in --json." if more else ""
+def footnote(figures: Mapping[str, Any], table: Table) -> str:
+    """What a table of segments leaves unsaid, if anything."""
+    sentences = []
+    if "verdict" in figures and len(figures["segments"]) > 1:
+        sentences.append("An outcome allows for the number of segments; an interval does not.")
+    if more := len(figures["segments"]) - (len(table) - 1):
+        sentences.append(f"{more:,} smaller segment{'s are' if more > 1 else ' is'} in --json.")
+    return " ".join(sentences)

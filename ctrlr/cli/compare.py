@@ -47,7 +47,7 @@ def main(
     sections = [table(wording.comparison_table(figures))]
     if "segments" in figures:
         shown = wording.compared_segment_table(figures, SHOWN_SEGMENTS)
-        sections.append(f"{table(shown)}\n{wording.left_out(figures, shown)}".rstrip())
+        sections.append(f"{table(shown)}\n{wording.footnote(figures, shown)}".rstrip())
     call.console.show("\n\n".join([*sections, figures["verdict"]]))
     call.console.json(figures)
     required = call.options(CompareOptions).require_better

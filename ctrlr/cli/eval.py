@@ -92,5 +92,5 @@ def describe(figures: Mapping[str, Any]) -> str:
         sections.append(table(wording.confusion_table(figures)))
     if "segments" in figures:
         shown = wording.segment_table(figures, SHOWN_SEGMENTS)
-        sections.append(f"{table(shown)}\n{wording.left_out(figures, shown)}".rstrip())
+        sections.append(f"{table(shown)}\n{wording.footnote(figures, shown)}".rstrip())
     return "\n\n".join(sections)

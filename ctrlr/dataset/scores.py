@@ -27,7 +27,7 @@ CAUSES = {
     Fault.NOT_A_PROBABILITY: "the score {cell} is no probability from 0 to 1. If the scores are "
     "logits, pass --margin.",
     Fault.WEIGHT: "the weight {cell} must be 0, or a number from 1e-38 to 3.4e38.",
-    Fault.TOO_FEW: f"it has only one cell. {_FORM}: `paste labels scores` makes them.",
+    Fault.TOO_FEW: f"it has a label, but no score. {_FORM}: `paste labels scores` makes them.",
     Fault.TOO_MANY: f"it has more than three cells. {_FORM}. {_FOR_A_TABLE}",
 }
 
@@ -121,7 +121,7 @@ def faults_among(labels: Array, scores: Array, weights: Array | None, probabilit
 
 def _separator(head: bytes) -> int:
     """What follows the first label holds for the whole file, so `1 0,5` is never three cells."""
-    first = re.search(rb"(?:\A|[\r\n])[ \t]*[-+.0-9eE]+([ \t]*[,;|]|[ \t]+)", head)
+    first = re.search(rb'(?:\A|[\r\n])[ \t]*[-+.0-9eE"]+([ \t]*[,;|]|[ \t]+)', head)
     gap = first[1] if first else b" "
     return gap[-1] if gap.strip() or gap == b"\t" else ord(" ")
 

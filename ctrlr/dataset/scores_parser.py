@@ -6,9 +6,14 @@ from typing import NamedTuple
 
 from ctrlr.dataset.chunks import MARGIN
 from ctrlr.dataset.numerals import decimal
+from ctrlr.runtime.intrinsics import load_u32
 from ctrlr.runtime.jit import Array, inline, kernel, u64
 
-_SPACE, _NEWLINE, _TAB, _RETURN, _HASH = b" \n\t\r#"
+_SPACE, _NEWLINE, _TAB, _RETURN, _HASH, _QUOTE = b' \n\t\r#"'
+# How a spreadsheet's error cells begin. Taken for comments, they would vanish silently.
+_ERRORS = tuple(
+    u64(int.from_bytes(start, "little")) for start in b"#N/A #DIV #VAL #REF #NUM #NAM #NUL".split()
+)
 # The range of a float32, within which no sum of squares overflows or vanishes.
 LARGEST = 3.4e38
 SMALLEST_WEIGHT = 1e-38
@@ -47,12 +52,14 @@ def parse_scores(
         line_start = start = position
         count = fault = 0
         position = _past_blanks(text, position)
-        cell_due = not _ends_row(text[u64(position)])
+        cell_due = not _ends_row(text, position)
         while cell_due and fault == 0:
             start = position
-            while not _ends_cell(text[u64(position)], form.separator):
+            while not _ends_cell(text, position, form.separator):
                 position += 1
-            fault = _store(decimal(text, start, position), count, form, cells[rows])
+            quoted = text[u64(start)] == _QUOTE and text[u64(position - 1)] == _QUOTE
+            number = decimal(text, start + quoted, position - quoted)
+            fault = _store(number, count, form, cells[rows])
             count += 1
             if fault == 0:
                 position, cell_due = _next_cell(text, position, form.separator)
@@ -79,13 +86,15 @@ def _is_blank(byte: int) -> bool:
 
 
 @inline
-def _ends_row(byte: int) -> bool:
-    return (byte == _NEWLINE) | (byte == _HASH)
+def _ends_row(text: Array, position: int) -> bool:
+    byte = text[u64(position)]
+    return bool(byte == _NEWLINE or (byte == _HASH and load_u32(text, position) not in _ERRORS))
 
 
 @inline
-def _ends_cell(byte: int, separator: int) -> bool:
-    return _is_blank(byte) | _ends_row(byte) | (byte == separator)
+def _ends_cell(text: Array, position: int, separator: int) -> bool:
+    byte = text[u64(position)]
+    return _is_blank(byte) or byte == separator or _ends_row(text, position)
 
 
 @inline
@@ -100,7 +109,7 @@ def _is_empty_row(text: Array, position: int, separator: int) -> bool:
     """Spreadsheets save an empty row as its separators alone."""
     while _is_blank(text[u64(position)]) or text[u64(position)] == separator:
         position += 1
-    return _ends_row(text[u64(position)])
+    return _ends_row(text, position)
 
 
 @inline

@@ -74,7 +74,8 @@ def _pairs_won(clicked: Array, scores: Array, weights: Array, groups: Array | No
         new_group = np.zeros(len(order), np.bool_)
         new_group[:1] = True
     else:
-        order = order[np.argsort(groups[order], kind="stable")]
+        # A stable sort by group, several times faster than numpy's own.
+        order = order[np.sort(groups[order] * len(order) + np.arange(len(order))) % len(order)]
         new_group = run_starts(groups[order])
     new_level = new_group | run_starts(scores[order])
     level = np.cumsum(new_level) - 1

@@ -87,7 +87,7 @@ def _new_axes() -> Iterator[Axes]:
         matplotlib.rcdefaults()  # a user's matplotlibrc must not restyle the report
         matplotlib.rcParams.update(_STYLE)
         figure = Figure(figsize=(5.2, 3.3))
-        figure.subplots_adjust(left=0.145, right=0.965, bottom=0.15, top=0.97)
+        figure.subplots_adjust(left=0.145, right=0.95, bottom=0.15, top=0.97)
         yield figure.add_subplot()
 
 
@@ -107,14 +107,16 @@ def _roc(axes: Axes, series: Sequence[Series]) -> tuple[str, str]:
     axes.set(xlim=(-0.005, 1), ylim=(0, 1.01))
     _in_percent(axes)
     axes.legend(loc="lower right")
-    return "ROC curve", "How well the scores rank. The dashed line is chance."
+    return "ROC curve", "How well the scores rank. Dashed is chance."
 
 
 def _precision_recall(axes: Axes, series: Sequence[Series]) -> tuple[str, str]:
     rate, highest = series[0].figures["ctr"], 0.0
     axes.axhline(rate, **_GUIDE)
     for each in series:
-        recall, precision = each.curves["recall"], each.curves["precision"]
+        recall, precision = (
+            each.curves[key][each.curves["recall"] > 0] for key in ("recall", "precision")
+        )
         steps = np.append(0, recall), np.append(precision[0], precision)
         axes.plot(
             *steps, drawstyle="steps-pre", color=each.colour, label=each.label("average_precision")
@@ -124,7 +126,7 @@ def _precision_recall(axes: Axes, series: Sequence[Series]) -> tuple[str, str]:
     axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, min(1.01, 1.3 * highest)))
     _in_percent(axes)
     axes.legend(loc="upper right" if rate < 0.3 * highest else "lower left")
-    return "Precision and recall", "At every threshold. The dashed line is the click rate."
+    return "Precision and recall", "At every threshold. Dashed is the click rate."
 
 
 def _calibration(axes: Axes, series: Sequence[Series]) -> tuple[str, str]:
@@ -149,7 +151,7 @@ def _calibration(axes: Axes, series: Sequence[Series]) -> tuple[str, str]:
     axes.set(xlabel="mean prediction", ylabel="click rate", xlim=(low, high), ylim=(low, high))
     _in_percent(axes)
     axes.legend(loc="upper left")
-    return "Calibration", "Tenths of the rows, with 95% intervals. The dashed line is the truth."
+    return "Calibration", "Tenths of the rows, with 95% intervals. Dashed is perfect."
 
 
 def _learning(axes: Axes, series: Sequence[Series]) -> tuple[str, str]:

@@ -49,7 +49,9 @@ def write_eval_report(
     figures = evaluation.figures
     epochs = model.history.epochs if model else ()
     series = charts.Series("", charts.BLUE, figures, _curves(evaluation.tally), epochs)
-    segments = wording.segment_table(figures, _SEGMENTS) if "segments" in figures else None
+    segments = (
+        wording.segment_table(figures, _SEGMENTS, intervals=True) if "segments" in figures else None
+    )
     _render(
         path,
         "eval.html",
@@ -58,7 +60,7 @@ def write_eval_report(
         cards=_cards(figures),
         charts=charts.draw([series]),
         segments=segments,
-        left_out=segments and wording.left_out(figures, segments),
+        footnote=segments and wording.footnote(figures, segments),
         features=_bars(features),
         figures=wording.figure_rows(figures),
         confusion="confusion" in figures and wording.confusion_table(figures),
@@ -92,7 +94,7 @@ def write_compare_report(
         differences=wording.comparison_table(figures),
         charts=charts.draw(series),
         segments=segments,
-        left_out=segments and wording.left_out(figures, segments),
+        footnote=segments and wording.footnote(figures, segments),
         models=[
             (f"{role.capitalize()}: {name}", _facts(model))
             for role, name, model in zip(roles, (baseline, candidate), models, strict=True)
@@ -155,7 +157,7 @@ def _bars(features: Sequence[tuple[str, float]]) -> list[tuple[str, str, float]]
     """Each name and weight, with the bar's signed length as a share of the longest."""
     longest = max((abs(weight) for _, weight in features), default=0) or 1
     return [
-        (wording.shortened(name, 60), wording.decimal(weight, "+"), weight / longest)
+        (wording.shortened(name, 60), f"{weight:+,.4f}", weight / longest)
         for name, weight in features
     ]
 

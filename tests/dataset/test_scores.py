@@ -37,6 +37,7 @@ def read(content, probabilities=True, chunk_bytes=1 << 20, threads=1, **options)
         "+1\t.5\t1\r\n-1\t2.5e-1\t2.0",
         "\ufeff# label score\n\n  1.0   0.5  # a tail\n\n0\t\t0.25 2\n",
         "1,0.5,\n,,\n0, 0.25 ,2\n",
+        '"1","0.5"\n"0","0.25","2"\n',
         "1;0.5\r0;0.25;2\r",
         "1 0.5\n0 0.25 2\n".encode("utf-16"),
         gzip.compress(b"1 0.5\n0 0.25 2\n", mtime=0),
@@ -58,7 +59,9 @@ def test_files_as_people_save_them(content):
         ("1 0.5 -1\n", 1, "weight '-1'"),
         ("1 0,5\n", 1, "with a point"),
         ("1;0,5\n", 1, "with a point"),
-        ("1\n", 1, "only one cell"),
+        ("1\n", 1, "no score"),
+        ("1 0.5\n#N/A 0.5\n", 2, "label '#N/A'"),
+        ("1,0.5,#DIV/0!\n", 1, "weight '#DIV/0!'"),
         ("1 0.5 1 7\n", 1, "more than three cells"),
         ("1,,1\n", 1, "empty cell"),
         ("1\t0.5\t1\n0\t\t1\n", 2, "empty cell"),
@@ -134,7 +137,7 @@ def test_the_kernel_agrees_with_plain_python(lines, chunk_bytes, threads):
 
 
 @given(
-    st.binary(max_size=60) | st.text("01.,;| \t\r\n#e-", max_size=60).map(str.encode),
+    st.binary(max_size=60) | st.text('01.,;| \t\r\n#e-"', max_size=60).map(str.encode),
     st.integers(1, 50),
     st.sampled_from([0, 99]),
 )
