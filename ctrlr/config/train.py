@@ -97,6 +97,9 @@ class TrainOptions:
     hidden: tuple[int, ...] = option(
         (128, 64), listed(integer(1, 1 << 16), "N,N,…"), "Widths of the layers.", "Networks"
     )
+    layer_lr: float | None = option(
+        None, _RATE, "The layers' learning rate. Default: a tenth of --lr, or picked.", "Networks"
+    )
     activation: str = option("relu", choice("relu", "sigmoid"), "After each layer.", "Networks")
     dropout: float = option(
         0.0, number(least=0, below=1), "The share of hidden units to drop.", "Networks"
@@ -160,6 +163,7 @@ _ONLY_WITH: dict[str, list[tuple[str, tuple[str, ...], str]]] = {
     "factor_l2_sum": [_WITH_VECTORS],
     "fields": [("model", ("ffm", *NETWORKS), "")],
     "hidden": [_WITH_LAYERS],
+    "layer_lr": [_WITH_LAYERS],
     "activation": [_WITH_LAYERS],
     "dropout": [_WITH_LAYERS],
 }

@@ -37,7 +37,7 @@ def line_chunks(stream: Stream, size: int = CHUNK_BYTES) -> Iterator[Chunk]:
         if len(rest) > limits.LINE_BYTES:
             raise LineTooLong
         # A long line doubles the read, so that it is copied only a few times.
-        wanted = max(size, min(len(rest), limits.LINE_BYTES + 1 - len(rest)))
+        wanted = min(max(size, len(rest)), limits.LINE_BYTES + 1 - len(rest))
         start = MARGIN + len(rest)
         text = np.empty(start + wanted + 1 + MARGIN, np.uint8)
         text[:MARGIN] = ord("\n")

@@ -133,7 +133,9 @@ def _skip_gaps(text: Array, blanks: Array, token: int) -> tuple[int, int]:
         end = i64(blanks[u64(token + 1)])
         after = text[u64(end)]
         if not _is_gap(after):
-            return token, 0 if after == _NEWLINE else Fault.CONTROL.value
+            if after == _NEWLINE or _token_end(text, blanks[u64(token)] + 1, end) < end:
+                return token, 0
+            return token, Fault.CONTROL.value
         if end > blanks[u64(token)] + 1:
             return token, 0
         token += 1

@@ -21,7 +21,7 @@ from ctrlr.runtime import memory
 from ctrlr.runtime.jit import Array, f32, kernel
 from ctrlr.runtime.lanes import LANES, gather, load, scatter, splat
 
-WEIGHT_START, VECTOR_SQUARES_START = 1.0, 0.01
+_SQUARES_START = 1.0
 _FIRST_LENGTH = 0.03  # of a new vector
 
 
@@ -34,6 +34,7 @@ class Rates:
     l1: float = 0.0
     factor_lr: float = 1.0
     factor_l2: float = 0.0
+    layer_lr: float = 1.0
 
 
 @dataclass
@@ -104,16 +105,16 @@ class Parameters:
             return rules.Ftrl(rates.lr, rates.l1, rates.l2, float(self.settled_steps))
         if optimizer == "bayes":
             return rules.Bayes(1 / (self.options.prior_variance or 1.0))
-        return self.descent_rule(rates.lr, WEIGHT_START, rates.l2)
+        return self.descent_rule(rates.lr, rates.l2)
 
     def vector_rule(self) -> DescentRule:
-        return self.descent_rule(self.rates.factor_lr, VECTOR_SQUARES_START, self.rates.factor_l2)
+        return self.descent_rule(self.rates.factor_lr, self.rates.factor_l2)
 
-    def descent_rule(self, rate: float, start: float, l2: float, lazy: bool = True) -> DescentRule:
+    def descent_rule(self, rate: float, l2: float, lazy: bool = True) -> DescentRule:
         lazy = lazy and self.options.l2_mode == "lazy"
         if self.options.optimizer == "sgd":
             return rules.sgd(rate, l2, lazy)
-        return rules.adagrad(rate, start, l2, lazy)
+        return rules.adagrad(rate, _SQUARES_START, l2, lazy)
 
     def bind(self) -> RowModel:
         """The model for kernels. It holds until the table grows or the rates change."""

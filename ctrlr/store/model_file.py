@@ -137,7 +137,7 @@ def _parameters(
         all(type(steps) is int and 0 <= steps < 2**62 for steps in (clock, settled_steps)), "steps"
     )
     rates = _record(Rates, state["rates"])
-    _require(min(rates.lr, rates.factor_lr) > 0, "rates")
+    _require(min(rates.lr, rates.factor_lr, rates.layer_lr) > 0, "rates")
     parameters = Parameters(options, layout, 0, rates, clock, settled_steps)
     parameters.reserve(count + FIRST_FEATURE)
     parameters.table[FIRST_FEATURE:] = arrays.pop("table")

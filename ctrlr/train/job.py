@@ -130,7 +130,7 @@ class Job:
             if threads > 1:
                 stream = stack.enter_context(contextlib.closing(in_background(stream, 2)))
             first = next(stream)
-            model = resumed or new_model(self.options, data, first, features, threads)
+            model = resumed or new_model(self.options, data, first, features, threads, validation)
             model.encoder, model.positive_label = data.encoder, self.given["positive_label"]
             watch = Watch(model, data.source.name)
             stream = self._watched(itertools.chain([first], stream), model, watch, inputs)
@@ -175,18 +175,28 @@ class Job:
 
 
 def new_model(
-    options: TrainOptions, data: Data, first: Window, features: FeatureMap, threads: int
+    options: TrainOptions,
+    data: Data,
+    first: Window,
+    features: FeatureMap,
+    threads: int,
+    validation: Validation | None = None,
 ) -> Model:
     """An untrained model, with what the user left open picked from the first rows."""
     name = data.source.name
     picked: dict[str, Any] = dict(picking.shape_options(options, first, data.field_count, name))
     shaped = dataclasses.replace(options, **picked)
-    picked |= picking.pick_rates(shaped, first, features, name, threads)
+    is_all = len(first) < WINDOW_ROWS and len(first.rows.slots) < WINDOW_ENTRIES
+    held_out: list[Window] = []
+    if is_all and validation is not None:
+        spool = validation.read(features, Layout.of(shaped))
+        held_out = list(spool) if spool.row_count <= WINDOW_ROWS else []
+    picked |= picking.pick_rates(shaped, first, features, name, threads, held_out)
     options = dataclasses.replace(options, **picked)
     model = Model(Parameters(options, Layout.of(options)), features)
     model.history.picked, model.negatives_kept = list(picked), data.negatives_kept
-    if len(first) < WINDOW_ROWS and len(first.rows.slots) < WINDOW_ENTRIES:
-        # These are all the rows, so λ is known for good and can be shown as it is.
+    if is_all:
+        # λ is known for good and can be shown as it is.
         picked = dict(
             (name.removesuffix("_sum"), value / len(first))
             if name in ("l1_sum", "l2_sum")

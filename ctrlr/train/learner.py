@@ -80,6 +80,7 @@ def rates_at(options: TrainOptions, passes: int, rows: int) -> Rates:
         l2=l2,
         l1=penalty(options.l1, options.l1_sum),
         factor_lr=lr if options.factor_lr is None else options.factor_lr / slowing,
+        layer_lr=lr / 10 if options.layer_lr is None else options.layer_lr / slowing,
         factor_l2=l2 if options.factor_l2_sum is None else options.factor_l2_sum / rows,
     )
     if options.optimizer == "sgd" and max(lr * l2, rates.factor_lr * rates.factor_l2) >= 1:

@@ -20,7 +20,6 @@ DEFAULT_BATCH = 512
 _SCORED_AT_ONCE = 256
 _SMALLEST_SHARD = 128  # rows; fewer do not repay a thread
 
-_SQUARES_START = 1.0
 _NO_SPREADS = np.empty(0)
 
 
@@ -133,8 +132,8 @@ class NetworkSteps:
     def _step_layers(self, rows: int) -> None:
         parameters, rates = self._parameters, self._parameters.rates
         # One step stands for the whole batch, in the gradient and so in the penalty too.
-        l2 = min(rates.l2 * rows, 0.5 / rates.lr)
-        rule = parameters.descent_rule(rates.lr, _SQUARES_START, l2, lazy=False)
+        l2 = min(rates.l2 * rows, 0.5 / rates.layer_lr)
+        rule = parameters.descent_rule(rates.layer_lr, l2, lazy=False)
         dense, squares = parameters.arrays["dense"], parameters.arrays["dense_squares"]
         _descend(rule, dense, squares, self._gradients, layers.weight_count(parameters.layout))
 

@@ -8,10 +8,12 @@ from typing import Any
 
 from ctrlr.config.train import TrainOptions
 from ctrlr.dataset.block import Source
+from ctrlr.dataset.feature_map import FeatureMap
 from ctrlr.dataset.spool import Spool
 from ctrlr.dataset.windows import Rows, Window, rows_of
 from ctrlr.errors import DataError
 from ctrlr.metrics.tally import new_tally
+from ctrlr.models.layout import Layout
 from ctrlr.runtime.threads import ordered_map
 from ctrlr.store.model import Model
 from ctrlr.train.scoring import check_fields, raw_margins
@@ -30,12 +32,16 @@ class Validation:
         # Unreadable or empty data should fail now, not after the first epoch.
         self._unread = itertools.chain([next(blocks)], blocks)
 
-    def figures(self, model: Model) -> dict[str, Any]:
+    def read(self, features: FeatureMap, layout: Layout) -> Spool:
         for block in self._unread:
-            rows = rows_of(block, model.features)
-            check_fields(model.parameters.layout, rows, self.name)
+            rows = rows_of(block, features)
+            check_fields(layout, rows, self.name)
             self._spool.append(Window(rows, 0))
-        figures = figures_on(model, (window.rows for window in self._spool), self._threads)
+        return self._spool
+
+    def figures(self, model: Model) -> dict[str, Any]:
+        spool = self.read(model.features, model.parameters.layout)
+        figures = figures_on(model, (window.rows for window in spool), self._threads)
         if watched(model.options, figures) is None:
             raise DataError("it has only one class or no weight, so it cannot judge.", self.name)
         return figures
