@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from ctrlr.losses import LOSSES, assess_rows
+
+
+def assess(name, margins, label):
+    slopes = np.empty((1, len(margins)))
+    weight = np.array([2], np.float32)
+    return assess_rows(LOSSES[name], margins[None], np.array([label]), weight, slopes), slopes[0]
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_slopes_match_finite_differences(name):
+    random = np.random.default_rng(0)
+    outputs = 4 if name == "softmax" else 1
+    for _ in range(50):
+        margins = random.normal(size=outputs) * 3
+        label = random.normal() if name == "squared" else float(random.integers(max(2, outputs)))
+        numeric = [
+            (assess(name, margins + step, label)[0] - assess(name, margins - step, label)[0]) / 2e-6
+            for step in 1e-6 * np.eye(outputs)
+        ]
+        assert assess(name, margins, label)[1] == pytest.approx(numeric, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "margins", "label", "value"),
+    [
+        ("logistic", [0.0], 1.0, np.log(2)),
+        ("logistic", [800.0], 0.0, 800),
+        ("hinge", [0.25], 1.0, 0.75),
+        ("perceptron", [0.25], 0.0, 0.25),
+        ("squared", [1.0], 4.0, 4.5),
+        ("softmax", [900.0, 0.0], 1.0, 900),
+    ],
+)
+def test_values(name, margins, label, value):
+    assert assess(name, np.array(margins), label)[0] == pytest.approx(2 * value)
