@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import re
+import shutil
 import stat
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from typing import IO, BinaryIO
 
 from ctrlr.errors import CtrlrError, UsageError
 
-_PARTIAL = ".ctrlr-partial"
+_PARTIAL, _LOCK = ".ctrlr-partial", "lock"
 
 
 def check_output(path: str, inputs: Iterable[str | None] = ()) -> None:
@@ -25,8 +26,8 @@ def check_output(path: str, inputs: Iterable[str | None] = ()) -> None:
         with contextlib.suppress(OSError):
             if other is not None and os.path.samefile(path, other):
                 raise UsageError(f"{path}: is also an input. Choose another output.")
-    with _partial_file(os.path.realpath(path), path):
-        pass
+    with _partial_file(os.path.realpath(path), path) as partial, open(partial, "wb") as file:
+        file.write(b"\0")  # an empty file may fit on a full disk
 
 
 @contextlib.contextmanager
@@ -47,8 +48,9 @@ def atomic_output(path: str) -> Iterator[BinaryIO]:
 def atomic_path(path: str) -> Iterator[str]:
     """Like `atomic_output`, for a library that wants a file's name."""
     if path == "-" or _is_stream(path):
-        with tempfile.TemporaryDirectory(prefix="ctrlr-") as folder:
-            whole = os.path.join(folder, "output")
+        folder = tempfile.gettempdir()
+        with _partial_file(os.path.join(folder, "ctrlr"), f"a temporary file in {folder}") as whole:
+            os.chmod(os.path.dirname(whole), 0o700)  # others use that folder too
             yield whole
             with open(whole, "rb") as file, atomic_output(path) as stream:
                 while piece := file.read(1 << 20):
@@ -62,6 +64,7 @@ def atomic_path(path: str) -> Iterator[str]:
             os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
         os.chmod(partial, stat.S_IMODE(mode))
         os.replace(partial, target)
+        _sync_folder(os.path.dirname(target))
 
 
 def temporary_file(folder: str | None) -> IO[bytes]:
@@ -97,43 +100,76 @@ def _is_stream(path: str) -> bool:
 
 @contextlib.contextmanager
 def _partial_file(target: str, shown: str) -> Iterator[str]:
-    """A new file beside `target`, locked while in use so that an abandoned one can be told."""
-    folder, name = os.path.split(target)
+    """A new, empty file on the way to `target`, in a hidden folder beside it.
+
+    The folder also catches the temporary files that a library makes next to its output. It holds
+    a lock while in use, by which a later run can tell that of a killed run and remove it.
+    """
+    parent, name = os.path.split(target)
     prefix = f".{name[:48]}."
-    partial = os.path.join(folder, f"{prefix}{os.urandom(4).hex()}{_PARTIAL}")
+    folder = os.path.join(parent, f"{prefix}{os.urandom(4).hex()}{_PARTIAL}")
     with writing(shown):
-        _remove_abandoned(folder, prefix)
+        _remove_abandoned(parent, prefix)
         try:
-            with open(partial, "xb") as held:
-                if sys.platform == "win32":
-                    held.close()  # Windows cannot rename an open file
-                else:
-                    _is_unlocked(held)
+            with _new_locked_folder(folder):
+                partial = os.path.join(folder, "output")
+                open(partial, "xb").close()
                 yield partial
         finally:
-            with contextlib.suppress(OSError):
-                os.unlink(partial)
+            shutil.rmtree(folder, ignore_errors=True)
 
 
-def _remove_abandoned(folder: str, prefix: str) -> None:
-    pattern = re.compile(re.escape(prefix) + "[0-9a-f]{8}" + re.escape(_PARTIAL))
+def _new_locked_folder(folder: str) -> IO[bytes]:
+    """Until the lock is taken, another run may take the folder for abandoned. Then start again."""
+    lock_path = os.path.join(folder, _LOCK)
+    while True:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder)
+        with contextlib.suppress(FileNotFoundError):
+            lock = open(lock_path, "ab")  # noqa: SIM115
+            _take_lock(lock, wait=True)
+            if os.path.exists(lock_path):
+                return lock
+            lock.close()
+
+
+def _remove_abandoned(parent: str, prefix: str) -> None:
+    """Also for the files that go with this one, such as MODEL.ckpt and DATA.json."""
+    pattern = re.compile(re.escape(prefix) + r"(.*\.)?[0-9a-f]{8}" + re.escape(_PARTIAL))
     with contextlib.suppress(PermissionError):
-        for name in filter(pattern.fullmatch, os.listdir(folder)):
-            path = os.path.join(folder, name)
-            with contextlib.suppress(OSError):
-                with open(path, "rb") as file:
-                    abandoned = _is_unlocked(file)
-                if abandoned:
-                    os.unlink(path)
+        for name in filter(pattern.fullmatch, os.listdir(parent)):
+            folder = os.path.join(parent, name)
+            if not os.path.islink(folder):
+                with contextlib.suppress(OSError):
+                    _remove_if_unlocked(folder)
 
 
-def _is_unlocked(file: IO[bytes]) -> bool:
-    """Try to take the file's lock. Windows has none, but refuses to remove a file in use."""
+def _remove_if_unlocked(folder: str) -> None:
+    lock_path = os.path.join(folder, _LOCK)
+    with open(lock_path, "ab") as lock:
+        if sys.platform == "win32":
+            lock.close()
+            os.unlink(lock_path)  # Windows has no such lock, but refuses this for a file in use
+        if _take_lock(lock):
+            shutil.rmtree(folder)
+
+
+def _take_lock(file: IO[bytes], wait: bool = False) -> bool:
     if sys.platform != "win32":
         import fcntl
 
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except OSError:
             return False
     return True
+
+
+def _sync_folder(folder: str) -> None:
+    """Have a rename outlast a power cut, where the system allows."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
