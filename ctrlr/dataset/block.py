@@ -76,7 +76,7 @@ class Source(Protocol):
 class BadRows:
     """Counts bad rows against --skip-bad-rows."""
 
-    _SHOWN = 5
+    SHOWN = 5
 
     def __init__(self, allowed: int) -> None:
         self.allowed = allowed
@@ -85,12 +85,13 @@ class BadRows:
     def add(self, error: DataError) -> None:
         self.count += 1
         if self.count > self.allowed:
-            if not self.allowed:
-                raise error
-            more = f" That is more bad rows than --skip-bad-rows {self.allowed} allows."
-            raise DataError(error.cause + more, error.file, error.line)
-        if self.count <= self._SHOWN:
+            raise self.too_many(error)
+        if self.count <= self.SHOWN:
             log.warning("skipped %s", error)
+
+    def too_many(self, last: DataError) -> DataError:
+        more = f" That is more bad rows than --skip-bad-rows {self.allowed} allows."
+        return DataError(last.cause + more, last.file, last.line) if self.allowed else last
 
     def report(self) -> None:
         if self.count:

@@ -34,7 +34,7 @@ Tables = Sequence[Input] | Any
 class _Unreported(BadRows):
     """For a first pass: the second reports the same rows."""
 
-    _SHOWN = 0
+    SHOWN = 0
 
     def report(self) -> None:
         pass

@@ -9,22 +9,42 @@ import time
 from collections.abc import Iterator
 
 from ctrlr.config.train import Interval
+from ctrlr.runtime.files import check_output
 from ctrlr.store.model import Model
 from ctrlr.store.model_file import save_model
 
 log = logging.getLogger(__name__)
 
-SUFFIX = ".ckpt"
+# Wrappers such as `timeout` signal both the process and its group, so one signal may come twice.
+_ECHO_SECONDS = 1.0
+
+
+def checkpoint_path(model_path: str) -> str:
+    return model_path + ".ckpt"
+
+
+def discard_checkpoint(model_path: str) -> None:
+    """Once the model is saved, an old checkpoint could only mislead."""
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(checkpoint_path(model_path))
 
 
 class Checkpoints:
     def __init__(self, model_path: str, every: Interval) -> None:
-        self.path = model_path + SUFFIX
+        self.path = checkpoint_path(model_path)
         self._every = every
         self._rows_since = 0
         self._saved_at = time.monotonic()
-        self._signalled = False
+        self._signalled_at: float | None = None
         self._can_stop_now = False
+
+    def check_path(self, resuming: bool) -> None:
+        check_output(self.path)
+        if os.path.exists(self.path) and not resuming:
+            log.warning(
+                "starting afresh. To go on with the run that was cut short, use --resume %s",
+                self.path,
+            )
 
     def rows_to_next(self, grain: int) -> int | None:
         """A multiple of `grain`, if checkpoints go by rows."""
@@ -40,22 +60,19 @@ class Checkpoints:
         if by_rows or (seconds is not None and time.monotonic() - self._saved_at >= seconds):
             save_model(model, self.path)
             self._rows_since, self._saved_at = 0, time.monotonic()
-        if self._signalled:
+        if self._signalled_at is not None:
             raise _BetweenSteps
 
     @contextlib.contextmanager
     def saving_on_signal(self, model: Model) -> Iterator[None]:
-        """A signal waits until the model is between steps. A second one does not wait."""
-
-        def handle(number: int, frame: object) -> None:
-            impatient, self._signalled = self._signalled, True
-            if impatient or self._can_stop_now:
-                raise KeyboardInterrupt
-
+        """A signal waits until the model is between steps. If there are none left, it lapses."""
         # Only the main thread may set handlers, or ever runs them.
-        numbers = (signal.SIGINT, signal.SIGTERM)
         main = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, handle) for number in numbers if main}
+        before = {
+            number: signal.signal(number, self._handle)
+            for number in (signal.SIGINT, signal.SIGTERM)
+            if main and signal.getsignal(number) not in (signal.SIG_IGN, None)
+        }
         try:
             yield
         except _BetweenSteps:
@@ -67,23 +84,24 @@ class Checkpoints:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
+    def _handle(self, number: int, frame: object) -> None:
+        if self._signalled_at is None:
+            self._signalled_at = time.monotonic()
+            if self._can_stop_now:
+                raise _BetweenSteps
+        elif time.monotonic() - self._signalled_at > _ECHO_SECONDS:
+            raise KeyboardInterrupt  # the user will not wait
+
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:
         """Marks a time, such as a wait for input, in which the model can be saved as it is."""
         try:
             self._can_stop_now = True
-            if self._signalled:
-                raise KeyboardInterrupt
+            if self._signalled_at is not None:
+                raise _BetweenSteps
             yield
-        except KeyboardInterrupt:
-            raise _BetweenSteps from None
         finally:
             self._can_stop_now = False
-
-    def discard(self) -> None:
-        """Once the model is saved, an old checkpoint could only mislead."""
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self.path)
 
 
 class _BetweenSteps(BaseException):

@@ -12,11 +12,11 @@ import numpy as np
 from ctrlr.config.train import TrainOptions
 from ctrlr.dataset.spool import Spool
 from ctrlr.dataset.windows import Window
-from ctrlr.errors import DataError
 from ctrlr.runtime.progress import Progress
 from ctrlr.store.model import Checkpoint, Model
 from ctrlr.train.checkpoints import Checkpoints
 from ctrlr.train.learner import Learner, take_in
+from ctrlr.train.resuming import check_rows
 from ctrlr.train.validation import MOST_EPOCHS, Validation, standing
 
 EpochListener = Callable[[dict[str, Any]], None]
@@ -46,12 +46,7 @@ class Run:
 
 def run_epochs(run: Run) -> None:
     """Train, from the model's checkpoint if it has one, and leave the model at its best epoch."""
-    epochs = _Epochs(run)
-    if run.checkpoints is None:
-        epochs.run()
-    else:
-        with run.checkpoints.saving_on_signal(run.model):
-            epochs.run()
+    _Epochs(run).run()
     run.model.checkpoint = None
 
 
@@ -121,7 +116,7 @@ class _Epochs:
                 continue
             resuming = saved.rows > 0 and number == saved.window
             if first and resuming:
-                self._verify(window.digest == saved.digest)
+                check_rows(window.digest == saved.digest, run.name)
                 reached = True
             elif first:
                 take_in(self._model, window, run.name)
@@ -132,14 +127,14 @@ class _Epochs:
             run.progress(
                 f"epoch {at.epoch}", at.rows, fraction, f"loss {at.loss / (at.weight or 1):.4f}"
             )
-        self._verify(reached)
+        check_rows(reached, run.name)
         self._learner.finish_epoch()
 
     def _learn_window(self, window: Window, at: Checkpoint) -> None:
         checkpoints = self._run.checkpoints
         if at.rows_in_window >= len(window):
             return
-        rows, order = self._learner.begin(window, at.window)
+        rows, order = self._learner.begin(window, at.window, again=at.rows_in_window > 0)
         if at.rows_in_window == 0:
             at.weight += float(rows.weights.sum(dtype=np.float64))
         while at.rows_in_window < len(order):
@@ -158,7 +153,7 @@ class _Epochs:
             run.spool.append(window)
             digest = window.digest
             run.progress("reading", run.spool.row_count, run.fraction_read())
-        self._verify(digest == at.digest)
+        check_rows(digest == at.digest, run.name)
 
     def _patiently(self, windows: Iterator[Window]) -> Iterator[Window]:
         """While the next window is awaited, a signal can be obeyed at once."""
@@ -169,11 +164,3 @@ class _Epochs:
             if window is None:
                 return
             yield window
-
-    def _verify(self, same: bool) -> None:
-        if not same:
-            raise DataError(
-                "these are not the rows that the checkpoint was learning. Give the same data "
-                "and options, or start afresh without --resume.",
-                self._run.name,
-            )

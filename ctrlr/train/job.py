@@ -21,10 +21,10 @@ from ctrlr.prepare.opening import Data, open_for_scoring, open_for_training
 from ctrlr.runtime.files import check_output, temporary_file
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.runtime.threads import in_background
-from ctrlr.store.model import Model, needs_of
+from ctrlr.store.model import Checkpoint, Model, needs_of
 from ctrlr.store.model_file import save_model
 from ctrlr.train import picking, resuming
-from ctrlr.train.checkpoints import Checkpoints
+from ctrlr.train.checkpoints import Checkpoints, discard_checkpoint
 from ctrlr.train.epochs import EpochListener, Run, run_epochs
 from ctrlr.train.validation import Validation
 from ctrlr.train.watch import Watch
@@ -84,8 +84,19 @@ class Job:
         self._refuse_nonsense()
         if self.resources.temp_dir is not None:
             temporary_file(self.resources.temp_dir).close()
+        self._resumes_midway = resumed is not None and resumed.checkpoint is not None
         if resumed is not None:
+            if resumed.checkpoint is not None:
+                self._check_place(resumed.checkpoint)
             resuming.continue_with(resumed, self.options, validated)
+        self._checkpoints = None
+        if self._how.checkpoint_every is not None:
+            self._checkpoints = Checkpoints(str(output), self._how.checkpoint_every)
+            self._checkpoints.check_path(self._resumes_midway)
+
+    def _check_place(self, at: Checkpoint) -> None:
+        if at.shards:
+            raise UsageError("The checkpoint is from a cluster. Give --workers or --scheduler.")
 
     def _refuse_nonsense(self) -> None:
         options, how = self.options, self._how
@@ -110,19 +121,14 @@ class Job:
         progress: Progress = silent,
         on_epoch: EpochListener = lambda figures: None,
     ) -> Model:
-        resumed, threads, every = (
-            self._resumed,
-            self.resources.thread_count,
-            self._how.checkpoint_every,
-        )
-        checkpoints = Checkpoints(str(self._output), every) if every is not None else None
+        resumed, threads = self._resumed, self.resources.thread_count
+        checkpoints = self._checkpoints
         if resumed is not None:
             resuming.check_sampling(resumed, data.negatives_kept)
-        self._warn_of_bias(data)
+        self._warn_of_bias(data.negatives_kept)
         features = FeatureMap() if resumed is None else resumed.features
-        from_checkpoint = resumed is not None and resumed.checkpoint is not None
-        stream = windows(data.source.blocks(), features, from_checkpoint or every is not None)
-        with contextlib.ExitStack() as stack:
+        stream = windows(data.source.blocks(), features, self._resumes_midway or bool(checkpoints))
+        with contextlib.ExitStack() as until_saved, contextlib.ExitStack() as stack:
             validation = None
             if held_out is not None:
                 share = dataclasses.replace(self.resources, memory=self.resources.memory // 4)
@@ -135,29 +141,39 @@ class Job:
             watch = Watch(model, data.source.name)
             stream = self._watched(itertools.chain([first], stream), model, watch, inputs)
             del first
+            until_saved.enter_context(self._saving_on_signal(model))
             spool = stack.enter_context(Spool(self.resources))
             run = Run(
                 model, data.source.name, stream, data.source.fraction_read, spool, validation,
                 threads, self._how.hogwild, checkpoints, progress, on_epoch,
             )  # fmt: skip
             run_epochs(run)
+            stack.close()  # saving needs the memory that the rows took
+            self._finish(model, watch, inputs)
+        return model
+
+    def _saving_on_signal(self, model: Model) -> contextlib.AbstractContextManager[None]:
+        if self._checkpoints is None:
+            return contextlib.nullcontext()
+        return self._checkpoints.saving_on_signal(model)
+
+    def _finish(self, model: Model, watch: Watch, inputs: Sequence[Input]) -> None:
         watch.after_training(model.history.epochs[model.history.best_epoch - 1]["train_loss"])
         read = [each.fingerprint for each in inputs if each.fingerprint is not None]
         remembered = list(dict.fromkeys([*model.history.inputs, *read]))
-        model.history.inputs, model.encoder = remembered[-_REMEMBERED_INPUTS:], data.encoder
+        model.history.inputs = remembered[-_REMEMBERED_INPUTS:]
         if self._output is not None:
             save_model(model, self._output)
-        if checkpoints is not None:
-            checkpoints.discard()
-        return model
+            if self._checkpoints is not None or self._resumes_midway:
+                discard_checkpoint(self._output)
 
-    def _warn_of_bias(self, data: Data) -> None:
+    def _warn_of_bias(self, negatives_kept: float) -> None:
         if self.options.positive_weight != 1 and self.options.loss == "logistic":
             log.warning(
                 "--positive-weight shifts predictions on purpose, and that is not undone. "
                 "For true click rates, run `ctrlr calibrate` afterwards."
             )
-        if data.negatives_kept != 1 and self.options.loss != "logistic":
+        if negatives_kept != 1 and self.options.loss != "logistic":
             log.warning("only the logistic loss can correct for the sampling of non-clicks.")
 
     def _watched(
@@ -167,8 +183,7 @@ class Job:
         unchecked = list(inputs) if learned else []
         for window in stream:
             while unchecked and unchecked[0].fingerprint is not None:
-                if (opened := unchecked.pop(0)).fingerprint in learned:
-                    log.warning("%s: the model has already learned from this input.", opened.name)
+                resuming.warn_if_learned(unchecked.pop(0), learned)
             watch.see(window)
             yield window
         watch.after_reading()

@@ -130,14 +130,17 @@ class Learner:
         self._steps = _steps_for(model.parameters, threads, hogwild)
         self.grain = self._steps.grain
 
-    def begin(self, window: Window, number: int) -> tuple[Rows, Array]:
-        """The rows of an epoch's window of that number, and their order. It is taken in already."""
+    def begin(self, window: Window, number: int, again: bool = False) -> tuple[Rows, Array]:
+        """The rows of an epoch's window of that number, and their order. It is taken in already.
+
+        `again` is for a window that a checkpoint cut short.
+        """
         model, history, options = self.model, self.model.history, self.model.options
         # λ follows the rows in leaps, since each change costs a pass over the table.
         if history.rows >= 2 * history.penalty_rows:
             history.penalty_rows = history.rows
         model.parameters.set_rates(rates_at(options, history.passes, history.penalty_rows))
-        if model.parameters.clock > _LONGEST_CLOCK:
+        if model.parameters.clock > _LONGEST_CLOCK and not again:
             model.parameters.settle()
         return as_learned(model, window.rows), self.order_of(window, number)
 

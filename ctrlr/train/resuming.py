@@ -2,12 +2,13 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ctrlr.config.options import as_flags, changed, flag_of, parse_all, select
 from ctrlr.config.train import SOLVERS, TrainOptions
-from ctrlr.errors import ModelError, UsageError
+from ctrlr.dataset.inputs import Input
+from ctrlr.errors import DataError, ModelError, UsageError
 from ctrlr.store.model import Model
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,21 @@ def continue_with(model: Model, options: TrainOptions, validated: bool) -> None:
     model.parameters.options = options
     if options.forget:
         model.parameters.table[:, 1] *= 1 - options.forget  # the precision gained
+
+
+def check_rows(same: bool, name: str) -> None:
+    if not same:
+        raise DataError(
+            "these are not the rows that the checkpoint was learning. Give the same data "
+            "and options, or start afresh without --resume.",
+            name,
+        )
+
+
+def warn_if_learned(opened: Input, learned: Collection[str]) -> None:
+    """A scheduler that retries a job may well give it the same input twice."""
+    if opened.fingerprint in learned:
+        log.warning("%s: the model has already learned from this input.", opened.name)
 
 
 def check_sampling(model: Model, negatives_kept: float) -> None:

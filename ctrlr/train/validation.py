@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ctrlr.config.train import TrainOptions
 from ctrlr.dataset.block import Source
@@ -14,6 +14,7 @@ from ctrlr.dataset.windows import Rows, Window, rows_of
 from ctrlr.errors import DataError
 from ctrlr.metrics.tally import new_tally
 from ctrlr.models.layout import Layout
+from ctrlr.runtime.jit import Array
 from ctrlr.runtime.threads import ordered_map
 from ctrlr.store.model import Model
 from ctrlr.train.scoring import check_fields, raw_margins
@@ -42,24 +43,36 @@ class Validation:
     def figures(self, model: Model) -> dict[str, Any]:
         spool = self.read(model.features, model.parameters.layout)
         figures = figures_on(model, (window.rows for window in spool), self._threads)
-        if watched(model.options, figures) is None:
-            raise DataError("it has only one class or no weight, so it cannot judge.", self.name)
+        check_judges(model.options, figures, self.name)
         return figures
+
+
+class Scored(NamedTuple):
+    labels: Array
+    margins: Array  # raw
+    weights: Array
 
 
 def figures_on(model: Model, held_out: Iterable[Rows], threads: int) -> dict[str, Any]:
     """The headline figures, each named as in an epoch's record."""
+
+    def score(rows: Rows) -> Scored:
+        return Scored(rows.labels, raw_margins(model.parameters, rows), rows.weights)
+
+    return figures_of(model, ordered_map(score, held_out, threads))
+
+
+def figures_of(model: Model, scored: Iterable[Scored]) -> dict[str, Any]:
     tally = new_tally(model.options.loss, model.classes or None)
-
-    def scored() -> Iterator[tuple[Rows, Any]]:
-        return ordered_map(
-            lambda rows: (rows, raw_margins(model.parameters, rows)), held_out, threads
-        )
-
-    for rows, margins in scored():
-        weights = None if (rows.weights == 1).all() else rows.weights
-        tally.add(rows.labels, model.corrected(margins, calibrated=False), weights)
+    for labels, margins, weights in scored:
+        corrected = model.corrected(margins, calibrated=False)
+        tally.add(labels, corrected, None if (weights == 1).all() else weights)
     return {f"valid_{name}": figure for name, figure in tally.headline().items()}
+
+
+def check_judges(options: TrainOptions, figures: Mapping[str, Any], name: str) -> None:
+    if watched(options, figures) is None:
+        raise DataError("it has only one class or no weight, so it cannot judge.", name)
 
 
 def watched(options: TrainOptions, figures: Mapping[str, Any]) -> float | None:
