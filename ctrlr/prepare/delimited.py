@@ -1,7 +1,6 @@
 """A chunk of CSV or TSV as a batch. pyarrow parses it; bad records are taken out first."""
 
 import functools
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,8 +38,8 @@ class ChunkParser:
             delimiter=dialect.delimiter, newlines_in_values=True
         )
         self._skip_empty_rows = skip_empty_rows
-        filler = re.escape(dialect.delimiter.encode()) * skip_empty_rows
-        self._blank = re.compile(b"[ \r\n%b]*" % filler)
+        self._is_content = np.ones(256, bool)
+        self._is_content[list(b" \r\n" + dialect.delimiter.encode() * skip_empty_rows)] = False
 
     def parse(self, text: Text, first_line: int, most_faults: int) -> Batch:
         """Nearly every chunk is sound, so that is tried first."""
@@ -75,28 +74,34 @@ class ChunkParser:
         return table.num_rows, columns
 
     def _parse_sound_records(self, chunk: "_Chunk", most_faults: int) -> Batch:
+        text, starts, (ends, widths) = chunk.text, chunk.records.starts, chunk.records
+        view = np.frombuffer(text, np.uint8)
+        kept = np.logical_or.reduceat(self._is_content[view], starts)
+        doubtful = ~kept | (widths != self._dialect.width)
+        if not _is_utf8(text):
+            doubtful |= np.maximum.reduceat(view, starts) > 127
         pieces: list[Text] = []
-        kept: list[int] = []
-        skipped, faults = [], []
-        starts, (ends, widths) = chunk.records.starts, chunk.records
-        for place in chunk.filled.tolist():
-            record, width = chunk.text[starts[place] : ends[place]], int(widths[place])
-            if self._blank.fullmatch(record):
+        faults: list[Fault] = []
+        bad, copied = [], 0
+        for place in np.flatnonzero(doubtful).tolist():
+            pieces.append(text[copied : starts[place]])
+            record, width, copied = text[starts[place] : ends[place]], widths[place], ends[place]
+            if not kept[place]:
                 continue
             if width == MISQUOTED and self._dialect.delimiter == "\t":
                 record, width = _with_plain_quotes(record), record.count(b"\t") + 1
-            if cause := self._fault_of(record, width):
-                line = chunk.line(place)
-                faults.append(Fault(line, DataError(cause, self._file, line)))
-                skipped.append(len(kept))
-                if len(faults) == most_faults:
-                    break
+            if cause := self._fault_of(record, int(width)):
+                kept[place] = False
+                bad.append(place)
+                if len(faults) < most_faults:
+                    line = chunk.line(place)
+                    faults.append(Fault(line, DataError(cause, self._file, line)))
             else:
                 pieces.append(record)
-                kept.append(place)
-        rows, columns = self._columns(b"".join(pieces))
-        batch = Batch(self._file, rows, columns, lambda row: chunk.line(kept[row]))
-        batch.faults, batch.skipped = faults, np.array(skipped, np.int64)
+        rows, columns = self._columns(b"".join([*pieces, text[copied:]]))
+        places = np.flatnonzero(kept)
+        batch = Batch(self._file, rows, columns, lambda row: chunk.line(places[row]))
+        batch.faults, batch.skipped = faults, np.searchsorted(places, bad)
         return batch
 
     def _fault_of(self, record: Text, width: int) -> str | None:

@@ -71,7 +71,7 @@ def encode(
 
     def write(file: BinaryIO) -> None:
         threads = build(Resources, select(Resources, given)).thread_count
-        for block, text in ordered_map(formatted, data.source.blocks(), threads):
+        for block, text in ordered_map(formatted, data.source.blocks(), min(threads, 4)):
             file.write(text)
             summary.rows += block.rows
             summary.positives += int(np.count_nonzero(block.labels == 1))

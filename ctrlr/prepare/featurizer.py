@@ -67,7 +67,9 @@ class _Checker:
 class Featurizer:
     """Its methods may run on several threads at once, after `settle` has returned True."""
 
-    def __init__(self, encoder: Encoder, needs: Needs, positive_label: str | None) -> None:
+    def __init__(
+        self, encoder: Encoder, needs: Needs, positive_label: str | None, time_format: str | None
+    ) -> None:
         self._encoder, self._needs, self._positive_label = encoder, needs, positive_label
         options = encoder.options
         parts = list(dict.fromkeys(part for field in encoder.fields for part in field.parts))
@@ -86,7 +88,7 @@ class Featurizer:
         self._tags = [part.column for part in of_kind(Kind.TAGS)]
         self._reals = len(of_kind(Kind.REAL))
         self._time = times[0].column if times else ""
-        self.times = TimeReader(options.time_format, self._time)
+        self.times = TimeReader(time_format or options.time_format, self._time)
 
         outcomes = list(filter(None, (options.label, options.weight, options.impressions)))
         labelled = needs.labels is not Labels.IGNORED

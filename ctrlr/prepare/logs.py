@@ -53,7 +53,10 @@ class LogSource:
         self.fitting = False  # whether to warn about columns, and to note how times are written
         self.sketch: Array = np.zeros(0, np.uint8)
         self._featurizer = Featurizer(
-            encoder, needs, reading.positive_label or encoder.positive_label
+            encoder,
+            needs,
+            reading.positive_label or encoder.positive_label,
+            given.get("time_format"),
         )
         self._reader = _reader(tables, given, self._featurizer.wanted)
         self.name, self.bad_rows = self._reader.name, self._reader.bad_rows

@@ -141,7 +141,8 @@ def check_options(encoder: Encoder, given: Mapping[str, Any]) -> None:
     """An encoder that exists cannot be changed by options, though they may repeat it."""
     for name, value in parse_all(EncodeOptions, select(EncodeOptions, given)).items():
         stored = getattr(encoder.options, name)
-        if _comparable(value) != _comparable(stored):
+        # A later log may write its times in another way, and still give the same features.
+        if name != "time_format" and _comparable(value) != _comparable(stored):
             was = as_flags({name: stored}) if stored else f"no {flag_of(name)}"
             raise UsageError(
                 f"{as_flags({name: value})} would be a different encoding: the encoder in use has "

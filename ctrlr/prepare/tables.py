@@ -24,6 +24,9 @@ from ctrlr.runtime.threads import ordered_map
 
 log = logging.getLogger(__name__)
 
+# Each holds about 30 MB, and more would only wait for the one that reads.
+_MOST_THREADS = 12
+
 Result = TypeVar("Result")
 _Job = Callable[[], Batch]
 
@@ -59,7 +62,7 @@ class TableReader:
         self._options = build(TableOptions, select(TableOptions, given))
         self._format = reading.input_format
         self._temp_dir = build(Resources, select(Resources, given)).temp_dir
-        self._threads, self._chunk_bytes = threads, chunk_bytes
+        self._threads, self._chunk_bytes = min(threads, _MOST_THREADS), chunk_bytes
         self._ignored: set[str] = set()
 
     def fraction_read(self) -> float | None:
