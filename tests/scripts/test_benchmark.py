@@ -1,0 +1,45 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the scripts need wait4")
+
+
+def script(name, *arguments):
+    done = subprocess.run(
+        [sys.executable, SCRIPTS / name, *map(str, arguments)], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_comparison_is_merged_into_the_stored_results():
+    def contestant(name, seconds):
+        return {"name": name, "seconds": seconds, "cpu_seconds": [1], "peak_bytes": [10**8]}
+
+    contestants = [contestant("ctrlr", [1, 2, 4]), contestant("a peer", [5, 6, 40])]
+    earlier = {"title": "Earlier", "rows": 9, "is_race": True, "read_seconds": None}
+    earlier |= {"environment": "a machine", "contestants": contestants}
+    Path("bench").mkdir()
+    Path("bench/results.json").write_text(json.dumps({"linear": earlier}))
+
+    table = script("benchmark.py", "scale", "--rows", 3000)
+    assert "5.0× (3.0–10.0)" in table  # the median of the pairs, not a ratio of medians
+    results = json.loads(Path("bench/results.json").read_text())
+    assert results["linear"] == earlier
+    (piped,) = results["scale"]["contestants"]
+    assert piped["auc"] > 0.55
+    assert piped["peak_bytes"][0] > 10**7
+    assert Path("bench/results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_models_are_compared_beside_the_true_probabilities():
+    table = script("compare_models.py", "--synth", 3000, "--models", "linear")
+    linear, best = (line.split(" | ") for line in table.splitlines()[2:4])
+    assert (linear[0], best[0]) == ("| linear", "| true probabilities")
+    assert 0.55 < float(linear[1]) < float(best[1])
