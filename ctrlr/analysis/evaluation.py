@@ -37,9 +37,15 @@ class Evaluation:
 
 
 def evaluate_model(
-    model: Model, inputs: Sequence[Input], given: Mapping[str, Any], progress: Progress = silent
+    model: Model,
+    inputs: Sequence[Input] | Any,
+    given: Mapping[str, Any],
+    progress: Progress = silent,
 ) -> Evaluation:
-    """`given` may hold EvalOptions, ReadOptions, TableOptions and Resources, by name."""
+    """`inputs` may also be a pyarrow Table.
+
+    `given` may hold EvalOptions, ReadOptions, TableOptions and Resources, by name.
+    """
     options = build(EvalOptions, select(EvalOptions, given))
     if not predicts_clicks(model):
         for name in ("threshold", "at", "group"):

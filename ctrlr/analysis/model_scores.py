@@ -9,7 +9,7 @@ from ctrlr.config.encode import column_key
 from ctrlr.config.eval import EvalOptions
 from ctrlr.config.train import BINARY_LOSSES
 from ctrlr.dataset.block import NO_GROUP, Block
-from ctrlr.dataset.inputs import Input, fraction_read, name_of
+from ctrlr.dataset.inputs import Input
 from ctrlr.dataset.libsvm import looks_like_libsvm
 from ctrlr.dataset.scores import Scored
 from ctrlr.errors import DataError, UsageError, quoted
@@ -41,19 +41,22 @@ def tally_for(model: Model, options: EvalOptions) -> Tally:
 
 
 class ModelScores:
-    """Iterate it once. Each `Scored` has the `columns` as keys, and any qids under QID."""
+    """Iterate it once. Each `Scored` has the `columns` as keys, and any qids under QID.
+
+    `inputs` may also be a pyarrow Table.
+    """
 
     def __init__(
         self,
         model: Model,
-        inputs: Sequence[Input],
+        inputs: Sequence[Input] | Any,
         given: Mapping[str, Any],
         columns: Sequence[str | None] = (),
         calibrated: bool = True,
         progress: Progress = silent,
         stage: str = "scoring",
     ) -> None:
-        self._inputs, self._progress, self._stage = inputs, progress, stage
+        self._progress, self._stage = progress, stage
         names = tuple(dict.fromkeys(filter(None, columns)))
         self._qid_names = names if names and is_libsvm(inputs, given) else ()
         for name in self._qid_names:
@@ -76,7 +79,7 @@ class ModelScores:
             if len(block.skipped):
                 self.skipped.append(block.skipped + self.rows)
             self.rows += block.rows
-            self._progress(self._stage, self.rows, fraction_read(self._inputs))
+            self._progress(self._stage, self.rows, self._scorer.source.fraction_read())
             if block.rows:
                 yield Scored(block.labels, margins, block.weights, self._keys(block))
 
@@ -84,12 +87,14 @@ class ModelScores:
         if block.groups is not None and np.all(block.groups != NO_GROUP):
             return dict.fromkeys((QID, *self._qid_names), block.groups)
         if self._qid_names:
-            raise DataError("not every row has a qid to group it by.", name_of(self._inputs))
+            raise DataError("not every row has a qid to group it by.", self._scorer.source.name)
         return block.columns
 
 
-def is_libsvm(inputs: Sequence[Input], given: Mapping[str, Any]) -> bool:
+def is_libsvm(inputs: Sequence[Input] | Any, given: Mapping[str, Any]) -> bool:
     """Judged by the first input that is not empty."""
+    if not isinstance(inputs, Sequence):
+        return False
     if named := given.get("input_format"):
         return named in ("libsvm", "ffm")
     head = next(filter(bytes.strip, (each.head() for each in inputs)), None)

@@ -61,7 +61,7 @@ def main(
 
     from ctrlr.analysis.evaluation import evaluate_model, evaluate_score_files
     from ctrlr.dataset.inputs import find_inputs, name_of
-    from ctrlr.report.pages import check_report, write_eval_report
+    from ctrlr.report.pages import check_report, features_to_show, write_eval_report
     from ctrlr.store.model_file import load_model
 
     inputs = find_inputs(scores or data)
@@ -74,7 +74,8 @@ def main(
         else:
             evaluation = evaluate_model(loaded, inputs, call.given, progress)
     if report:
-        write_eval_report(report, evaluation, name_of(inputs), loaded, model or "")
+        features = features_to_show(loaded, inputs, call.given) if loaded else []
+        write_eval_report(report, evaluation, name_of(inputs), loaded, model or "", features)
     call.console.show(describe(evaluation.figures))
     call.console.json(evaluation.figures)
 

@@ -8,11 +8,15 @@ from ctrlr import __version__
 from ctrlr.analysis import wording
 from ctrlr.analysis.comparison import Comparison
 from ctrlr.analysis.evaluation import Evaluation
+from ctrlr.analysis.inspection import strongest_features
 from ctrlr.config.options import as_flags, changed
+from ctrlr.dataset.inputs import Input
 from ctrlr.errors import UsageError, import_extra
 from ctrlr.metrics.tally import ClickTally, Tally
+from ctrlr.prepare.opening import is_raw
 from ctrlr.runtime.files import atomic_output, check_output
 from ctrlr.runtime.jit import Array
+from ctrlr.runtime.muting import muted
 from ctrlr.store.model import Model
 
 _SEGMENTS = 50
@@ -32,6 +36,15 @@ def check_report(path: str, inputs: Iterable[str | None]) -> None:
         raise UsageError("--report needs a file: the figures go to standard output.")
     require_libraries()
     check_output(path, inputs)
+
+
+def features_to_show(
+    model: Model, inputs: Sequence[Input], given: Mapping[str, Any]
+) -> list[tuple[str, float]]:
+    """A hashed model's names come from the inputs, if those are logs that can be read again."""
+    logs = [each for each in inputs if model.encoder and each.size and is_raw(each, given)]
+    with muted():
+        return strongest_features(model, _FEATURES, logs or None, given)
 
 
 def write_eval_report(

@@ -2,13 +2,15 @@ import gzip
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from pytest import approx
 from sklearn import metrics as peer
 
 from ctrlr import limits
-from ctrlr.analysis.evaluation import evaluate_scores
+from ctrlr.analysis.evaluation import evaluate_model, evaluate_scores
 from ctrlr.errors import DataError
+from ctrlr.store.model_file import load_model
 from tests.scored import click_log, libsvm_rows, predictions
 
 TABLE = ("--label", "click", "--score", "p")
@@ -206,6 +208,7 @@ def test_a_raw_log_is_cut_by_a_column_that_is_no_feature(ctrlr):
     assert {each["value"]: each["ctr"] for each in found["segments"]} == approx(
         log.groupby("site").click.mean().to_dict()
     )
+    assert evaluate_model(load_model("model"), pa.table(log), {"by": "Site"}).figures == found
 
 
 def test_plain_evaluation_imports_nothing_heavy(ctrlr, ctrlr_process, write, monkeypatch):

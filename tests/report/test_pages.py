@@ -53,6 +53,7 @@ def test_an_evaluation_is_one_file_in_which_text_stays_text(ctrlr):
     page.check_self_contained()
     assert list(page.images) == CLICK_CHARTS
     assert {HOSTILE, "$北京$", f"{figures['auc']:.4f}", "model on log.csv"} <= set(page.texts)
+    assert f"site={HOSTILE}" in page.texts
     assert str(Path.cwd()) not in page.source
     assert ctrlr(*line).json == figures
     ctrlr(*line, "--report", "again.html")
@@ -67,6 +68,14 @@ def test_a_comparison_is_written_even_if_the_candidate_fails(ctrlr):
     page.check_self_contained()
     assert list(page.images) == CLICK_CHARTS
     assert {HOSTILE, figures["verdict"]} <= set(page.texts)
+
+
+def test_hashed_features_are_named_from_the_log_with_no_second_warning(ctrlr, write):
+    rows = "click,site\n" + "1,news\n0,mail\n" * 20
+    ctrlr("train", write("log.csv", rows), "--label", "click", "-o", "model")
+    line = ("eval", "model", write("bad.csv", rows + "1\n"), "--skip-bad-rows", 1)
+    assert ctrlr(*line, "--report", "report.html").err == ctrlr(*line).err
+    assert {"site=news", "site=mail"} <= set(Page().texts)
 
 
 @pytest.mark.filterwarnings("error")
