@@ -6,7 +6,7 @@ from ctrlr.cli.command import Call, command, data_argument, output_option
 from ctrlr.cli.console import Console
 from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import EncodeOptions, SamplingOptions, TableOptions
-from ctrlr.config.train import RunOptions, TrainOptions
+from ctrlr.config.train import RunOptions, TrainOptions, train_options
 
 if TYPE_CHECKING:
     from ctrlr.store.model import Model
@@ -53,7 +53,7 @@ def main(
 ) -> None:
     """Train a model on LibSVM, libffm or a raw log."""
     if resume is None:
-        call.options(TrainOptions)  # a mistake here need not wait for numba
+        train_options(call.given)  # a mistake here need not wait for numba
 
     from ctrlr.dataset.inputs import find_inputs
     from ctrlr.store.model_file import load_model

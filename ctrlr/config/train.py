@@ -1,6 +1,7 @@
 """The options of training, and which of them go together."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from ctrlr.config.options import (
     SEED,
     SWITCH,
     Kind,
+    build,
     changed,
     choice,
     flag_of,
@@ -17,6 +19,7 @@ from ctrlr.config.options import (
     listed,
     number,
     option,
+    select,
 )
 from ctrlr.errors import UsageError, quoted
 
@@ -44,7 +47,9 @@ class TrainOptions:
     loss: str = option(
         "logistic", choice(*BINARY_LOSSES, "squared", "softmax"), "What to minimise.", "Model"
     )
-    bias: bool = option(True, SWITCH, "Learn an intercept. It is never penalised.", "Model")
+    bias: bool = option(
+        True, SWITCH, "Learn an intercept, never penalised. For kernel, only if given.", "Model"
+    )
     optimizer: str = option("adagrad", choice(*_ONLINE, *SOLVERS), "How to minimise it.")
     lr: float | None = option(None, _RATE, "The learning rate. Default: picked.")
     lr_decay: float = option(0.0, number(least=0), "The rate becomes lr / (1 + X · epoch).")
@@ -72,7 +77,16 @@ class TrainOptions:
     shuffle: bool = option(True, SWITCH, "Shuffle rows, within windows of 65,536.")
     seed: int = option(DEFAULT_SEED, SEED, "Fixes shuffling, sampling and random starts.")
     epochs: int | None = option(
-        None, integer(1), "Passes over the data; with --valid, the most. Default: 1.", "Stopping"
+        None,
+        integer(1),
+        "Passes over the data; with --valid or a solver, the most. Default: 1, or picked.",
+        "Stopping",
+    )
+    tolerance: float | None = option(
+        None,
+        number(above=0, below=1),
+        "For lbfgs and exact: the relative gain, or residual, at which they have converged.",
+        "Stopping",
     )
     metric: str = option("log_loss", choice("log_loss", "auc"), "What --valid watches.", "Stopping")
     patience: int = option(2, integer(1), "Stop after N epochs with no gain.", "Stopping")
@@ -105,6 +119,21 @@ class TrainOptions:
         0.0, number(least=0, below=1), "The share of hidden units to drop.", "Networks"
     )
 
+    kernel: str = option(
+        "rbf",
+        choice("rbf", "poly", "linear"),
+        "exp(−γ·|x − z|²), (γ·x·z + 1)^degree, or x·z.",
+        "Kernel ridge",
+    )
+    gamma: float | None = option(None, _RATE, "The kernel's γ. Default: picked.", "Kernel ridge")
+    degree: int = option(3, integer(1, 100), "Of the poly kernel.", "Kernel ridge")
+    landmarks: int = option(
+        2000,
+        integer(1, limits.LANDMARKS, "M"),
+        "Exact up to M rows; beyond, an approximation on M of them.",
+        "Kernel ridge",
+    )
+
     def __post_init__(self) -> None:
         for name in changed(self):
             for deciding, allowed, advice in _ONLY_WITH.get(name, ()):
@@ -121,6 +150,8 @@ class TrainOptions:
             raise UsageError("bayes makes one pass: a second would count each row twice.")
         if self.batch_size not in (None, 1) and self.model in ("fm", "ffm"):
             raise UsageError(f"--model {self.model} learns row by row: drop --batch-size.")
+        if self.in_batches and self.l2_mode == "touched":
+            raise UsageError("--l2-mode touched goes row by row: drop it, or --batch-size.")
         if self.batch_size == "all" and self.model in NETWORKS:
             raise UsageError("A network needs mini-batches: give --batch-size a number.")
         if self.model in NETWORKS and not 1 <= len(self.hidden) <= 32:
@@ -138,10 +169,24 @@ class TrainOptions:
     def wants_fields(self) -> bool:
         return self.model in ("ffm", *NETWORKS)
 
+    @property
+    def in_batches(self) -> bool:
+        """Whether a linear model steps by more than one row."""
+        return self.model == "linear" and self.batch_size not in (None, 1)
+
+
+def train_options(given: Mapping[str, Any]) -> TrainOptions:
+    """From the user's options of any class, with those that the others imply."""
+    own = select(TrainOptions, given)
+    if own.get("model") == "kernel":
+        own = {"loss": "squared", "optimizer": "exact", "bias": False, **own}
+    return build(TrainOptions, own)
+
 
 _STEPPED = ("optimizer", (*_DESCENT, "ftrl"), "")
 _PENALISED = ("optimizer", (*_DESCENT, "ftrl", *SOLVERS), ", or give --prior-variance instead")
 _WITH_VECTORS, _WITH_LAYERS = ("model", VECTOR_MODELS, ""), ("model", NETWORKS, "")
+_WITH_KERNEL = ("model", ("kernel",), "")
 
 # For each option: another that decides whether it means anything, and the values at which it does.
 _ONLY_WITH: dict[str, list[tuple[str, tuple[str, ...], str]]] = {
@@ -155,6 +200,8 @@ _ONLY_WITH: dict[str, list[tuple[str, tuple[str, ...], str]]] = {
     "prior_variance": [("optimizer", ("bayes",), "")],
     "forget": [("optimizer", ("bayes",), "")],
     "batch_size": [("optimizer", _DESCENT, "")],
+    "tolerance": [("optimizer", SOLVERS, ""), ("model", ("linear",), "")],
+    "patience": [("optimizer", _ONLINE, "")],
     "positive_weight": [("loss", BINARY_LOSSES, ", or give rows weights")],
     "metric": [("loss", BINARY_LOSSES, "")],
     "bias": [("model", ("linear", "fm", "ffm", "kernel"), "")],
@@ -166,9 +213,14 @@ _ONLY_WITH: dict[str, list[tuple[str, tuple[str, ...], str]]] = {
     "layer_lr": [_WITH_LAYERS],
     "activation": [_WITH_LAYERS],
     "dropout": [_WITH_LAYERS],
+    "kernel": [_WITH_KERNEL],
+    "gamma": [_WITH_KERNEL, ("kernel", ("rbf", "poly"), "")],
+    "degree": [_WITH_KERNEL, ("kernel", ("poly",), "")],
+    "landmarks": [_WITH_KERNEL],
 }
 _VALUE_ONLY_WITH: dict[tuple[str, str], dict[str, tuple[str, ...]]] = {
     **{("model", model): {"optimizer": _DESCENT} for model in VECTOR_MODELS},
+    ("model", "kernel"): {"loss": ("squared",), "optimizer": ("exact",)},
     ("loss", "softmax"): {"model": ("linear",)},
     ("optimizer", "bayes"): {"loss": ("logistic",)},
     ("optimizer", "lbfgs"): {"loss": ("logistic", "squared", "softmax")},

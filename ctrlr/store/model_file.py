@@ -54,6 +54,10 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
 def _stored(parameters: Parameters, slots: Array) -> tuple[dict[str, Any], dict[str, Array]]:
     table = parameters.table
     arrays = {"table": table.take(slots, axis=0), "bias": table[BIAS], **parameters.arrays}
+    if parameters.layout.model == "kernel":
+        from ctrlr.models.kernel import renumbered
+
+        arrays = renumbered(arrays, slots)
     if not all(map(_is_finite, arrays.values())):
         raise ModelError("Training diverged: a weight is no longer finite. Lower --lr.")
     state = {
@@ -130,6 +134,11 @@ def _parameters(
         from ctrlr.models.layers import dense_size
 
         shapes["dense"] = shapes["dense_squares"] = (dense_size(layout),)
+    landmarks = {}
+    if layout.model == "kernel":
+        from ctrlr.models.kernel import take_stored
+
+        landmarks = take_stored(arrays, options, count)
     _require({name: array.shape for name, array in arrays.items()} == shapes, "arrays")
     _require(all(a.dtype == np.float32 and _is_finite(a) for a in arrays.values()), "weights")
     clock, settled_steps = state["clock"], state["settled_steps"]
@@ -142,7 +151,7 @@ def _parameters(
     parameters.reserve(count + FIRST_FEATURE)
     parameters.table[FIRST_FEATURE:] = arrays.pop("table")
     parameters.table[BIAS] = arrays.pop("bias")
-    parameters.arrays = {name: array.copy() for name, array in arrays.items()}
+    parameters.arrays = {name: array.copy() for name, array in (arrays | landmarks).items()}
     parameters.bind()  # raises if the rates are ones that no rule can take
     return parameters
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from ctrlr.config.common import Resources
 from ctrlr.config.options import as_flags, build, select
-from ctrlr.config.train import NETWORKS, SOLVERS, RunOptions, TrainOptions
+from ctrlr.config.train import NETWORKS, SOLVERS, RunOptions, TrainOptions, train_options
 from ctrlr.dataset.feature_map import FeatureMap
 from ctrlr.dataset.inputs import Input
 from ctrlr.dataset.spool import Spool
 from ctrlr.dataset.windows import WINDOW_ENTRIES, WINDOW_ROWS, Window, windows
-from ctrlr.errors import UsageError
+from ctrlr.errors import DataError, UsageError
 from ctrlr.models.layout import Layout
 from ctrlr.models.parameters import Parameters
 from ctrlr.prepare.opening import Data, open_for_scoring, open_for_training
@@ -71,7 +71,7 @@ class Job:
         self.resources = build(Resources, select(Resources, given))
         self._how = build(RunOptions, select(RunOptions, given))
         if resumed is None:
-            self.options = build(TrainOptions, select(TrainOptions, given))
+            self.options = train_options(given)
         else:
             self.options = resuming.resumed_options(resumed, given)
         self.needs = needs_of(self.options)
@@ -100,9 +100,10 @@ class Job:
 
     def _refuse_nonsense(self) -> None:
         options, how = self.options, self._how
-        at_once = options.optimizer in SOLVERS or options.model == "kernel"
-        in_batches = options.model not in NETWORKS and options.batch_size not in (None, 1)
-        if how.hogwild and (at_once or in_batches or options.model in NETWORKS):
+        at_once = options.optimizer in SOLVERS
+        if self._resumed is not None and options.model == "kernel":
+            raise UsageError("A kernel model cannot --resume. Train it anew, on all the rows.")
+        if how.hogwild and (at_once or options.in_batches or options.model in NETWORKS):
             raise UsageError(
                 "--hogwild is for linear, fm and ffm models that learn row by row. "
                 "This way of training uses all threads already: drop it."
@@ -110,8 +111,13 @@ class Job:
         if how.checkpoint_every is not None:
             if self._output in (None, "-"):
                 raise UsageError("--checkpoint-every writes MODEL.ckpt, so it needs -o MODEL.")
-            if at_once or options.batch_size == "all":
-                raise UsageError("--checkpoint-every needs an optimizer that takes small steps.")
+            if at_once or options.in_batches:
+                name = "optimizer" if at_once else "batch_size"
+                flag = as_flags({name: getattr(options, name)})
+                raise UsageError(
+                    f"--checkpoint-every does not go with {flag}. Drop one of them: a linear "
+                    "model has checkpoints when it learns row by row."
+                )
 
     def run(
         self,
@@ -125,6 +131,12 @@ class Job:
         checkpoints = self._checkpoints
         if resumed is not None:
             resuming.check_sampling(resumed, data.negatives_kept)
+            if resumed.encoder is None and data.encoder is not None:
+                raise DataError(
+                    "the model was trained on plain LibSVM, which is a different encoding. "
+                    "Resume with such rows, or start afresh.",
+                    data.source.name,
+                )
         self._warn_of_bias(data.negatives_kept)
         features = FeatureMap() if resumed is None else resumed.features
         stream = windows(data.source.blocks(), features, self._resumes_midway or bool(checkpoints))
@@ -147,7 +159,7 @@ class Job:
                 model, data.source.name, stream, data.source.fraction_read, spool, validation,
                 threads, self._how.hogwild, checkpoints, progress, on_epoch,
             )  # fmt: skip
-            run_epochs(run)
+            fit(run)
             stack.close()  # saving needs the memory that the rows took
             self._finish(model, watch, inputs)
         return model
@@ -189,6 +201,15 @@ class Job:
         watch.after_reading()
 
 
+def fit(run: Run) -> None:
+    if run.model.options.optimizer in SOLVERS:
+        from ctrlr.train.solving import run_solver  # scipy is slow to import
+
+        run_solver(run)
+    else:
+        run_epochs(run)
+
+
 def new_model(
     options: TrainOptions,
     data: Data,
@@ -202,11 +223,20 @@ def new_model(
     picked: dict[str, Any] = dict(picking.shape_options(options, first, data.field_count, name))
     shaped = dataclasses.replace(options, **picked)
     is_all = len(first) < WINDOW_ROWS and len(first.rows.slots) < WINDOW_ENTRIES
-    held_out: list[Window] = []
-    if is_all and validation is not None:
-        spool = validation.read(features, Layout.of(shaped))
-        held_out = list(spool) if spool.row_count <= WINDOW_ROWS else []
-    picked |= picking.pick_rates(shaped, first, features, name, threads, held_out)
+    if options.optimizer in SOLVERS:
+        from ctrlr.train.solving import pick_for_solver
+
+        picked |= pick_for_solver(shaped, first, features, name)
+    elif options.in_batches:
+        from ctrlr.train.batches import pick_for_batches
+
+        picked |= pick_for_batches(shaped, first, features, name, threads)
+    else:
+        held_out: list[Window] = []
+        if is_all and validation is not None:
+            spool = validation.read(features, Layout.of(shaped))
+            held_out = list(spool) if spool.row_count <= WINDOW_ROWS else []
+        picked |= picking.pick_rates(shaped, first, features, name, threads, held_out)
     options = dataclasses.replace(options, **picked)
     model = Model(Parameters(options, Layout.of(options)), features)
     model.history.picked, model.negatives_kept = list(picked), data.negatives_kept

@@ -59,7 +59,12 @@ class RowSteps:
         """Nothing is ever pending."""
 
 
-def _steps_for(parameters: Parameters, threads: int, hogwild: bool) -> Steps:
+def _steps_for(model: Model, threads: int, hogwild: bool) -> Steps:
+    parameters = model.parameters
+    if parameters.options.in_batches:
+        from ctrlr.train.batches import BatchSteps
+
+        return BatchSteps(model, threads)
     if parameters.options.model in NETWORKS:
         from ctrlr.train.network import NetworkSteps
 
@@ -127,7 +132,7 @@ class Learner:
 
     def __init__(self, model: Model, threads: int = 1, hogwild: bool = False) -> None:
         self.model = model
-        self._steps = _steps_for(model.parameters, threads, hogwild)
+        self._steps = _steps_for(model, threads, hogwild)
         self.grain = self._steps.grain
 
     def begin(self, window: Window, number: int, again: bool = False) -> tuple[Rows, Array]:

@@ -52,6 +52,10 @@ def raw_margins(parameters: Parameters, rows: Rows, spreads: Array = _NO_SPREADS
         from ctrlr.train.network import network_margins
 
         return network_margins(parameters, rows, order)
+    if parameters.layout.model == "kernel":
+        from ctrlr.models.kernel import kernel_margins
+
+        return kernel_margins(parameters, rows)
     margins = np.empty((len(order), parameters.layout.outputs))
     scratch = parameters.scratch_for(rows)
     score_rows(parameters.bind(), rows, order, parameters.clock, False, scratch, margins, spreads)
