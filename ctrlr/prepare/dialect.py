@@ -73,7 +73,7 @@ def detect_dialect(
     encoding = _encoding(head, options.encoding)
     if encoding:
         head = _as_utf8(head, encoding, source.name)
-    if b"\0" in head[:64]:
+    if b"\0" in head[:64].partition(b"\n")[0]:
         raise DataError("this is no text table. Save it as CSV, TSV or Parquet.", source.name)
     keys = {column_key(name) for name in (*expected, *options.columns)}
     delimiters = options.delimiter or {"tsv": "\t"}.get(input_format or "", _DELIMITERS)

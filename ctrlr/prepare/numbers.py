@@ -9,13 +9,18 @@ import numpy as np
 from ctrlr.dataset.numerals import decimal
 from ctrlr.errors import quoted
 from ctrlr.prepare.batch import Batch, Cells
-from ctrlr.runtime.jit import Array, f64, i64, kernel, subroutine, u64
+from ctrlr.runtime.intrinsics import load_u32
+from ctrlr.runtime.jit import Array, f64, i64, inline, kernel, subroutine, u64
 
 LARGEST = 3.4e38  # numbers are learned from as float32
 
-_ZERO, _POINT, _COMMA, _SPACE, _TAB = b"0., \t"
+_ZERO, _POINT, _COMMA, _MINUS, _SPACE, _TAB = b"0.,- \t"
+_TRUE_MINUS, _NARROW_SPACE, _FIXED_SPACE = (
+    u64(int.from_bytes(sign.encode(), "little")) for sign in "\u2212\u202f\xa0"
+)
 _MARKS = {None: 0, "point": _POINT, "comma": _COMMA}
 _LONGEST = 400
+_HUGE = re.compile(r"[-+.\deE]+")
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _WITH_COMMA = re.compile(r"[-+]?(\d*,\d+([eE][-+]?\d+)?|\d{1,3}(\.\d{3})+(,\d+)?)")
 _WITH_POINT = re.compile(r"[-+]?(\d*\.\d+([eE][-+]?\d+)?|\d{1,3}(,\d{3})+(\.\d+)?)")
@@ -23,7 +28,7 @@ _WITH_POINT = re.compile(r"[-+]?(\d*\.\d+([eE][-+]?\d+)?|\d{1,3}(,\d{3})+(\.\d+)
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
     """What a file's first numbers show. None leaves 1.234 a fraction, and 1,234 an error."""
-    texts = {cell.strip() for cell in cells}
+    texts = set(map(_plain, cells))
     clear = [text for text in texts if not _AMBIGUOUS.fullmatch(text)]
     comma, point = any(map(_WITH_COMMA.fullmatch, clear)), any(map(_WITH_POINT.fullmatch, clear))
     if comma != point:
@@ -42,13 +47,17 @@ def read_numbers(batch: Batch, names: Sequence[str]) -> Array:
 
 def explain_number(name: str, cell: str) -> str:
     where = f"{quoted(cell)} in the column {quoted(name)}"
-    written = _WITH_COMMA.fullmatch(cell.strip()) or _WITH_POINT.fullmatch(cell.strip())
+    written = _WITH_COMMA.fullmatch(_plain(cell)) or _WITH_POINT.fullmatch(_plain(cell))
     if written and "e" not in cell.lower():
         return (
             f"{where} may have a decimal mark or a thousands mark. Say how this file writes "
             "fractions with --decimal point or --decimal comma."
         )
-    return f"{where} is not a finite number below 3.4e38."
+    return f"{where} is not a finite number{' below 3.4e38' * bool(_HUGE.fullmatch(cell))}."
+
+
+def _plain(cell: str) -> str:
+    return "".join(cell.split()).replace("\u2212", "-")
 
 
 @kernel
@@ -81,17 +90,21 @@ def _parse_written(text: Array, start: int, end: int, mark: int, scratch: Array)
         return math.inf
     size = digits = 0
     grouped = fraction = False
-    for position in range(start, end):
-        byte = i64(text[position])
-        if byte in (_POINT, _COMMA):
-            if fraction or mark < 0 or (grouped and digits != 3) or (not mark and byte == _COMMA):
+    position, leading_zero = start, False
+    while position < end:
+        byte, position = _next_symbol(text, position)
+        if byte in (_POINT, _COMMA, _SPACE):
+            if fraction or (grouped and digits != 3):
                 return math.inf
-            if mark and byte != mark:
-                if not 1 <= digits <= 3 or (not grouped and text[position - digits] == _ZERO):
+            if byte != _SPACE and (mark < 0 or (not mark and byte == _COMMA)):
+                return math.inf
+            if byte == _SPACE or (mark and byte != mark):
+                if not 1 <= digits <= 3 or (leading_zero and not grouped):
                     return math.inf
                 grouped, digits = True, 0
                 continue
             byte, fraction = _POINT, True
+        leading_zero |= byte == _ZERO and digits == 0
         digits += u64(byte - _ZERO) <= u64(9)
         scratch[size] = byte
         size += 1
@@ -99,3 +112,16 @@ def _parse_written(text: Array, start: int, end: int, mark: int, scratch: Array)
     if math.isnan(number) or (grouped and not fraction and digits != 3):
         return math.inf
     return number if math.isfinite(number) else math.inf
+
+
+@inline
+def _next_symbol(text: Array, position: int) -> tuple[int, int]:
+    """A byte, or the ASCII for a sign that spreadsheets use in some countries, and its end."""
+    three = load_u32(text, position) & u64(0xFFFFFF)
+    if three == _TRUE_MINUS:
+        return _MINUS, position + 3
+    if three == _NARROW_SPACE:
+        return _SPACE, position + 3
+    if three & u64(0xFFFF) == _FIXED_SPACE:
+        return _SPACE, position + 2
+    return i64(text[position]), position + 1

@@ -4,6 +4,7 @@ import csv
 import datetime
 import gzip
 import lzma
+import math
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,7 +17,9 @@ from ctrlr import limits
 from ctrlr.config.encode import TableOptions
 from ctrlr.dataset.inputs import Input
 from ctrlr.errors import DataError
+from ctrlr.prepare.batch import Batch, text_array
 from ctrlr.prepare.dialect import detect_dialect
+from ctrlr.prepare.numbers import read_numbers
 from ctrlr.prepare.tables import TableReader
 from tests.logs import as_csv, fitted, rows_of, tokens_of
 
@@ -142,8 +145,8 @@ def test_a_mark_that_may_group_thousands_asks_for_the_flag(write, content):
 
 
 def test_thousands_follow_the_decimal_mark_that_the_file_shows(write):
-    path = write("log.csv", "click;x\n1;0,5\n0;1.234\n0;-1.234.567,5\n")
-    assert [row["x"] for row in tokens_of(path, real="x")] == [0.5, 1234, -1234567.5]
+    path = write("log.csv", "click;x\n1;0,5\n0;1.234\n0;-1.234.567,5\n0;−1\xa0234 567,5\n")
+    assert [row["x"] for row in tokens_of(path, real="x")] == [0.5, 1234, -1234567.5, -1234567.5]
 
 
 @pytest.mark.parametrize(
@@ -158,6 +161,7 @@ def test_thousands_follow_the_decimal_mark_that_the_file_shows(write):
         (",a,2", "is empty"),
         ("click,city,price", "price"),
         ("1,a,cheap", "--missing"),
+        ("1,a,1 2", "not a finite number"),
         ("1,a,nan", "not a finite number"),
         ("1,a,1e39", "not a finite number"),
     ],
@@ -174,6 +178,17 @@ def test_a_bad_row_names_its_line_or_is_skipped(write, caplog, row, cause):
 def test_the_first_of_several_faults_is_reported(write):
     with pytest.raises(DataError, match="line 3"):
         tokens_of(write("log.csv", "click,x\n1,a\n7,b\n1\n"))
+
+
+@given(st.lists(st.text("0123456789.-+e", min_size=1, max_size=8), min_size=1, max_size=30))
+def test_numbers_are_what_float_gives(cells):
+    batch = Batch("log", len(cells), {"x": text_array(cells)}, int)
+    for cell, found in zip(cells, read_numbers(batch, ["x"])[0], strict=True):
+        try:
+            expected = float(cell)
+        except ValueError:
+            expected = math.inf
+        assert found == (pytest.approx(expected) if math.isfinite(expected) else math.inf)
 
 
 def test_a_stray_quote_in_a_tsv_is_text(write):
