@@ -18,8 +18,11 @@ WEIGHTED_MODELS = ("linear", "fm", "ffm", "deepfm")  # those with a weight for e
 def describe_model(model: Model) -> dict[str, Any]:
     """The facts that `inspect --json` prints before the weights."""
     options, history, encoder = model.options, model.history, model.encoder
-    weights = model.parameters.weights() if options.model in WEIGHTED_MODELS else None
-    encoding = None
+    bias = nonzero = encoding = None
+    if options.model in WEIGHTED_MODELS:
+        weights = model.parameters.weights()
+        bias = (weights[BIAS] if model.classes else weights[BIAS, 0]).tolist()
+        nonzero = int(np.count_nonzero(weights[FIRST_FEATURE:]))
     if encoder is not None:
         encoding = {
             "fields": encoder.field_names,
@@ -31,8 +34,8 @@ def describe_model(model: Model) -> dict[str, Any]:
         "loss": options.loss,
         "optimizer": options.optimizer,
         "features": model.feature_count,
-        "nonzero_weights": None if weights is None else np.count_nonzero(weights[FIRST_FEATURE:]),
-        "bias": None if weights is None else weights[BIAS] if model.classes else weights[BIAS, 0],
+        "nonzero_weights": nonzero,
+        "bias": bias,
         "classes": list(model.classes) or None,
         "rows": history.rows,
         "positives": history.positives if options.loss in BINARY_LOSSES else None,
@@ -40,8 +43,8 @@ def describe_model(model: Model) -> dict[str, Any]:
         "negatives_kept": model.negatives_kept,
         "passes": history.passes,
         "best_epoch": history.best_epoch,
-        "epochs": history.epochs,
-        "input_fingerprints": history.inputs,
+        "epochs": [dict(epoch) for epoch in history.epochs],
+        "input_fingerprints": list(history.inputs),
         "checkpoint": model.checkpoint is not None,
         "calibration": None if model.calibration is None else model.calibration.stored(),
         "encoding": encoding,

@@ -1,0 +1,137 @@
+"""`ctrlr inspect`."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ctrlr.cli.command import Call, command
+from ctrlr.cli.console import log, table
+from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.encode import TableOptions
+from ctrlr.config.inspect import InspectOptions
+from ctrlr.config.options import as_flags, changed
+from ctrlr.errors import UsageError
+
+if TYPE_CHECKING:
+    from ctrlr.store.model import Model
+
+_TERMS = {
+    "bias": "bias",
+    "others": "all smaller terms",
+    "shrinkage": "shrinkage for uncertainty",
+    "sampling": "correction for sampling",
+    "calibration": "calibration",
+}
+
+
+@command(
+    "inspect",
+    InspectOptions,
+    ReadOptions,
+    TableOptions,
+    Resources,
+    without=("positive_label", "memory"),
+    examples="""
+        ctrlr inspect model.ctrlr
+        ctrlr inspect model.ctrlr --top 50 --names train.csv
+        ctrlr inspect model.ctrlr --explain bids.csv --rows 3
+    """,
+)
+@click.argument("model_path", metavar="MODEL")
+@click.option("--names", metavar="LOG", multiple=True, help="Name hashed features after this log.")
+@click.option("--explain", metavar="DATA", multiple=True, help="Break rows' margins into terms.")
+def main(call: Call, model_path: str, names: tuple[str, ...], explain: tuple[str, ...]) -> None:
+    """Show how a model was trained and its strongest weights, or explain its scores."""
+    options = call.options(InspectOptions)
+    if "rows" in call.given and not explain:
+        raise UsageError("--rows goes with --explain. For the weights, use --top.")
+    if "-" in names and "-" in explain:
+        raise UsageError("Standard input (-) can be read only once. Drop --names.")
+
+    from ctrlr.analysis.inspection import describe_model, shown_name, strongest_weights
+    from ctrlr.dataset.inputs import find_inputs
+    from ctrlr.store.model_file import load_model
+
+    model, logs = load_model(model_path), find_inputs(names) if names else None
+    if explain:
+        from ctrlr.analysis.explanation import explain_rows
+
+        rows = explain_rows(model, find_inputs(explain), call.given, logs)
+        call.console.show("\n\n".join(_explanation(model, row) for row in rows))
+        call.console.json({"rows": rows})
+        return
+    facts, weights = describe_model(model), strongest_weights(model, options.top, logs, call.given)
+    sections = [table(_fact_rows(model, facts), left=2)]
+    if weights:
+        cells = [(shown_name(each), f"{each['weight']:+.6g}") for each in weights]
+        sections.append(table([("strongest features", "weight"), *cells]))
+    call.console.show("\n\n".join(sections))
+    call.console.json(facts | {"strongest": weights})
+    if facts["nonzero_weights"] is None:
+        log.info("A %s model has no weight of its own for each feature.", facts["model"])
+    elif weights and logs is None and model.encoder and model.encoder.vocabulary is None:
+        log.info("Hashing keeps no names. To see them, add --names with a raw log.")
+
+
+def _fact_rows(model: "Model", facts: Mapping[str, Any]) -> list[tuple[str, str]]:
+    history, encoder = model.history, model.encoder
+    trained, features = f"{history.rows:,} rows", f"{model.feature_count:,}"
+    if facts["positives"] is not None and history.rows:
+        trained += f", {history.positives:,} clicks ({history.positives / history.rows:.3%})"
+    if facts["nonzero_weights"] is not None:
+        features += f", with {facts['nonzero_weights']:,} non-zero weights"
+    chosen = changed(model.options)
+    rows = {
+        "model": f"{facts['model']}, {facts['loss']} loss, {facts['optimizer']}",
+        "state": "a checkpoint: finish it with `ctrlr train --resume`" * facts["checkpoint"],
+        "features": features,
+        "bias": "" if model.classes or facts["bias"] is None else f"{facts['bias']:+.6g}",
+        "classes": ", ".join(map(str, model.classes)),
+        "trained on": trained,
+        "click label": model.positive_label,
+        "non-clicks kept": f"{model.negatives_kept:g}" * (model.negatives_kept < 1),
+        "passes": f"{history.passes:,}",
+        "epoch kept": _kept_epoch(model),
+        "options given": as_flags({k: v for k, v in chosen.items() if k not in history.picked}),
+        "options picked": as_flags(facts["picked"]),
+        "encoding": encoder and encoder.summary(),
+        "encoded with": encoder and as_flags(changed(encoder.options)),
+        "calibration": model.calibration and model.calibration.method,
+    }
+    return [(name, text) for name, text in rows.items() if text]
+
+
+def _kept_epoch(model: "Model") -> str:
+    epochs, kept = model.history.epochs, model.history.best_epoch
+    if not 1 <= kept <= len(epochs):
+        return ""
+    figures = (
+        f"{name.replace('_', ' ').replace('auc', 'AUC').replace('rmse', 'RMSE')} {figure:.5f}"
+        for name, figure in epochs[kept - 1].items()
+        if name.startswith(("train_", "valid_")) and figure is not None
+    )
+    return f"{kept} of {len(epochs)}: {', '.join(figures)}"
+
+
+def _explanation(model: "Model", row: Mapping[str, Any]) -> str:
+    heading = f"row {row['row']:,}" + (f", class {row['class']}" if "class" in row else "")
+    if row["unseen"]:
+        heading += f" ({row['unseen']:,} unseen in training)"
+    lines = [(heading, "")]
+    lines += [(f"  {_term_name(term)}", f"{term['amount']:+.6f}") for term in row["terms"]]
+    lines.append(("  = margin", f"{row['margin']:+.6f}"))
+    if model.gives_probabilities:
+        lines.append(("  probability", f"{row['score']:.6g}"))
+    return table(lines)
+
+
+def _term_name(term: Mapping[str, Any]) -> str:
+    from ctrlr.analysis.inspection import shown_name
+
+    if term["kind"] in _TERMS:
+        return _TERMS[term["kind"]]
+    return " × ".join(
+        shown_name(feature) + f" (x = {feature['value']:.6g})" * (feature["value"] != 1)
+        for feature in term["features"]
+    )
