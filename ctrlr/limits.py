@@ -15,3 +15,4 @@ SEGMENTS = 1_000  # the largest are listed, and the rest pooled
 COLUMN_NAME_LETTERS = 1_000
 TAG_BYTES_PER_ROW = 2 << 20
 ENCODER_BYTES = 4 << 30
+LIBLINEAR_WEIGHTS = 1 << 28  # in an export, zeros included

@@ -1,0 +1,12 @@
+"""The options of export."""
+
+from dataclasses import dataclass
+
+from ctrlr.config.options import choice, option
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    format: str | None = option(
+        None, choice("onnx", "liblinear", "tsv"), "What to write. Default: as PATH's extension."
+    )
