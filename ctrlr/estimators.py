@@ -1,0 +1,226 @@
+"""scikit-learn estimators. They need the `sklearn` extra."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ctrlr.analysis.coefficients import Coefficients
+from ctrlr.api.arguments import checked
+from ctrlr.api.models import Model
+from ctrlr.api.training import Examples, train
+from ctrlr.config.common import Resources, usable_cores
+from ctrlr.config.encode import SamplingOptions
+from ctrlr.config.options import select
+from ctrlr.config.train import BINARY_LOSSES, SOLVERS, TrainOptions
+from ctrlr.errors import DataError, UsageError, import_extra
+from ctrlr.runtime.jit import Array
+
+import_extra("sklearn", "sklearn", "ctrlr.estimators")
+
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
+from sklearn.model_selection import train_test_split  # noqa: E402
+from sklearn.utils import check_array, check_random_state  # noqa: E402
+from sklearn.utils.metaestimators import available_if  # noqa: E402
+from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
+from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
+
+__all__ = ["CtrlrClassifier", "CtrlrRegressor"]
+
+_MATRIX = {"accept_sparse": "csr", "dtype": "numeric"}
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class _Estimator(BaseEstimator):  # type: ignore[misc]
+    """A parameter is the flag of `ctrlr train` by that name, and None leaves it to ctrlr."""
+
+    model: str = "linear"
+    optimizer: str | None = None
+    lr: float | None = None
+    l2: float | None = None
+    l1: float | None = None
+    epochs: int | None = None
+    batch_size: int | str | None = None
+    factors: int | None = None
+    hidden: tuple[int, ...] | None = None
+    dropout: float | None = None
+    bias: bool | None = None
+    shuffle: bool | None = None
+    validation_fraction: float | None = None  # of the rows, held out to stop early on
+    random_state: Any = 0
+    n_jobs: int | None = None
+    options: dict[str, Any] | None = None  # any other option of training, by name
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def _takes_steps(self) -> bool:
+        return self.optimizer not in SOLVERS and self.model != "kernel"
+
+    def _learn(self, X: Any, y: Array, weights: Any, loss: str, partial: bool) -> Self:
+        if weights is not None:
+            weights = check_array(weights, ensure_2d=False, input_name="sample_weight")
+            if not weights.any():
+                raise DataError("Every sample weight is zero, so there is nothing to learn.")
+        given = self._given(loss)
+        examples, held_out = Examples(X, y, weights), None
+        if partial:
+            given["epochs"] = 1
+        elif self.validation_fraction is not None:
+            examples, held_out = self._split(examples, given["seed"], stratified=loss != "squared")
+        resumed = self.model_._stored if partial and hasattr(self, "model_") else None
+        self.model_: Model = Model(train(examples, held_out, given, resumed))
+        return self
+
+    def _given(self, loss: str) -> dict[str, Any]:
+        seed = self.random_state
+        if not isinstance(seed, int | np.integer):
+            seed = check_random_state(seed).randint(1 << 31, dtype=np.int64)
+        named = select(TrainOptions, self.get_params(deep=False)) | {"loss": loss, "seed": seed}
+        named["threads"] = self._threads()
+        return checked(named | (self.options or {}), TrainOptions, SamplingOptions, Resources)
+
+    def _threads(self) -> int:
+        jobs = self.n_jobs or 1
+        return jobs if jobs > 0 else max(1, usable_cores() + 1 + jobs)
+
+    def _split(self, examples: Examples, seed: int, stratified: bool) -> tuple[Examples, Examples]:
+        parts = train_test_split(
+            *(array for array in examples if array is not None),
+            test_size=self.validation_fraction,
+            random_state=seed % (1 << 32),
+            stratify=examples.labels if stratified else None,
+        )
+        return Examples(*parts[::2]), Examples(*parts[1::2])
+
+    def _scores(self, X: Any, margin: bool) -> Array:
+        check_is_fitted(self)
+        X = validate_data(self, X, reset=False, **_MATRIX)
+        return self.model_.predict(X, margin=margin, threads=self._threads())
+
+    def _linear_terms(self) -> tuple[Array, Array]:
+        """The weights as [outputs, columns], and the intercepts."""
+        check_is_fitted(self)
+        model = self.model_._free_to_settle()
+        if model.options.model != "linear" or model.options.optimizer == "bayes":
+            raise AttributeError("Only a plain linear model has coef_ and intercept_.")
+        numbers = Coefficients.in_use(model)
+        weights = np.zeros((len(numbers.bias), self.n_features_in_))
+        weights[:, numbers.indices] = numbers.weights.T
+        return weights, numbers.bias + model.sampling_shift
+
+    @property
+    def intercept_(self) -> Array:
+        return self._linear_terms()[1]
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class CtrlrClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
+    """Logistic regression, SVMs, factorization machines and networks, for sparse or dense rows.
+
+    More than two classes are learned by softmax, which needs the linear model and logistic loss.
+    docs/python.md lists the parameters. After `fit`, `model_` is the `ctrlr.Model`.
+    """
+
+    loss: str = "logistic"
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = self._takes_many_classes()
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = validate_data(self, X, y, **_MATRIX)
+        check_classification_targets(y)
+        self._set_classes(y)
+        return self._learn_classes(X, y, sample_weight, partial=False)
+
+    @available_if(_Estimator._takes_steps)  # type: ignore[untyped-decorator]
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """One pass over more rows. The first call names all the `classes` that will come."""
+        first = not hasattr(self, "model_")
+        X, y = validate_data(self, X, y, reset=first, **_MATRIX)
+        check_classification_targets(y)
+        if first and classes is None:
+            raise UsageError("The first call to partial_fit needs classes.")
+        if first:
+            self._set_classes(classes)
+        elif classes is not None and not np.array_equal(np.unique(classes), self.classes_):
+            raise UsageError(f"classes must stay {self.classes_}, as on the first call.")
+        if len(unknown := np.setdiff1d(y, self.classes_)):
+            raise DataError(f"The label {unknown[0]} is not among the classes {self.classes_}.")
+        return self._learn_classes(X, y, sample_weight, partial=True)
+
+    def decision_function(self, X: Any) -> Array:
+        """The margin of `classes_[1]` or, with more than two classes, one for each."""
+        return self._scores(X, margin=True)
+
+    def predict(self, X: Any) -> Array:
+        margins = self.decision_function(X)
+        places = margins.argmax(axis=1) if margins.ndim == 2 else (margins > 0).astype(int)
+        return self.classes_.take(places)
+
+    @available_if(lambda self: self.loss == "logistic")  # type: ignore[untyped-decorator]
+    def predict_proba(self, X: Any) -> Array:
+        scores = self._scores(X, margin=False)
+        return scores if scores.ndim == 2 else np.column_stack([1 - scores, scores])
+
+    @property
+    def coef_(self) -> Array:
+        return self._linear_terms()[0]
+
+    def _takes_many_classes(self) -> bool:
+        return (self.model, self.loss) == ("linear", "logistic") and self.optimizer != "bayes"
+
+    def _set_classes(self, labels: Any) -> None:
+        if self.loss not in BINARY_LOSSES:
+            raise UsageError(f"loss is one of {', '.join(BINARY_LOSSES)}, not {self.loss!r}.")
+        classes = np.unique(labels)
+        if len(classes) < 2:
+            raise DataError("There is only one class, and a classifier needs two.")
+        if len(classes) > 2 and not self._takes_many_classes():
+            raise DataError(
+                "Only binary classification is supported by this model, loss and optimizer. "
+                "Wrap it in OneVsRestClassifier."
+            )
+        self.classes_: Array = classes
+
+    def _learn_classes(self, X: Any, y: Array, weights: Any, partial: bool) -> Self:
+        count = len(self.classes_)
+        loss = self.loss if count == 2 else "softmax"
+        self._learn(X, self.classes_.searchsorted(y), weights, loss, partial)
+        model = self.model_._stored
+        if 0 < len(model.classes) < count:  # classes that are yet to come get their columns now
+            model.parameters.add_outputs(np.array(model.classes), count)
+            model.classes = tuple(range(count))
+        return self
+
+
+class CtrlrRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
+    """Least squares with a linear model, a factorization machine or a network.
+
+    docs/python.md lists the parameters. After `fit`, `model_` is the `ctrlr.Model`.
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = validate_data(self, X, y, y_numeric=True, **_MATRIX)
+        return self._learn(X, y, sample_weight, "squared", partial=False)
+
+    @available_if(_Estimator._takes_steps)  # type: ignore[untyped-decorator]
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """One pass over more rows."""
+        first = not hasattr(self, "model_")
+        X, y = validate_data(self, X, y, reset=first, y_numeric=True, **_MATRIX)
+        return self._learn(X, y, sample_weight, "squared", partial=True)
+
+    def predict(self, X: Any) -> Array:
+        return self._scores(X, margin=True)
+
+    @property
+    def coef_(self) -> Array:
+        return self._linear_terms()[0].reshape(-1)

@@ -1,0 +1,105 @@
+import importlib
+import pickle
+import sys
+
+import numpy as np
+import pytest
+
+pytest.importorskip("sklearn")
+
+from sklearn.feature_extraction import FeatureHasher
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import ctrlr
+from ctrlr.estimators import CtrlrClassifier, CtrlrRegressor
+from tests.shipped import labels_for, random_rows, write_log, write_rows
+
+
+def unlike_repeated_rows(estimator):
+    reason = "a row of weight 2 takes one larger step, not two, as in scikit-learn's own SGD"
+    return {
+        f"check_sample_weight_equivalence_on_{form}_data": reason for form in ("dense", "sparse")
+    }
+
+
+@parametrize_with_checks(
+    [CtrlrClassifier(), CtrlrClassifier(model="fm"), CtrlrRegressor()],
+    expected_failed_checks=unlike_repeated_rows,
+)
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.fixture
+def data():
+    return ctrlr.read_libsvm(write_rows("rows.svm", random_rows(600, 0)))
+
+
+def test_grid_search_over_a_pipeline_finds_the_sound_setting_and_pickles():
+    rows = write_log("log.csv", 600, 0)
+    labels = ["yes" if row.pop("click") == "1" else "no" for row in rows]
+    pipeline = make_pipeline(FeatureHasher(alternate_sign=False), CtrlrClassifier())
+    grid = {"ctrlrclassifier__l2": [10.0, 1e-3]}
+    search = GridSearchCV(pipeline, grid, scoring="neg_log_loss", cv=3).fit(rows, labels)
+    assert search.best_params_ == {"ctrlrclassifier__l2": 1e-3}
+    restored = pickle.loads(pickle.dumps(search))
+    assert restored.predict([{"site": "a"}, {"site": "b"}]).tolist() == ["yes", "no"]
+
+
+def test_it_trains_the_model_that_fit_does(data):
+    X, y = data
+    weights = np.arange(len(y)) % 3
+    estimator = CtrlrClassifier(random_state=5, options={"negatives_kept": 0.5}).fit(X, y, weights)
+    expected = ctrlr.fit(X, y, weights, seed=5, negatives_kept=0.5)
+    np.testing.assert_array_equal(estimator.predict_proba(X)[:, 1], expected.predict(X))
+    margins = X @ estimator.coef_[0] + estimator.intercept_
+    np.testing.assert_allclose(margins, estimator.decision_function(X), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [CtrlrClassifier, CtrlrRegressor])
+def test_partial_fits_equal_one_fit(data, kind):
+    X, y = data
+    whole, parts = (kind(lr=0.1, l2=1e-3, shuffle=False) for _ in range(2))
+    classes = {"classes": [0, 1]} if kind is CtrlrClassifier else {}
+    for rows in np.array_split(np.arange(len(y)), 4):
+        parts = pickle.loads(pickle.dumps(parts.partial_fit(X[rows], y[rows], **classes)))
+    np.testing.assert_array_equal(parts.coef_, whole.fit(X, y).coef_)
+
+
+def test_partial_fit_has_a_column_for_a_class_yet_to_come(data):
+    X, y = data[0], labels_for(random_rows(600, 0), "softmax")
+    estimator = CtrlrClassifier().partial_fit(X[y != 2], y[y != 2], classes=[7, 2, -1])
+    assert estimator.predict_proba(X).shape == (600, 3)
+    assert np.mean(estimator.predict(X[y != 2]) == y[y != 2]) > 0.8
+    assert 2 in estimator.partial_fit(X, y).predict(X)
+    with pytest.raises(ValueError, match="label 3 is not among"):
+        estimator.partial_fit(X[:1], [3])
+
+
+def test_validation_fraction_trains_until_the_gain_ends(data):
+    facts = CtrlrClassifier(validation_fraction=0.25).fit(*data).model_.inspect()
+    assert facts["rows"] == 450
+    assert len(facts["epochs"]) > 1
+
+
+@pytest.mark.parametrize(
+    "estimator", [CtrlrRegressor(optimizer="exact"), CtrlrRegressor(model="kernel")], ids=str
+)
+def test_solvers_fit_what_can_be_fitted(estimator):
+    X = np.random.default_rng(0).normal(size=(200, 2))
+    assert estimator.fit(X, X @ [2, -1]).score(X, X @ [2, -1]) > 0.95
+
+
+def test_what_a_model_lacks_is_no_attribute(data):
+    assert not hasattr(CtrlrClassifier(loss="hinge"), "predict_proba")
+    assert not hasattr(CtrlrRegressor(optimizer="exact"), "partial_fit")
+    assert not hasattr(CtrlrClassifier(model="fm").fit(*data), "coef_")
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    monkeypatch.delitem(sys.modules, "ctrlr.estimators")
+    with pytest.raises(ImportError, match=r'pip install "\.\[sklearn\]"'):
+        importlib.import_module("ctrlr.estimators")
