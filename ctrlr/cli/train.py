@@ -18,7 +18,7 @@ valid_option = click.option(
     help="Held-out rows. Training goes on while they gain, and keeps the best epoch.",
 )
 
-_FIGURES = {
+FIGURES = {
     "train_loss": "train loss",
     "valid_auc": "valid AUC",
     "valid_log_loss": "valid log loss",
@@ -76,7 +76,7 @@ class EpochPrinter:
         self.seen.append(epoch)
         figures = (
             f"{label} {epoch[name]:.5f}"
-            for name, label in _FIGURES.items()
+            for name, label in FIGURES.items()
             if epoch.get(name) is not None
         )
         speed = f"{epoch['rows'] / max(epoch['seconds'], 1e-9):,.0f} rows/s"

@@ -177,10 +177,23 @@ class TrainOptions:
 
 def train_options(given: Mapping[str, Any]) -> TrainOptions:
     """From the user's options of any class, with those that the others imply."""
-    own = select(TrainOptions, given)
-    if own.get("model") == "kernel":
-        own = {"loss": "squared", "optimizer": "exact", "bias": False, **own}
-    return build(TrainOptions, own)
+    return build(TrainOptions, _with_implied(select(TrainOptions, given)))
+
+
+def _with_implied(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    if values.get("model") == "kernel":
+        return {"loss": "squared", "optimizer": "exact", "bias": False, **values}
+    return values
+
+
+def applicable(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked values, less those to which the others leave no meaning."""
+    deciding = {**vars(TrainOptions()), **_with_implied(values)}
+    return {
+        name: value
+        for name, value in values.items()
+        if all(deciding[other] in allowed for other, allowed, _ in _ONLY_WITH.get(name, ()))
+    }
 
 
 _STEPPED = ("optimizer", (*_DESCENT, "ftrl"), "")

@@ -30,7 +30,7 @@ class Run:
     name: str  # of the data
     windows: Iterator[Window]  # can be read once
     fraction_read: Callable[[], float | None]
-    spool: Spool  # empty
+    spool: Spool  # empty; or, for step-by-step learning, holding just those windows
     validation: Validation | None
     threads: int
     hogwild: bool
@@ -46,7 +46,13 @@ class Run:
 
 def run_epochs(run: Run) -> None:
     """Train, from the model's checkpoint if it has one, and leave the model at its best epoch."""
-    _Epochs(run).run()
+    for _ in epoch_by_epoch(run):
+        pass
+
+
+def epoch_by_epoch(run: Run) -> Iterator[None]:
+    """`run_epochs`, with a pause after each epoch but the last."""
+    yield from _Epochs(run).run()
     run.model.checkpoint = None
 
 
@@ -61,6 +67,16 @@ def repeat_epochs(
     on_epoch: EpochListener,
 ) -> None:
     """Have `learn` finish the epoch of the model's checkpoint, then more while they gain."""
+    for _ in _repeat_with_pauses(model, learn, judge, on_epoch):
+        pass
+
+
+def _repeat_with_pauses(
+    model: Model,
+    learn: Callable[[Checkpoint], None],
+    judge: Callable[[Model], dict[str, Any]] | None,
+    on_epoch: EpochListener,
+) -> Iterator[None]:
     at, history = model.checkpoint, model.history
     assert at is not None
     best_passes = history.passes - (at.epoch - 1 - history.best_epoch)
@@ -84,6 +100,7 @@ def repeat_epochs(
                 at.best = model.parameters.copy()
         if last:
             break
+        yield
         at = model.checkpoint = Checkpoint(
             at.epoch + 1, digest=at.digest, validated=at.validated, shards=at.shards, best=at.best
         )
@@ -95,22 +112,23 @@ class _Epochs:
     def __init__(self, run: Run) -> None:
         self._run, self._model = run, run.model
         self._learner = Learner(run.model, run.threads, run.hogwild)
-        self._most = most_epochs(run.model.options, run.validation is not None)
+        repeats = most_epochs(run.model.options, run.validation is not None) > 1
+        self._spooling = repeats and not len(run.spool)
 
-    def run(self) -> None:
+    def run(self) -> Iterator[None]:
         run, model = self._run, self._model
         at = model.checkpoint = model.checkpoint or Checkpoint(validated=run.validation is not None)
         if at.epoch > 1:
             self._read_again(at)
         judge = None if run.validation is None else run.validation.figures
-        repeat_epochs(model, self._learn_epoch, judge, run.on_epoch)
+        return _repeat_with_pauses(model, self._learn_epoch, judge, run.on_epoch)
 
     def _learn_epoch(self, at: Checkpoint) -> None:
         run, first = self._run, at.epoch == 1
         saved = dataclasses.replace(at)
         reached = not first or not saved.rows
         for number, window in enumerate(self._patiently(run.windows if first else iter(run.spool))):
-            if first and self._most > 1:
+            if first and self._spooling:
                 run.spool.append(window)
             if saved.rows and number < saved.window:
                 continue

@@ -47,14 +47,18 @@ def train(
 
     `given` holds options by name. A model that is resumed is changed in place.
     """
-    if output is not None:
-        check_output(output, [each.path for each in (*inputs, *valid)])
-    if any(each.path is None for each in inputs) and any(each.path is None for each in valid):
-        raise UsageError("Standard input (-) cannot be both the data and --valid.")
+    check_paths(inputs, valid, output)
     job = Job(given, bool(valid), resumed, output)
     data = open_for_training(inputs, job.given, job.needs, resumed.encoder if resumed else None)
     held_out = open_for_scoring(valid, job.given, job.needs, data.encoder) if valid else None
     return job.run(data, held_out, inputs, progress, on_epoch)
+
+
+def check_paths(inputs: Sequence[Input], valid: Sequence[Input], output: str | None) -> None:
+    if output is not None:
+        check_output(output, [each.path for each in (*inputs, *valid)])
+    if any(each.path is None for each in inputs) and any(each.path is None for each in valid):
+        raise UsageError("Standard input (-) cannot be both the data and --valid.")
 
 
 class Job:

@@ -1,7 +1,6 @@
 """Kernel ridge regression: exact on few rows, and by Nyström's approximation on many."""
 
 import dataclasses
-import logging
 from typing import Any
 
 import numpy as np
@@ -23,8 +22,6 @@ from ctrlr.store.model import Model
 from ctrlr.train.learner import rates_at
 from ctrlr.train.race import rounded
 
-log = logging.getLogger(__name__)
-
 _PICKING_ROWS = 600
 
 
@@ -39,11 +36,6 @@ def fit_kernel(model: Model, spool: Spool, threads: int, progress: Progress) -> 
         coefficients, bias = _exactly(among, labels, weights, penalty, options.bias)
         loss = float(np.average((among @ coefficients + bias - labels) ** 2, weights=weights)) / 2
     else:
-        log.info(
-            "With %s rows, more than --landmarks %d, this is a Nyström approximation.",
-            f"{rows:,}",
-            options.landmarks,
-        )
         products = _products(kernel, spool, slot_count, threads, progress)
         coefficients, bias, loss = _by_nystroem(among, _finite(products), penalty, options.bias)
     set_landmarks(model.parameters, landmarks, coefficients)

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,7 @@ def run_solver(run: Run) -> None:
             run.spool.append(window)
         with threadpool_limits(1):
             figures = fit_kernel(model, run.spool, run.threads, run.progress)
+        report(model.options, figures)
     else:
         objective = SpooledObjective(model, run.spool, run.threads)
         for window in _read(run):
@@ -120,16 +121,7 @@ def _adopt(
     model.history.penalty_rows = rows
     summed, gradient = objective.evaluate(weights)
     penalty = penalise(weights, goal.penalty, gradient)
-    if solution.converged:
-        log.info("%s converged after %d passes.", options.optimizer, solution.passes)
-    else:
-        log.warning(
-            "%s stopped after %d passes, before it converged. Raise %s.",
-            options.optimizer,
-            solution.passes,
-            "--epochs" if solution.passes >= (options.epochs or math.inf) else "--l2",
-        )
-    return {
+    figures = {
         "epoch": 1,
         "rows": rows,
         "train_loss": summed / float(objective.survey().moments[BIAS, 0]),
@@ -137,6 +129,28 @@ def _adopt(
         "passes": solution.passes,
         "converged": solution.converged,
     }
+    report(options, figures)
+    return figures
+
+
+def report(options: TrainOptions, figures: Mapping[str, Any]) -> None:
+    """Say how near the model is to the exact answer."""
+    if options.model == "kernel":
+        if figures["rows"] > options.landmarks:
+            log.info(
+                "With %s rows, more than --landmarks %d, this is a Nyström approximation.",
+                f"{figures['rows']:,}",
+                options.landmarks,
+            )
+    elif figures["converged"]:
+        log.info("%s converged after %d passes.", options.optimizer, figures["passes"])
+    else:
+        log.warning(
+            "%s stopped after %d passes, before it converged. Raise %s.",
+            options.optimizer,
+            figures["passes"],
+            "--epochs" if figures["passes"] >= (options.epochs or math.inf) else "--l2",
+        )
 
 
 def pick_for_solver(

@@ -1,0 +1,89 @@
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ctrlr.cli.command import Call, command, data_argument, output_option
+from ctrlr.cli.console import table
+from ctrlr.cli.train import FIGURES
+from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.encode import EncodeOptions, SamplingOptions, TableOptions
+from ctrlr.config.options import as_flags
+from ctrlr.config.train import TrainOptions
+from ctrlr.config.tune import CANDIDATE_KINDS, TuneOptions
+
+if TYPE_CHECKING:
+    from ctrlr.train.tuning import Outcome
+
+
+@command(
+    "tune",
+    TuneOptions,
+    TrainOptions,
+    SamplingOptions,
+    EncodeOptions,
+    ReadOptions,
+    TableOptions,
+    Resources,
+    without=("no_labels",),
+    also_reads=("encode", "train"),
+    kinds=CANDIDATE_KINDS,
+    examples="""
+        ctrlr tune train.svm --valid valid.svm -o best.ctrlr
+        ctrlr tune train.svm --folds 3 --lr 0.05,0.2 --l2 1e-6,1e-5,1e-4 -o best.ctrlr
+        ctrlr tune train.svm --folds 3 --model dnn --hidden 64 --hidden 128,64 -o best.ctrlr
+        ctrlr train tomorrow.svm --config best.ctrlr.toml -o next.ctrlr
+    """,
+)
+@data_argument
+@output_option("MODEL", "The file for the best model.")
+@click.option("--valid", metavar="DATA", multiple=True, help="Held-out rows to judge by.")
+def main(call: Call, data: tuple[str, ...], output: str, valid: tuple[str, ...]) -> None:
+    """Try candidates for the training options, and keep the best.
+
+    Give an option several values, separated by commas; --hidden repeats instead. With no such
+    option, a grid that suits the model is tried.
+    """
+    from ctrlr.dataset.inputs import find_inputs
+    from ctrlr.train.tuning import tune
+
+    inputs, held_out = find_inputs(data), find_inputs(valid) if valid else []
+    with call.console.progress() as progress:
+        outcome = tune(inputs, call.given, held_out, output, progress)
+    ranking = _ranking(outcome)
+    call.console.show(_as_table(ranking))
+    config = f", and its options to {outcome.config_path}" if outcome.config_path else ""
+    call.console.say(f"Saved the best by {FIGURES[outcome.judged_by]} to {output}{config}.")
+    call.console.json(
+        {
+            "metric": outcome.judged_by,
+            "best": outcome.options,
+            "config": outcome.config_path,
+            "candidates": ranking,
+        }
+    )
+
+
+def _ranking(outcome: "Outcome") -> list[dict[str, Any]]:
+    """Each candidate is named by the options in which it differs from some other."""
+    shared = set.intersection(*(set(entry.candidate.items()) for entry in outcome.ranking))
+    return [
+        {
+            "rank": rank,
+            "options": dict(item for item in entry.candidate.items() if item not in shared),
+            **entry.figures(),
+            "best_epoch": entry.best_epoch,
+            "status": entry.status,
+        }
+        for rank, entry in enumerate(outcome.ranking, 1)
+    ]
+
+
+def _as_table(ranking: list[dict[str, Any]]) -> str:
+    names = [name for name in FIGURES if any(row.get(name) is not None for row in ranking)]
+    lines = [["rank", "options", *(FIGURES[name] for name in names), "best epoch", ""]]
+    for row in ranking:
+        figures = ("-" if row.get(name) is None else f"{row[name]:.5f}" for name in names)
+        status = "" if row["status"] == "finished" else row["status"]
+        epoch = str(row["best_epoch"] or "-")
+        lines.append([str(row["rank"]), as_flags(row["options"]), *figures, epoch, status])
+    return table(lines, left=2)
