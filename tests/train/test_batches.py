@@ -62,7 +62,7 @@ def test_a_class_may_first_appear_in_the_middle_of_a_batch(monkeypatch, write):
     path = write("a.svm", "5 1:1\n7 2:1\n3 3:1\n7 2:1\n")
     model = fit(path, loss="softmax", optimizer="sgd", batch_size="all", lr=1, l2=0, epochs=1)
     assert model.classes == (3, 5, 7)
-    assert margins(model, path).argmax(axis=1).tolist() == [1, 2, 0, 2]
+    assert model.parameters.weights()[2:].argmax(axis=1).tolist() == [1, 2, 0]
 
 
 def test_threads_change_no_bit():
