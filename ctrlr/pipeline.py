@@ -62,6 +62,7 @@ def run_pipeline(
     on_epoch: EpochListener = lambda figures: None,
 ) -> Outcome:
     """Write the parts, the model and the report into `folder`."""
+    steps = _sharing_time_format(steps, steps.split.get("time_format"))
     needs = _check_before_splitting(inputs, steps)
     kept, report = os.path.join(folder, PARTS_FOLDER), os.path.join(folder, REPORT)
     reported = _can_report()
@@ -72,7 +73,8 @@ def run_pipeline(
         training, validation, test = (
             [_part(part.path, name, inputs)] for name, part in summary.parts.items()
         )
-        fitting = {**steps.train, **_for_parts(steps, summary)}
+        # The parts are UTF-8, whatever the log was.
+        fitting = {**_sharing_time_format(steps, summary.time_format).train, "encoding": None}
         with _blaming_the_log(inputs, steps.train, needs):
             model = train(training, fitting, validation, None, None, progress, on_epoch)
             evaluation = evaluate_model(model, test, {**steps.eval, "encoding": None}, progress)
@@ -96,7 +98,7 @@ def _check_before_splitting(inputs: Sequence[Input], steps: Steps) -> Needs:
     needs = Job(steps.train, validated=True).needs
     if _are_files(inputs):
         columns = tuple(name for name in (judging.by, judging.group) if name and name != "qid")
-        _read_quietly(inputs[:1], steps.train, replace(needs, columns=columns), whole=False)
+        _read_quietly(inputs, steps.train, replace(needs, columns=columns), whole=False)
     return needs
 
 
@@ -168,11 +170,12 @@ def _part(path: str, name: str, inputs: Sequence[Input]) -> Input:
     return part
 
 
-def _for_parts(steps: Steps, summary: SplitSummary) -> dict[str, Any]:
-    """The parts are UTF-8, and `split` has settled the form of their times."""
-    times = {column_key(step.get("time") or "") for step in (steps.split, steps.train)}
-    settled = summary.time_format if len(times) == 1 and summary.time_format != "number" else None
-    return {"encoding": None, "time_format": steps.train.get("time_format") or settled}
+def _sharing_time_format(steps: Steps, form: str | None) -> Steps:
+    """Where both read one column, the encoder takes the form that `split` was given or found."""
+    columns = {column_key(step.get("time") or "") for step in (steps.split, steps.train)}
+    if len(columns) > 1 or form in (None, "number"):
+        return steps
+    return replace(steps, train={"time_format": form, **steps.train})
 
 
 def _can_report() -> bool:

@@ -67,6 +67,15 @@ def test_flags_win_and_only_the_training_part_is_fitted(ctrlr, write, no_report)
     assert "site=new" not in model.encoder.vocabulary.tokens()
 
 
+def test_the_encoder_takes_the_time_format_of_the_split(ctrlr, write, no_report):
+    dates = "".join(
+        f"{day:02}/{month:02}/2024,{day % 2}\n" for day in (1, 2) for month in range(1, 11)
+    )
+    config = '[split]\ntime = "t"\ntime-format = "day-first"\n[encode]\nlabel = "y"\ntime = "t"'
+    done = ctrlr("run", write("c.toml", config), write("log.csv", "t,y\n" + dates), "-o", "out")
+    assert "2024-10-02" in done.out
+
+
 def test_a_windows_log_and_a_pipe_are_read(ctrlr_process, write):
     log = small_log().replace("new", "café").replace(",", ";").encode("cp1252")
     line = ["run", write("c.toml", CONFIG), "-", "--encoding", "cp1252", "--by", "site"]

@@ -102,17 +102,13 @@ def _given(
     classes: Sequence[type[Options]],
 ) -> dict[str, Any]:
     """The checked options of these classes. Later tables win, and `everywhere` over them all."""
+    layers = [config.values(table, load_command(table).config_keys()) for table in tables]
     values: dict[str, Any] = {}
-    for table in tables:
-        own = config.values(table, load_command(table).config_keys())
-        if "time" in own and own["time"] != values.get("time"):
+    for layer in (*layers, everywhere):
+        if "time" in layer and layer["time"] != values.get("time"):
             values.pop("time_format", None)  # it was that of another column
-        values |= own
-    values = {
-        name: value for name, value in {**values, **everywhere}.items() if name not in _UNUSED
-    }
-    return {
-        name: value
-        for cls in classes
-        for name, value in parse_all(cls, select(cls, values)).items()
-    }
+        values |= {name: value for name, value in layer.items() if name not in _UNUSED}
+    checked: dict[str, Any] = {}
+    for cls in classes:
+        checked |= parse_all(cls, select(cls, values))
+    return checked
