@@ -100,7 +100,7 @@ def draw_chart(results: Mapping[str, Result], path: Path) -> None:
     ticks = [0.5, 1, 2, 5, 10, 20, 50, 100]
     axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlim(min(1, 0.7 * min(bars.values())), max(2, 1.4 * max(bars.values())))
+    axes.set_xlim(min(1, 0.5 * min(bars.values())), max(2, 1.4 * max(bars.values())))
     axes.axvline(1, color="#444444", linewidth=1)
     axes.invert_yaxis()
     axes.tick_params(axis="y", length=0, labelsize=8.5)
