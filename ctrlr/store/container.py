@@ -34,7 +34,8 @@ def write_container(path: str, document: Mapping[str, Any], arrays: Mapping[str,
         try:
             save_file(contiguous, partial, {_KEY: text})
         except SafetensorError as error:
-            raise OSError(str(error).rpartition("error: ")[2]) from error
+            cause = re.sub(r".*error: | \(os error.*", "", str(error))
+            raise OSError(cause) from error
         with open(partial, "rb+") as file:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
                 start, end = _opening(content, path).span(2)

@@ -14,7 +14,7 @@ from ctrlr.dataset.feature_map import FeatureMap
 from ctrlr.dataset.inputs import Input
 from ctrlr.dataset.spool import Spool
 from ctrlr.dataset.windows import WINDOW_ENTRIES, WINDOW_ROWS, Window, windows
-from ctrlr.errors import DataError, UsageError
+from ctrlr.errors import UsageError
 from ctrlr.models.layout import Layout
 from ctrlr.models.parameters import Parameters
 from ctrlr.prepare.opening import Data, open_for_scoring, open_for_training
@@ -134,13 +134,7 @@ class Job:
         resumed, threads = self._resumed, self.resources.thread_count
         checkpoints = self._checkpoints
         if resumed is not None:
-            resuming.check_sampling(resumed, data.negatives_kept)
-            if resumed.encoder is None and data.encoder is not None:
-                raise DataError(
-                    "the model was trained on plain LibSVM, which is a different encoding. "
-                    "Resume with such rows, or start afresh.",
-                    data.source.name,
-                )
+            resuming.check_data(resumed, data.negatives_kept, data.encoder, data.source.name)
         self._warn_of_bias(data.negatives_kept)
         features = FeatureMap() if resumed is None else resumed.features
         stream = windows(data.source.blocks(), features, self._resumes_midway or bool(checkpoints))

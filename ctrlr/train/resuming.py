@@ -9,6 +9,7 @@ from ctrlr.config.options import as_flags, changed, flag_of, parse_all, select
 from ctrlr.config.train import SOLVERS, TrainOptions
 from ctrlr.dataset.inputs import Input
 from ctrlr.errors import DataError, ModelError, UsageError
+from ctrlr.prepare.encoder import Encoder
 from ctrlr.store.model import Model
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,14 @@ def warn_if_learned(opened: Input, learned: Collection[str]) -> None:
         log.warning("%s: the model has already learned from this input.", opened.name)
 
 
-def check_sampling(model: Model, negatives_kept: float) -> None:
+def check_data(model: Model, negatives_kept: float, encoder: Encoder | None, name: str) -> None:
+    """Two encoders are compared where the data is opened."""
+    if model.encoder is None and encoder is not None:
+        raise DataError(
+            "the model was trained on plain LibSVM, which is a different encoding. "
+            "Resume with such rows, or start afresh.",
+            name,
+        )
     if abs(negatives_kept - model.negatives_kept) > 1e-9 * model.negatives_kept:
         raise ModelError(
             f"The model was trained with negatives kept at {model.negatives_kept:g}, but this data "
