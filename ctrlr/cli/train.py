@@ -4,6 +4,7 @@ import click
 
 from ctrlr.cli.command import Call, command, data_argument, output_option
 from ctrlr.cli.console import Console
+from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import EncodeOptions, SamplingOptions, TableOptions
 from ctrlr.config.train import RunOptions, TrainOptions, train_options
@@ -36,12 +37,14 @@ FIGURES = {
     TableOptions,
     Resources,
     RunOptions,
+    ClusterOptions,
     without=("no_labels",),
     also_reads=("encode",),
     examples="""
         ctrlr train train.svm --valid valid.svm -o model.ctrlr
         ctrlr train clicks.csv.gz --label click --drop id --model fm -o model.ctrlr
         ctrlr train today.csv.gz --resume model.ctrlr -o next.ctrlr
+        ctrlr train 'days/*.svm' --scheduler tcp://10.0.0.5:8786 -o model.ctrlr
     """,
 )
 @data_argument
@@ -57,7 +60,11 @@ def main(
 
     from ctrlr.dataset.inputs import find_inputs
     from ctrlr.store.model_file import load_model
-    from ctrlr.train.job import train
+
+    if call.options(ClusterOptions).wanted:
+        from ctrlr.distributed.job import train
+    else:
+        from ctrlr.train.job import train
 
     inputs, held_out = find_inputs(data), find_inputs(valid) if valid else []
     resumed = None if resume is None else load_model(resume)

@@ -1,0 +1,51 @@
+"""The options of training on Dask, and what can be trained there."""
+
+from dataclasses import dataclass
+
+from ctrlr.config.options import integer, option, text
+from ctrlr.config.train import RunOptions, TrainOptions
+from ctrlr.errors import UsageError
+
+
+@dataclass(frozen=True)
+class ClusterOptions:
+    """A model stores none of this."""
+
+    GROUP = "Many machines"
+
+    workers: int | None = option(
+        None, integer(1, 256), "Train on N Dask worker processes, started on this machine."
+    )
+    scheduler: str | None = option(
+        None, text("ADDRESS"), "Train on the Dask cluster there, as in tcp://10.0.0.5:8786."
+    )
+    shards: int | None = option(
+        None, integer(1, 4096), "Cut the data into N parts. Default: one for each worker."
+    )
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and self.scheduler is not None:
+            raise UsageError("--workers starts a cluster and --scheduler joins one. Give just one.")
+        if self.shards is not None and not self.wanted:
+            raise UsageError("--shards needs --workers or --scheduler.")
+
+    @property
+    def wanted(self) -> bool:
+        return self.workers is not None or self.scheduler is not None
+
+    @property
+    def flag(self) -> str:
+        return "--workers" if self.scheduler is None else "--scheduler"
+
+    def check(self, options: TrainOptions, how: RunOptions) -> None:
+        """Refuse, by name, what only one machine can train."""
+        for refused, subject, advice in (
+            (options.model not in ("linear", "fm"), f"--model {options.model}", "use linear or fm"),
+            (options.optimizer == "exact", "--optimizer exact", "use lbfgs"),
+            (options.batch_size not in (None, 1), "--batch-size", "drop it"),
+            (how.hogwild, "--hogwild", "drop it"),
+        ):
+            if refused:
+                raise UsageError(
+                    f"{subject} does not go with {self.flag}. Train on one machine, or {advice}."
+                )

@@ -1,0 +1,101 @@
+"""A solver's objective, summed over shards."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ctrlr.dataset.feature_map import FIRST_FEATURE
+from ctrlr.distributed.cluster import Task, received
+from ctrlr.distributed.data import ShardedData
+from ctrlr.distributed.reading import HeldShard
+from ctrlr.runtime.jit import Array
+from ctrlr.store.model import Model
+from ctrlr.train.objective import Survey
+
+
+class Sums(NamedTuple):
+    """Over the rows of some shards: figures for each slot that they touch, and others."""
+
+    slots: Array  # the client's, ascending
+    by_slot: Array
+    others: Array
+
+
+def add(left: Sums, right: Sums) -> Sums:
+    touched = np.zeros(max(left.slots[-1], right.slots[-1]) + 1, bool)
+    touched[left.slots] = touched[right.slots] = True
+    places = np.cumsum(touched, dtype=np.int32) - 1
+    by_slot = np.zeros((places[-1] + 1, left.by_slot.shape[1]))
+    by_slot[places[left.slots]] = left.by_slot
+    by_slot[places[right.slots]] += right.by_slot
+    return Sums(np.flatnonzero(touched).astype(np.uint32), by_slot, left.others + right.others)
+
+
+class Placing(NamedTuple):
+    """Where a shard's slots are in the client's model."""
+
+    slots: Array  # the client's, ascending
+    own: Array  # the shard's, for each of those
+    classes: tuple[int, ...]
+
+
+def feature_ids(held: HeldShard) -> Array:
+    return held.content.ids[FIRST_FEATURE:]
+
+
+def place(held: HeldShard, slots: Array, classes: tuple[int, ...]) -> Placing:
+    """`slots` has the client's slot for each of the shard's."""
+    own = np.argsort(slots)
+    return Placing(slots[own], own, classes)
+
+
+def survey(held: HeldShard, placing: Placing) -> Sums:
+    held.content.model.classes = placing.classes
+    moments, targets = held.content.objective.survey()
+    return Sums(placing.slots, moments[placing.own], targets)
+
+
+def evaluate(held: HeldShard, placing: Placing, weights: Array) -> Sums:
+    held.content.model.classes = placing.classes
+    loss, gradient = held.content.objective.evaluate(received(weights))
+    return Sums(placing.slots, gradient[placing.own], np.array([loss]))
+
+
+class ShardedObjective:
+    """Making one gives the model a slot for each feature of the data."""
+
+    def __init__(self, model: Model, data: ShardedData) -> None:
+        self.latest: Array | None = None  # the weights last evaluated
+        self._model, self._data = model, data
+        self._slots: dict[int, Array] = {}
+        found = data.cluster.run(
+            lambda: [data.submit(each, feature_ids) for each in data.row_counts]
+        )
+        for shard, ids in zip(data.row_counts, found, strict=True):
+            slots = self._slots[shard] = np.arange(FIRST_FEATURE + len(ids), dtype=np.uint32)
+            model.features.add(received(ids), slots[FIRST_FEATURE:])
+        model.parameters.add_features(model.features.ids)
+
+    def survey(self) -> Survey:
+        return Survey(*self._summed(lambda shard: (survey,)))
+
+    def evaluate(self, weights: Array) -> tuple[float, Array]:
+        gradient, loss = self._summed(lambda shard: (evaluate, weights[self._slots[shard]]))
+        self.latest = weights.copy()
+        return float(loss[0]), gradient
+
+    def _summed(self, call_for: Callable[[int], tuple[Any, ...]]) -> tuple[Array, Array]:
+        data = self._data
+
+        def submit(shard: int) -> Task:
+            function, *arguments = call_for(shard)
+            placing = data.keep(shard, place, self._slots[shard], self._model.classes)
+            return data.submit(shard, function, placing, *arguments)
+
+        (sums,) = data.cluster.run(
+            lambda: [data.cluster.reduce(add, [submit(shard) for shard in self._slots])]
+        )
+        whole = np.zeros((self._model.parameters.slot_count, sums.by_slot.shape[1]))
+        whole[sums.slots] = sums.by_slot
+        return whole, sums.others

@@ -1,0 +1,147 @@
+"""Merging what several shards have learned from the same start (Agarwal et al. 2014).
+
+A weight becomes Σ G·w / Σ G over the shards that touched it, G being a shard's accumulated squared
+gradient: what it gained in the round, plus its share, by rows, of what there was before.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrlr.dataset.feature_map import BIAS
+from ctrlr.distributed.cluster import received
+from ctrlr.models.parameters import Parameters
+from ctrlr.models.row import VECTOR_CELL, VECTOR_START
+from ctrlr.rules import CELL
+from ctrlr.runtime.jit import Array, f64, inline, kernel
+
+# The places in a cell. While it is merged, it holds the squares gained, and G as its memo.
+_WEIGHT, _SQUARES, _MEMO, _SCALE = range(CELL)
+_GAINED, _MASS = _SQUARES, _MEMO
+_FIRST_SQUARES = 1.0  # as in AdaGrad; without it a shard with tiny gradients would have no say
+
+
+class Lesson(NamedTuple):
+    """What some shards learned in a round: a row for the bias, then one for each feature."""
+
+    ids: Array  # ascending, after a 0 for the bias
+    table: Array
+    shares: Array  # float32: the part of the round's rows that is in shards with that feature
+    cells: int  # in a row of the table; a vector may follow them
+    loss: float
+    weight: float
+
+
+def _cells(table: Array, count: int) -> list[Array]:
+    return [table[:, CELL * cell : CELL * (cell + 1)] for cell in range(count)]
+
+
+def _cell_count(parameters: Parameters) -> int:
+    return parameters.layout.outputs + parameters.layout.has_vectors
+
+
+def _squares_in_unit(before: Array, scale: Array) -> Array:
+    """The cells' squares as they count once their scales have grown to `scale`."""
+    ratio = before[:, _SCALE] / np.maximum(scale, np.finfo(np.float32).tiny)
+    squares: Array = before[:, _SQUARES] * ratio * ratio
+    return squares
+
+
+def lesson_of(
+    learned: Parameters, start: Array, ids: Array, share: float, loss: float, weight: float
+) -> Lesson:
+    """`start` is the table, from the bias on, before the round. `learned` is used up."""
+    learned.settle()
+    table, count = learned.table[BIAS:], _cell_count(learned)
+    for place, (cell, before) in enumerate(
+        zip(_cells(table, count), _cells(start, count), strict=True)
+    ):
+        if learned.layout.has_vectors and place == VECTOR_CELL // CELL:
+            table[:, VECTOR_START:] *= cell[:, _WEIGHT, None]
+            cell[:, _WEIGHT] = 1
+        elif learned.options.optimizer == "ftrl":
+            # L1 makes many weights 0, and so hides z. So −w is merged as it is without penalties.
+            cell[:, _WEIGHT] = cell[:, _MEMO] / _stiffness(cell)
+        earlier = _squares_in_unit(before, cell[:, _SCALE])
+        cell[:, _GAINED] = np.maximum(cell[:, _SQUARES] - earlier, 0)
+        cell[:, _MASS] = cell[:, _GAINED] + share * (_FIRST_SQUARES + earlier)
+    keys = np.concatenate((np.zeros(1, np.uint64), ids))
+    return Lesson(keys, table, np.full(len(table), share, np.float32), count, loss, weight)
+
+
+def _stiffness(cell: Array) -> Array:
+    stiffness: Array = (1 + np.sqrt(cell[:, _SQUARES])) * np.maximum(cell[:, _SCALE], 1e-15)
+    return stiffness
+
+
+def merge(left: Lesson, right: Lesson) -> Lesson:
+    room = len(left.ids) + len(right.ids)
+    both = Lesson(
+        np.empty(room, np.uint64),
+        np.empty((room, left.table.shape[1]), np.float32),
+        np.empty(room, np.float32),
+        left.cells,
+        left.loss + right.loss,
+        left.weight + right.weight,
+    )
+    count = _merge(_received(left), _received(right), both)
+    return both._replace(ids=both.ids[:count], table=both.table[:count], shares=both.shares[:count])
+
+
+def _received(lesson: Lesson) -> Lesson:
+    ids, table, shares = (received(array) for array in lesson[:3])
+    return lesson._replace(ids=ids, table=table, shares=shares)
+
+
+@kernel
+def _merge(left: Lesson, right: Lesson, both: Lesson) -> int:
+    a = b = count = 0
+    while a < len(left.ids) or b < len(right.ids):
+        in_left = b == len(right.ids) or (a < len(left.ids) and left.ids[a] <= right.ids[b])
+        in_right = a == len(left.ids) or (b < len(right.ids) and right.ids[b] <= left.ids[a])
+        first, row = (left, a) if in_left else (right, b)
+        both.ids[count], both.shares[count] = first.ids[row], first.shares[row]
+        for column in range(both.table.shape[1]):
+            both.table[count, column] = first.table[row, column]
+        if in_left and in_right:
+            both.shares[count] += right.shares[b]
+            _blend(both.table[count], right.table[b], both.cells)
+        a, b, count = a + in_left, b + in_right, count + 1
+    return count
+
+
+@inline
+def _blend(row: Array, other: Array, cells: int) -> None:
+    pull = 0.0
+    for at in range(0, CELL * cells, CELL):
+        scale = max(f64(row[at + _SCALE]), f64(other[at + _SCALE]), 1e-38)
+        own, others = (row[at + _SCALE] / scale) ** 2, (other[at + _SCALE] / scale) ** 2
+        mass = own * row[at + _MASS] + others * other[at + _MASS]
+        pull = others * other[at + _MASS] / mass if mass > 0 else 0.5
+        row[at + _WEIGHT] += pull * (f64(other[at + _WEIGHT]) - row[at + _WEIGHT])
+        row[at + _GAINED] = own * row[at + _GAINED] + others * other[at + _GAINED]
+        row[at + _MASS], row[at + _SCALE] = mass, max(row[at + _SCALE], other[at + _SCALE])
+    # A vector follows its cell, which is the last.
+    for column in range(CELL * cells, len(row)):
+        row[column] += pull * (f64(other[column]) - row[column])
+
+
+def absorb(parameters: Parameters, slots: Array, lesson: Lesson, rows: int, shards: int) -> None:
+    """Move settled parameters on by a round of `rows` rows. `slots` are those of the lesson."""
+    table, optimizer = lesson.table.copy(), parameters.options.optimizer
+    start = parameters.table.take(slots, axis=0)
+    touching = np.maximum(lesson.shares * shards, 1)  # how many shards, were they of one size
+    # A weight has paid decay only for the rows of the shards that touched it. It owes that of the
+    # other rows, divided among those shards just as their gradients were.
+    owed = rows * np.maximum(1 - lesson.shares, 0) / touching
+    for cell, before in zip(_cells(table, lesson.cells), _cells(start, lesson.cells), strict=True):
+        # A mean goes only as far as one shard, so steps should shrink only as one shard's do.
+        gained = cell[:, _GAINED] / (1 if optimizer == "bayes" else touching)
+        cell[:, _SQUARES] = _squares_in_unit(before, cell[:, _SCALE]) + gained
+        if optimizer == "ftrl":
+            cell[:, _MEMO] = cell[:, _WEIGHT] * _stiffness(cell)
+        else:
+            cell[:, _MEMO] = 0 if optimizer == "bayes" else rows - owed
+    parameters.table[slots] = table
+    parameters.clock = rows
+    parameters.settle()

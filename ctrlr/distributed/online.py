@@ -1,0 +1,138 @@
+"""Rounds of online learning: each shard learns some of its rows, and the results are merged."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ctrlr.dataset.feature_map import FeatureMap
+from ctrlr.dataset.windows import Window
+from ctrlr.distributed.cluster import Task, received
+from ctrlr.distributed.data import ShardedData
+from ctrlr.distributed.excerpts import Excerpt, touched_ids, with_bias
+from ctrlr.distributed.merging import Lesson, absorb, lesson_of, merge
+from ctrlr.distributed.reading import HeldShard
+from ctrlr.runtime.jit import Array
+from ctrlr.runtime.progress import Progress
+from ctrlr.store.model import Checkpoint, History, Model
+from ctrlr.train.checkpoints import Checkpoints
+from ctrlr.train.learner import Learner, rates_at
+
+_ROUNDS = 16  # in an epoch, unless a shard's round would then have fewer or more rows than these:
+_FEWEST_ROWS, _MOST_ROWS = 64, 1 << 22
+
+
+def round_count(largest_shard: int) -> int:
+    return max(1, min(_ROUNDS, largest_shard // _FEWEST_ROWS), -(-largest_shard // _MOST_ROWS))
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A shard's round."""
+
+    span: range
+    share: float  # of the round's rows
+    number: int  # unlike any other in the epoch; it seeds the shuffle
+    excerpt: Excerpt
+    history: History
+    classes: tuple[int, ...]
+
+
+def learn(held: HeldShard, assignment: Assignment) -> Lesson:
+    parameters = assignment.excerpt.parameters()
+    history = dataclasses.replace(assignment.history)
+    learner = Learner(Model(parameters, FeatureMap(), history, assignment.classes))
+    loss = weight = 0.0
+    for place, piece in enumerate(held.rows(assignment.span)):
+        rows, order = learner.begin(Window(piece, 0), assignment.number << 20 | place)
+        weight += float(rows.weights.sum(dtype=np.float64))
+        loss = learner.learn(rows, order, loss)
+    start, ids = assignment.excerpt.table, held.touched(assignment.span).ids
+    return lesson_of(parameters, start, ids, assignment.share, loss, weight)
+
+
+class Rounds:
+    """The model stays on the client, and changes only when a round is complete."""
+
+    def __init__(
+        self, model: Model, data: ShardedData, checkpoints: Checkpoints | None, progress: Progress
+    ) -> None:
+        self._model, self._data = model, data
+        self._checkpoints, self._progress = checkpoints, progress
+        self._count = round_count(max(data.row_counts.values()))
+
+    def learn_epoch(self, at: Checkpoint) -> None:
+        model, history = self._model, self._model.history
+        ids = None
+        while at.window < self._count:
+            spans = self._spans(at.window)
+            rows = sum(map(len, spans.values()))
+            if ids is None:
+                ids = self._run(lambda: self._ask_ids(at.window))
+            known = history.rows + rows * (at.epoch == 1)
+            model.parameters.set_rates(rates_at(model.options, history.passes, known))
+            counted = History(rows=known, passes=history.passes, penalty_rows=known)
+            lesson, *ids = self._round(at.window, spans, ids, counted)
+            absorb(
+                model.parameters, with_bias(self._slots(lesson.ids[1:])), lesson, rows, len(spans)
+            )
+            history.rows = history.penalty_rows = known
+            at.window, at.rows = at.window + 1, at.rows + rows
+            at.loss, at.weight = at.loss + lesson.loss, at.weight + lesson.weight
+            if self._checkpoints is not None:
+                self._checkpoints.after(rows, model)
+            detail = f"loss {at.loss / (at.weight or 1):.4f}"
+            self._progress(f"epoch {at.epoch}", at.rows, at.window / self._count, detail)
+        history.passes += 1
+
+    def rewind(self) -> None:
+        """Make the model a checkpoint again, if the cluster was lost while an epoch was judged."""
+        at = self._model.checkpoint
+        if at is not None and at.window == self._count:
+            self._model.history.passes -= 1
+
+    def _spans(self, number: int) -> dict[int, range]:
+        """Each shard gives the same share of its rows, so that all end together."""
+        spans = {
+            shard: range(rows * number // self._count, rows * (number + 1) // self._count)
+            for shard, rows in self._data.row_counts.items()
+        }
+        return {shard: span for shard, span in spans.items() if span}
+
+    def _ask_ids(self, number: int) -> list[Task]:
+        spans = self._spans(number) if number < self._count else {}
+        return [self._data.submit(shard, touched_ids, span) for shard, span in spans.items()]
+
+    def _round(
+        self, number: int, spans: dict[int, range], ids: list[Array], history: History
+    ) -> list[Any]:
+        """The merged lesson, and then the features that each shard will touch next."""
+        model, data = self._model, self._data
+        rows = sum(map(len, spans.values()))
+        assignments = {}
+        for (shard, span), touched in zip(spans.items(), ids, strict=True):
+            slots = self._slots(touched)
+            excerpt = Excerpt.of(model.parameters, slots)
+            assignments[shard] = Assignment(
+                span, len(span) / rows, number << 12 | shard, excerpt, history, model.classes
+            )
+
+        def lay_out() -> list[Task]:
+            lessons = [data.submit(shard, learn, each) for shard, each in assignments.items()]
+            return [data.cluster.reduce(merge, lessons), *self._ask_ids(number + 1)]
+
+        return self._run(lay_out)
+
+    def _slots(self, ids: Array) -> Array:
+        features, slots = self._model.features, np.empty(len(ids), np.uint32)
+        features.add(received(ids), slots)
+        self._model.parameters.add_features(features.ids)
+        return slots
+
+    def _run(self, lay_out: Callable[[], list[Task]]) -> list[Any]:
+        checkpoints = self._checkpoints
+        with contextlib.nullcontext() if checkpoints is None else checkpoints.between_steps():
+            return self._data.cluster.run(lay_out)

@@ -1,0 +1,250 @@
+"""What a worker does with text: it reads its shard once, and holds the rows for later tasks."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ctrlr.config.common import Resources
+from ctrlr.config.options import build, select
+from ctrlr.config.train import TrainOptions
+from ctrlr.dataset.block import BadRows, Block, Labels, Needs, Source
+from ctrlr.dataset.feature_map import FIRST_FEATURE, FeatureMap
+from ctrlr.dataset.sampling import SampledSource
+from ctrlr.dataset.spool import Spool
+from ctrlr.dataset.windows import Rows, windows
+from ctrlr.distributed.shards import Part, Shard
+from ctrlr.errors import DataError, NoRowsError
+from ctrlr.models.layout import Layout
+from ctrlr.models.parameters import Parameters
+from ctrlr.prepare.encoder import Encoder
+from ctrlr.prepare.opening import open_part
+from ctrlr.runtime.jit import Array
+from ctrlr.store.model import Model
+from ctrlr.train.objective import SpooledObjective
+from ctrlr.train.watch import Seen
+
+Note = tuple[int, str]  # a log message and its level
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides which rows a shard has."""
+
+    shard: Shard
+    given: Mapping[str, Any]
+    needs: Needs
+    encoder: Encoder | None
+    keep_negatives: float = 1.0
+    seed: int = 0
+    solving: TrainOptions | None = None  # if the rows are for a solver
+    digest: int | None = None  # of the rows, once they have been read
+
+
+@dataclass
+class Findings:
+    """What the client needs to know of a shard."""
+
+    seen: Seen = field(default_factory=Seen)
+    digest: int = 0
+    classes: Array = field(default_factory=lambda: np.empty(0))
+    bad_rows: list[DataError] = field(default_factory=list)  # a sample of them
+    bad_row_count: int = 0
+    failure: DataError | None = None  # what ended the reading
+    why_empty: str = ""
+    notes: list[Note] = field(default_factory=list)
+
+
+class Touched(NamedTuple):
+    """The features in some rows of a shard."""
+
+    ids: Array  # ascending
+    slots: Array
+
+
+class HeldShard:
+    """A shard's rows, by slots of its own. If Dask moves or spills it, only the recipe goes."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._lock = threading.RLock()
+        self._touched: dict[range, Touched] = {}
+        self._content: _Content | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HeldShard, (self._recipe,)
+
+    @property
+    def content(self) -> "_Content":
+        with self._lock:
+            if self._content is None:
+                content = _Content(self._recipe)
+                found, expected = content.findings, self._recipe.digest
+                if expected is not None and (found.failure or found.digest != expected):
+                    name = self._recipe.shard[0].name
+                    raise found.failure or DataError("it changed during training.", name)
+                self._recipe = dataclasses.replace(self._recipe, digest=found.digest)
+                self._content = content
+            return self._content
+
+    def touched(self, span: range) -> Touched:
+        with self._lock:
+            if span not in self._touched:
+                ids = self.content.ids
+                seen = np.zeros(len(ids), bool)
+                for rows in self._rows(span):
+                    seen[rows.slots] = True
+                slots = np.flatnonzero(seen)
+                slots = slots[np.argsort(ids[slots])]
+                # The next round's are asked for while this round's are in use.
+                latest = list(self._touched.items())[-1:]
+                self._touched = dict([*latest, (span, Touched(ids[slots], slots))])
+            return self._touched[span]
+
+    def rows(self, span: range) -> Iterator[Rows]:
+        """With the slots of a table that has just the features which they touch."""
+        slots = self.touched(span).slots
+        places = np.zeros(len(self.content.ids), np.uint32)
+        places[slots] = np.arange(FIRST_FEATURE, FIRST_FEATURE + len(slots))
+        for rows in self._rows(span):
+            yield rows._replace(slots=places.take(rows.slots))
+
+    def _rows(self, span: range) -> Iterator[Rows]:
+        """The rows with those numbers, in runs of at most a window."""
+        content = self.content
+        for place, (start, end) in enumerate(itertools.pairwise(content.starts)):
+            if max(start, span.start) < min(end, span.stop):
+                first, last = max(start, span.start) - start, min(end, span.stop) - start
+                yield _slice(content.spool[place].rows, first, last)
+
+
+def findings_of(held: HeldShard) -> Findings:
+    return held.content.findings
+
+
+def _slice(rows: Rows, first: int, last: int) -> Rows:
+    offsets, value_offsets = rows.offsets[first : last + 1], rows.value_offsets[first : last + 1]
+    return Rows(
+        offsets - offsets[0],
+        rows.slots[offsets[0] : offsets[-1]],
+        value_offsets - value_offsets[0],
+        rows.values[value_offsets[0] : value_offsets[-1]],
+        rows.fields[offsets[0] : offsets[-1]],
+        rows.labels[first:last],
+        rows.weights[first:last],
+    )
+
+
+class _Content:
+    def __init__(self, recipe: Recipe) -> None:
+        self.findings = found = Findings()
+        self.starts = [0]  # each window's first row, and then the number of rows
+        recipe = dataclasses.replace(recipe, given=with_own_threads(recipe.given))
+        resources = build(Resources, select(Resources, recipe.given))
+        self.spool = Spool(resources)
+        weakref.finalize(self, self.spool.__exit__)
+        features = FeatureMap()
+        keep = self.spool.append
+        if recipe.solving is not None:
+            self.model = Model(Parameters(recipe.solving, Layout.of(recipe.solving)), features)
+            self.objective = SpooledObjective(self.model, self.spool, resources.thread_count)
+            keep = self.objective.append
+        source: Source = _ShardSource(recipe, found)
+        if recipe.keep_negatives < 1:
+            source = SampledSource(source, recipe.keep_negatives, recipe.seed)
+        try:
+            with collected_notes(recipe.shard) as found.notes:
+                for window in windows(source.blocks(), features, digests=True):
+                    keep(window)
+                    self.starts.append(self.spool.row_count)
+                    found.seen.add(Seen.of(window))
+                    found.digest = window.digest
+                    if recipe.needs.labels is Labels.CLASS:
+                        found.classes = np.union1d(found.classes, window.rows.labels)
+        except NoRowsError as error:
+            found.why_empty = found.why_empty or error.cause
+        except DataError as error:
+            # Not raised: the client reports the first fault in the data, not the first to arrive.
+            found.failure = error
+        self.ids: Array = features.ids.copy()
+
+
+class _ShardSource:
+    def __init__(self, recipe: Recipe, findings: Findings) -> None:
+        self.name = recipe.shard[0].name
+        self._recipe, self._findings = recipe, findings
+
+    def fraction_read(self) -> float | None:
+        return None
+
+    def blocks(self) -> Iterator[Block]:
+        recipe, found = self._recipe, self._findings
+        for part in recipe.shard:
+            source = open_part(part.open(), recipe.given, recipe.needs, recipe.encoder)
+            source.bad_rows = _NotedBadRows(source.bad_rows.allowed, part, found)
+            try:
+                yield from source.blocks()
+            except NoRowsError as error:
+                found.why_empty = error.cause
+            except DataError as error:
+                raise part.located(error) from None
+
+
+def with_own_threads(given: Mapping[str, Any]) -> dict[str, Any]:
+    """--threads is the client's. A worker uses those that it was started with."""
+    from distributed import get_worker
+
+    return {**given, "threads": get_worker().state.nthreads}
+
+
+class _NotedBadRows(BadRows):
+    """Only the client can count the bad rows of all shards, and so it reports them."""
+
+    def __init__(self, allowed: int, part: Part, findings: Findings) -> None:
+        super().__init__(allowed)
+        self._part, self._findings = part, findings
+
+    def add(self, error: DataError) -> None:
+        found = self._findings
+        self.count += 1
+        found.bad_row_count += 1
+        if found.bad_row_count > self.allowed:
+            raise self.too_many(error)
+        if len(found.bad_rows) < self.SHOWN:
+            found.bad_rows.append(self._part.located(error))
+
+    def report(self) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def collected_notes(parts: Sequence[Part]) -> Iterator[list[Note]]:
+    """What is logged meanwhile on this thread or about these files, for the client to show."""
+    notes: list[Note] = []
+    thread = threading.get_ident()
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            message = record.getMessage()
+            if record.thread == thread or any(part.name in message for part in parts):
+                notes.append((record.levelno, message))
+
+    logger, collector = logging.getLogger("ctrlr"), Collector()
+    collector.addFilter(lambda record: record.name not in _NOT_FOR_THE_CLIENT)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(collector)
+    try:
+        yield notes
+    finally:
+        logger.removeHandler(collector)
+
+
+# Bad rows are counted apart, and compiling is the worker's own affair.
+_NOT_FOR_THE_CLIENT = ("ctrlr.dataset.block", "ctrlr.runtime.cache")

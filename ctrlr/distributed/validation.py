@@ -1,0 +1,42 @@
+"""Judging a model on held-out rows that the workers hold. Only labels and margins come back."""
+
+from typing import Any
+
+from ctrlr.distributed.cluster import received
+from ctrlr.distributed.data import ShardedData
+from ctrlr.distributed.excerpts import Excerpt, touched_ids
+from ctrlr.distributed.reading import HeldShard
+from ctrlr.runtime.jit import Array
+from ctrlr.store.model import Model
+from ctrlr.train.scoring import raw_margins
+from ctrlr.train.validation import Scored, check_judges, figures_of
+
+
+def score(held: HeldShard, span: range, excerpt: Excerpt) -> list[Scored]:
+    parameters = excerpt.parameters()
+    return [
+        Scored(rows.labels, raw_margins(parameters, rows), rows.weights) for rows in held.rows(span)
+    ]
+
+
+class ShardedValidation:
+    def __init__(self, data: ShardedData) -> None:
+        self._data = data
+        self._spans = {shard: range(rows) for shard, rows in data.row_counts.items()}
+        self._ids: list[Array] = data.cluster.run(
+            lambda: [data.submit(shard, touched_ids, span) for shard, span in self._spans.items()]
+        )
+
+    def figures(self, model: Model) -> dict[str, Any]:
+        data = self._data
+        slots = (model.features.find(received(ids)) for ids in self._ids)
+        excerpts = [Excerpt.of(model.parameters, each) for each in slots]
+        shards = data.cluster.run(
+            lambda: [
+                data.submit(shard, score, span, excerpt)
+                for (shard, span), excerpt in zip(self._spans.items(), excerpts, strict=True)
+            ]
+        )
+        figures = figures_of(model, (scored for shard in shards for scored in shard))
+        check_judges(model.options, figures, data.name)
+        return figures
