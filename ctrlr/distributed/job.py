@@ -27,14 +27,13 @@ from ctrlr.models.parameters import Parameters
 from ctrlr.prepare.encoder import Encoder
 from ctrlr.prepare.opening import is_raw, open_for_scoring, open_for_training
 from ctrlr.rules import CELL
-from ctrlr.runtime.files import check_output
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.store.model import Checkpoint, Model, needs_of
 from ctrlr.store.model_file import save_model
 from ctrlr.train import resuming
 from ctrlr.train.checkpoints import checkpoint_path
 from ctrlr.train.epochs import EpochListener, repeat_epochs
-from ctrlr.train.job import Job, new_model
+from ctrlr.train.job import Job, check_paths, new_model
 from ctrlr.train.learner import add_classes
 from ctrlr.train.validation import Validation
 from ctrlr.train.watch import Watch
@@ -54,8 +53,7 @@ def train(
     on_epoch: EpochListener = lambda figures: None,
 ) -> Model:
     """As `ctrlr.train.job.train`, on the cluster that `given` names."""
-    if output is not None:
-        check_output(output, [each.path for each in (*inputs, *valid)])
+    check_paths(inputs, valid, output)
     job = ClusterJob(inputs, given, valid, resumed, output)
     with connect(job.place, job.resources) as cluster:
         return job.run_on(cluster, progress, on_epoch)
