@@ -112,21 +112,24 @@ def sgd(rate: float, l2: float, lazy: bool) -> Sgd:
 
 @compiled
 class AdaGrad(NamedTuple):
-    """w ← e^(−ηλ)·(w − η·g), with η = rate / √(start + Σ g²) for each weight (Duchi et al. 2011).
+    """w ← e^(−ηλ)·(w − η·g), with η = rate / √(1 + Σ g²) for each weight (Duchi et al. 2011).
 
     η stands still while a feature is idle, so its decay can be paid later in one go. The factor
     is 1 − ηλ to first order but, unlike that, stays positive however large η is.
+
+    The bias takes longer steps at first: η is 1 + boost / √(1 + Σ g²) times as large. So it is
+    the bias that learns the base rate, and a row of unseen features is scored near that rate.
     """
 
     rate: float
-    start: float
+    bias_boost: float
     idle_l2: float  # λ if every weight decays at every step, else 0
     touched_l2: float  # λ if only touched weights do
 
     def recall(self, cells: Cells, moment: Moment) -> Cells:
         idle = maximum(moment.now - cells.memo, 0.0) * moment.penalised
         unit = per_scale(cells)
-        amount = idle * (self.idle_l2 * self.rate) / root(cells.squares + self.start) * unit * unit
+        amount = idle * (self.idle_l2 * self.rate) / root(cells.squares + 1.0) * unit * unit
         return Cells(cells.weight * decay(amount), cells.squares, splat(0.0), cells.scale)
 
     def observe(self, cells: Cells, x: Lanes) -> Cells:
@@ -137,7 +140,8 @@ class AdaGrad(NamedTuple):
 
     def descend(self, cells: Cells, squared: Lanes, moment: Moment) -> tuple[Lanes, Lanes, Cells]:
         after = Cells(cells.weight, cells.squares + squared, moment.now, cells.scale)
-        step = self.rate / root(after.squares + self.start)
+        slowing = 1.0 / root(after.squares + 1.0)
+        step = self.rate * slowing * (1.0 + self.bias_boost * (1.0 - moment.penalised) * slowing)
         if self.touched_l2 == 0:
             return splat(1.0), step, after
         unit = per_scale(cells)
@@ -150,8 +154,8 @@ class AdaGrad(NamedTuple):
         return _descended(self, cells, x, slope, moment)
 
 
-def adagrad(rate: float, start: float, l2: float, lazy: bool) -> AdaGrad:
-    return AdaGrad(rate, start, l2 if lazy else 0.0, 0.0 if lazy else l2)
+def adagrad(rate: float, l2: float, lazy: bool, bias_boost: float) -> AdaGrad:
+    return AdaGrad(rate, bias_boost, l2 if lazy else 0.0, 0.0 if lazy else l2)
 
 
 @compiled

@@ -69,6 +69,7 @@ def test_adagrad_with_its_scales(mode):
         gradient = (sigmoid(w @ x) - y) * x
         squares += (gradient / scale) ** 2
         rate = 0.2 / np.sqrt(1 + squares) / scale**2
+        rate[0] *= 1 + 30 / np.sqrt(1 + squares[0])
         decaying = PENALISED & ((x != 0) | (mode == "lazy"))
         w = np.exp(-0.01 * rate * decaying) * (w - rate * gradient)
     assert learned(path, lr=0.2, l2=0.01, l2_mode=mode) == pytest.approx(w, abs=2e-5)

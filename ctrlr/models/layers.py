@@ -49,6 +49,9 @@ def new_dense(layout: Layout, activation: str, seed: int) -> Array:
     layers = layers_in(dense, layout)
     for layer in layers:
         layer.weights[:] *= math.sqrt((3.0 if layer is layers[-1] else gain) / len(layer.weights))
+    # Zeros here keep the embeddings' padding at zero, and that in turn keeps these at zero.
+    first = layers[0].weights
+    first.reshape(-1, layout.vector_size, first.shape[1])[:, layout.factors :] = 0
     return dense
 
 

@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-
-# Where AdaGrad's sum of squares starts. A feature seen once should move only a little.
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,7 +19,7 @@ from ctrlr.runtime import memory
 from ctrlr.runtime.jit import Array, f32, kernel
 from ctrlr.runtime.lanes import LANES, gather, load, scatter, splat
 
-_SQUARES_START = 1.0
+_BIAS_BOOST = 30.0
 _FIRST_LENGTH = 0.03  # of a new vector
 
 
@@ -105,16 +103,18 @@ class Parameters:
             return rules.Ftrl(rates.lr, rates.l1, rates.l2, float(self.settled_steps))
         if optimizer == "bayes":
             return rules.Bayes(1 / (self.options.prior_variance or 1.0))
-        return self.descent_rule(rates.lr, rates.l2)
+        return self.descent_rule(rates.lr, rates.l2, bias_boost=_BIAS_BOOST)
 
     def vector_rule(self) -> DescentRule:
         return self.descent_rule(self.rates.factor_lr, self.rates.factor_l2)
 
-    def descent_rule(self, rate: float, l2: float, lazy: bool = True) -> DescentRule:
+    def descent_rule(
+        self, rate: float, l2: float, lazy: bool = True, bias_boost: float = 0.0
+    ) -> DescentRule:
         lazy = lazy and self.options.l2_mode == "lazy"
         if self.options.optimizer == "sgd":
             return rules.sgd(rate, l2, lazy)
-        return rules.adagrad(rate, _SQUARES_START, l2, lazy)
+        return rules.adagrad(rate, l2, lazy, bias_boost)
 
     def bind(self) -> RowModel:
         """The model for kernels. It holds until the table grows or the rates change."""

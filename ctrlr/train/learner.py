@@ -12,11 +12,11 @@ from ctrlr.errors import DataError, ModelError, UsageError
 from ctrlr.losses import LOSSES
 from ctrlr.models.parameters import Parameters, Rates
 from ctrlr.runtime.jit import Array
-from ctrlr.runtime.randomness import permutation
 from ctrlr.runtime.threads import ordered_map
 from ctrlr.store.model import Model
 from ctrlr.train.loop import learn_rows
 from ctrlr.train.scoring import check_fields
+from ctrlr.train.shuffling import learning_order
 
 _LONGEST_CLOCK = 1 << 23  # a float32 counts exactly up to twice this
 
@@ -147,13 +147,8 @@ class Learner:
         model.parameters.set_rates(rates_at(options, history.passes, history.penalty_rows))
         if model.parameters.clock > _LONGEST_CLOCK and not again:
             model.parameters.settle()
-        return as_learned(model, window.rows), self.order_of(window, number)
-
-    def order_of(self, window: Window, number: int) -> Array:
-        options = self.model.options
-        if not options.shuffle:
-            return np.arange(len(window), dtype=np.int32)
-        return permutation(len(window), options.seed, self.model.history.passes, number)
+        order = learning_order(options, window.rows.labels, history.passes, number)
+        return as_learned(model, window.rows), order
 
     def learn(self, rows: Rows, order: Array, summed: float = 0.0) -> float:
         """Returns `summed` plus the rows' weighted loss."""

@@ -107,7 +107,7 @@ def _first_guess(options: TrainOptions, window: Window) -> Candidate:
     if options.l2 is None and options.l2_sum is None:
         guess["l2_sum"] = 2.0
         if vectors and options.factor_l2_sum is None:
-            guess["factor_l2_sum"] = 2.0 if options.model == "dnn" else 30.0
+            guess["factor_l2_sum"] = 2.0 if options.model == "dnn" else 100.0
     return guess
 
 
