@@ -18,6 +18,7 @@ from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import EncodeOptions, SamplingOptions, TableOptions
 from ctrlr.config.eval import EvalOptions
 from ctrlr.config.export import ExportOptions
+from ctrlr.config.inspect import InspectOptions
 from ctrlr.config.options import build, select
 from ctrlr.config.train import RunOptions, TrainOptions
 from ctrlr.dataset.block import Block, Labels
@@ -36,6 +37,8 @@ _TRAINING = (TrainOptions, SamplingOptions, EncodeOptions, RunOptions, *_READING
 
 class Model:
     """A trained model, from `fit` or `load`. It never changes, so threads may share it."""
+
+    __module__ = "ctrlr"  # pickles name the public class, wherever its code may move
 
     def __init__(self, stored: store.Model) -> None:
         self._stored = stored
@@ -74,7 +77,7 @@ class Model:
     def inspect(self, top: int = 20) -> dict[str, Any]:
         """What `ctrlr inspect --json` prints, with the `top` strongest weights."""
         model = self._free_to_settle()
-        strongest = inspection.strongest_weights(model, top)
+        strongest = inspection.strongest_weights(model, build(InspectOptions, {"top": top}).top)
         return inspection.describe_model(model) | {"strongest": strongest}
 
     def save(self, path: Path) -> None:

@@ -3,6 +3,7 @@
 from typing import Any, Literal, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy import sparse
 
 from ctrlr.api.arguments import Paths, checked, inputs_of
@@ -12,6 +13,7 @@ from ctrlr.dataset.block import NO_GROUP, Block, Labels, Needs
 from ctrlr.errors import DataError, UsageError
 from ctrlr.prepare.opening import open_for_scoring
 from ctrlr.runtime.jit import Array
+from ctrlr.runtime.memory import memory_limit
 
 _WIDEST = (1 << 63) - 1
 
@@ -86,12 +88,20 @@ class _Collector:
         self._groups.append(block.groups)
 
     def _reserve(self, entries: int, fraction_read: float | None) -> None:
-        if max(self._highest + 1, entries) >= 1 << 31 and self._indices.dtype == np.int32:
-            self._indices = self._indices.astype(np.int64)
-        if entries > len(self._values):
-            size = int(entries * max(1.25 / (fraction_read or 1), 1.5))
-            for array in (self._indices, self._values):
-                array.resize(size, refcheck=False)
+        size = len(self._values)
+        if entries > size:
+            # Pages cost nothing until written. Reading runs ahead, so the guess tends to be low.
+            guess = min(8 * entries / (fraction_read or 1), memory_limit() / 16)
+            size = max(2 * entries, int(guess))
+            self._values = self._moved(self._values, size, np.float32)
+        kind = np.int32 if max(self._highest + 1, entries) < 1 << 31 else np.int64
+        if size > len(self._indices) or kind != self._indices.dtype:
+            self._indices = self._moved(self._indices, size, kind)
+
+    def _moved(self, array: Array, size: int, kind: DTypeLike) -> Array:
+        larger = np.empty(size, kind)
+        larger[: self._entries] = array[: self._entries]
+        return larger
 
     def matrix(self) -> sparse.csr_array:
         for array in (self._indices, self._values):
