@@ -190,7 +190,7 @@ def connect(options: ClusterOptions, resources: Resources) -> Iterator[Cluster]:
     distributed = import_extra("distributed", "dask", options.flag)
     dask = import_extra("dask", "dask", options.flag)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_silenced("distributed", "tornado", "asyncio"))
+        stack.enter_context(_silenced("distributed", "distributed.client", "tornado", "asyncio"))
         # Weights go to a worker within its task, so that Dask can run the task again.
         stack.enter_context(
             dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"})

@@ -175,10 +175,10 @@ class ClusterJob(Job):
 
     def _read(self, cluster: Cluster, model: Model, count: int) -> ShardedData:
         shards, name = plan_shards(self._inputs, count, self.given), name_of(self._inputs)
-        if len(shards) < count and len(self._inputs) < count:
+        if len(shards) < count and self._inputs[0].size:
             log.warning(
                 "%s makes only %d of %d shards, as a raw log or a packed file cannot be cut. "
-                "Store it as more files.",
+                "Store it as more files of one size.",
                 *(name, len(shards), count),
             )
         options = model.options

@@ -10,7 +10,7 @@ import numpy as np
 
 from ctrlr.dataset.feature_map import BIAS
 from ctrlr.distributed.cluster import received
-from ctrlr.models.parameters import Parameters
+from ctrlr.models.parameters import Parameters, Rates
 from ctrlr.models.row import VECTOR_CELL, VECTOR_START
 from ctrlr.rules import CELL
 from ctrlr.runtime.jit import Array, f64, inline, kernel
@@ -69,8 +69,13 @@ def lesson_of(
     return Lesson(keys, table, np.full(len(table), share, np.float32), count, loss, weight)
 
 
+def _scale(cell: Array) -> Array:
+    scale: Array = np.maximum(cell[:, _SCALE], 1e-15)
+    return scale
+
+
 def _stiffness(cell: Array) -> Array:
-    stiffness: Array = (1 + np.sqrt(cell[:, _SQUARES])) * np.maximum(cell[:, _SCALE], 1e-15)
+    stiffness: Array = (1 + np.sqrt(cell[:, _SQUARES])) * _scale(cell)
     return stiffness
 
 
@@ -140,8 +145,21 @@ def absorb(parameters: Parameters, slots: Array, lesson: Lesson, rows: int, shar
         cell[:, _SQUARES] = _squares_in_unit(before, cell[:, _SCALE]) + gained
         if optimizer == "ftrl":
             cell[:, _MEMO] = cell[:, _WEIGHT] * _stiffness(cell)
+            cell[1:, _MEMO] += _ftrl_refund(cell, before, parameters.rates, rows, touching)[1:]
         else:
             cell[:, _MEMO] = 0 if optimizer == "bayes" else rows - owed
     parameters.table[slots] = table
     parameters.clock = rows
     parameters.settle()
+
+
+def _ftrl_refund(cell: Array, before: Array, rates: Rates, rows: int, touching: Array) -> Array:
+    """What to add to z. FTRL's penalties grow with all rows of a round, but a mean of shards has
+    the gradient of just one shard's, so they would count as many times as there are shards."""
+    weight, excess = before[:, _WEIGHT], rows * (1 - 1 / touching) / _scale(cell)
+    # A weight at 0 has no slope of the penalty to offset, but its gradients simply add up.
+    gradient = cell[:, _MEMO] - before[:, _MEMO] * (before[:, _SCALE] / _scale(cell))
+    at_zero = np.clip((touching - 1) * gradient, -excess * rates.l1, excess * rates.l1)
+    return np.where(
+        weight == 0, at_zero, -excess * (rates.l2 * weight + rates.l1 * np.sign(weight))
+    )

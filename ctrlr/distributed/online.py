@@ -73,13 +73,17 @@ class Rounds:
             if ids is None:
                 ids = self._run(lambda: self._ask_ids(at.window))
             known = history.rows + rows * (at.epoch == 1)
-            model.parameters.set_rates(rates_at(model.options, history.passes, known))
-            counted = History(rows=known, passes=history.passes, penalty_rows=known)
+            divisor = known  # of --l2-sum and --l1-sum
+            if model.options.optimizer == "ftrl" and at.epoch == 1:
+                # Its merge needs penalties that grow evenly with the rows.
+                divisor = history.rows - at.rows + self._data.seen.rows
+            model.parameters.set_rates(rates_at(model.options, history.passes, divisor))
+            counted = History(rows=divisor, passes=history.passes, penalty_rows=divisor)
             lesson, *ids = self._round(at.window, spans, ids, counted)
             absorb(
                 model.parameters, with_bias(self._slots(lesson.ids[1:])), lesson, rows, len(spans)
             )
-            history.rows = history.penalty_rows = known
+            history.rows, history.penalty_rows = known, divisor
             at.window, at.rows = at.window + 1, at.rows + rows
             at.loss, at.weight = at.loss + lesson.loss, at.weight + lesson.weight
             if self._checkpoints is not None:

@@ -1,0 +1,74 @@
+import gzip
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ctrlr.dataset.inputs import find_inputs
+from ctrlr.distributed.shards import plan_shards
+from ctrlr.errors import DataError
+from tests import planted
+
+
+def content(part):
+    with part.open().open() as stream:
+        return stream.read()
+
+
+@given(
+    lengths=st.lists(st.lists(st.integers(0, 12), min_size=1, max_size=12), min_size=1, max_size=3),
+    count=st.integers(1, 40),
+    ending=st.sampled_from(["\n", "\r\n"]),
+    mark=st.sampled_from(["", "\ufeff"]),
+    last_newline=st.booleans(),
+)
+def test_shards_hold_each_line_once_and_in_order(lengths, count, ending, mark, last_newline):
+    texts = {}
+    for number, rows in enumerate(lengths):
+        lines = ["1" + "".join(f" {index}:1" for index in range(row)) for row in rows]
+        texts[f"{number}.svm"] = (ending.join(lines) + ending * last_newline).encode()
+        Path(f"{number}.svm").write_bytes(mark.encode() + texts[f"{number}.svm"])
+    shards = plan_shards(find_inputs(texts), count, {})
+    assert len(shards) <= count
+    read = dict.fromkeys(texts, b"")
+    for part in (part for shard in shards for part in shard):
+        before = read[part.name]
+        if piece := content(part):
+            assert not before or before.endswith(b"\n")
+            first_line = part.located(DataError("bad.", part.name, 1)).line
+            assert first_line == before.count(b"\n") + 1
+        read[part.name] += piece
+    assert read == texts
+
+
+def test_plain_files_make_shards_of_one_size(write):
+    names = [write(f"{rows}.svm", planted.libsvm(rows)) for rows in (100, 3000, 900)]
+    shards = plan_shards(find_inputs(names), 4, {})
+    rows = [sum(content(part).count(b"\n") for part in shard) for shard in shards]
+    assert rows == pytest.approx([1000] * 4, abs=10)
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        gzip.compress(planted.libsvm(200).encode()),
+        planted.libsvm(200).encode("utf-16"),
+        planted.libsvm(200).replace("\n", "\r"),
+        planted.log(200),
+    ],
+    ids=["gzip", "utf-16", "returns", "raw log"],
+)
+def test_other_files_stay_whole(write, stored):
+    ((part,),) = plan_shards(find_inputs([write("data", stored)]), 4, {})
+    assert part.span is None
+
+
+def test_a_file_that_a_worker_sees_otherwise_is_an_error(write):
+    ((part,),) = plan_shards(find_inputs([write("a.svm", "1 1:1\n")]), 1, {})
+    write("a.svm", "1 1:1\n0 2:1\n")
+    with pytest.raises(DataError, match=r"a\.svm: its size has changed"):
+        part.open()
+    Path("a.svm").unlink()
+    with pytest.raises(DataError, match=r"a\.svm: a worker cannot read it: No such file"):
+        part.open()
