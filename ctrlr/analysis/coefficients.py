@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctrlr.config.train import NETWORKS
 from ctrlr.dataset.feature_map import BIAS, FIRST_FEATURE
 from ctrlr.dataset.windows import Rows
 from ctrlr.models.parameters import Parameters
@@ -31,7 +30,7 @@ class Coefficients:
         parameters = model.parameters
         weights = parameters.weights()
         count = len(weights)
-        vectors = _vectors(parameters) if parameters.layout.has_vectors else np.empty((count, 0, 0))
+        vectors = parameters.vectors() if parameters.layout.has_vectors else np.empty((count, 0, 0))
         variances, bias_variance = np.empty((count, 0)), 0.0
         if model.options.optimizer == "bayes":
             variances, bias_variance = _variances(parameters)
@@ -50,13 +49,6 @@ class Coefficients:
     def take(self, rows: Array | slice) -> "Coefficients":
         names = ("indices", "weights", "vectors", "variances")
         return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in names})
-
-
-def _vectors(parameters: Parameters) -> Array:
-    layout = parameters.layout
-    if layout.model in NETWORKS:  # the layers read a vector's padding too
-        layout = dataclasses.replace(layout, factors=layout.vector_size)
-    return dataclasses.replace(parameters, layout=layout).vectors()
 
 
 def _variances(parameters: Parameters) -> tuple[Array, float]:

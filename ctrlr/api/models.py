@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ctrlr.analysis import evaluation, inspection
-from ctrlr.analysis.model_scores import tally_for
+from ctrlr.analysis.model_scores import predicts_clicks, tally_for
 from ctrlr.analysis.prediction import scores_of
 from ctrlr.api.arguments import Path, checked
 from ctrlr.api.training import Examples, duplicate, train
@@ -66,10 +66,7 @@ class Model:
         given, examples = checked(options, EvalOptions, *_READING), Examples(data, labels, weights)
         if (inputs := examples.files_or_table()) is not None:
             return dict(evaluation.evaluate_model(self._stored, inputs, given).figures)
-        judging = build(EvalOptions, select(EvalOptions, given))
-        if judging.by or judging.group:
-            raise UsageError("by= and group= name columns of a table or a log, not of a matrix.")
-        tally = tally_for(self._stored, judging)
+        tally = tally_for(self._stored, _for_a_matrix(self._stored, given))
         for block, margins in self._scored(examples, given, labelled=True):
             tally.add(block.labels, margins, block.weights)
         return dict(tally.figures())
@@ -130,6 +127,17 @@ class Model:
             matrix.blocks(),
             build(Resources, select(Resources, given)).thread_count,
         )
+
+
+def _for_a_matrix(model: store.Model, given: Mapping[str, Any]) -> EvalOptions:
+    options = build(EvalOptions, select(EvalOptions, given))
+    if options.by or options.group:
+        raise UsageError("by= and group= name columns of a table or a log, not of a matrix.")
+    if select(EvalOptions, given) and not predicts_clicks(model):
+        raise UsageError(f"threshold= and at= are for click models, not {model.options.loss} loss.")
+    if model.gives_probabilities and not 0 <= (options.threshold or 0) <= 1:
+        raise UsageError(f"threshold= is a probability from 0 to 1, not {options.threshold:g}.")
+    return options
 
 
 def fit(

@@ -107,10 +107,12 @@ class _Formula:
         return graph("Mul", twice, 0.5)
 
     def _layers(self, terms: str) -> str:
-        graph = self._graph
-        first, *rest = layers_in(self._model.parameters.arrays["dense"], self._layout)
+        graph, layout = self._graph, self._layout
+        first, *rest = layers_in(self._model.parameters.arrays["dense"], layout)
         units = graph("Flatten", self._by_field(terms)) if self._in_field else graph.sum(terms, 1)
-        units = graph("Gemm", units, first.weights, first.biases)
+        width = len(first.biases)
+        unpadded = first.weights.reshape(-1, layout.vector_size, width)[:, : layout.factors]
+        units = graph("Gemm", units, unpadded.reshape(-1, width), first.biases)
         relu = self._model.options.activation == "relu"
         for layer in rest:
             units = graph("Relu", units) if relu else _sigmoid(graph, units)

@@ -49,6 +49,13 @@ def test_names_come_from_the_vocabulary_or_a_log(ctrlr, encoding, naming):
     assert ("--names" in ctrlr("inspect", "model").err) == bool(naming)
 
 
+def test_the_encoding_is_shown_as_flags(ctrlr):
+    write_log("log.csv", 50, 0)
+    flags = "--label click --hash-bits 8 --numeric price --cross site,ad --cross ad,price"
+    ctrlr("train", "log.csv", *flags.split(), "-o", "model")
+    assert flags in ctrlr("inspect", "model").out
+
+
 def test_softmax_weights_name_their_class(ctrlr):
     train(ctrlr, "--loss softmax")
     facts = ctrlr("inspect", "model", "--top", 200, "--json").json

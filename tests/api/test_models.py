@@ -176,6 +176,19 @@ def test_mistakes_are_named(arguments, options, error, words):
         api.fit(*arguments, **options)
 
 
+@pytest.mark.parametrize(
+    ("loss", "options", "words"),
+    [
+        ("logistic", {"by": "site"}, "not of a matrix"),
+        ("logistic", {"threshold": 2}, "from 0 to 1"),
+        ("squared", {"at": 1}, "for click models"),
+    ],
+)
+def test_judging_a_matrix_refuses_options_without_meaning(loss, options, words):
+    with pytest.raises(api.UsageError, match=words):
+        api.fit(np.eye(2), [1, 0], loss=loss).evaluate(np.eye(2), [1, 0], **options)
+
+
 def test_the_examples_in_the_docs_run():
     pytest.importorskip("pandas")
     pytest.importorskip("sklearn")
