@@ -214,6 +214,7 @@ _ONLY_WITH: dict[str, list[tuple[str, tuple[str, ...], str]]] = {
     "forget": [("optimizer", ("bayes",), "")],
     "batch_size": [("optimizer", _DESCENT, "")],
     "tolerance": [("optimizer", SOLVERS, ""), ("model", ("linear",), "")],
+    "epochs": [("model", ("linear", *VECTOR_MODELS), "")],
     "patience": [("optimizer", _ONLINE, "")],
     "positive_weight": [("loss", BINARY_LOSSES, ", or give rows weights")],
     "metric": [("loss", BINARY_LOSSES, "")],

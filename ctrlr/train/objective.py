@@ -17,7 +17,7 @@ from ctrlr.store.model import Model
 from ctrlr.train.learner import as_learned
 
 Result = TypeVar("Result")
-_AHEAD = 32
+_AHEAD = 64  # entries between a prefetch and its use
 
 
 class Survey(NamedTuple):
@@ -98,14 +98,14 @@ class SpooledObjective:
         def share(rows: Rows, slots: Array) -> tuple[float, Array]:
             if not labelled:
                 rows = rows._replace(labels=np.zeros_like(rows.labels))
-            pairs = np.empty((outputs, len(slots), 2))
+            pairs = np.empty((outputs, 2 * len(slots)))
             margins, slopes = memory.zeros(outputs, np.float64), memory.zeros(outputs, np.float64)
             return _differentiate(loss, rows, slots, weights, pairs, margins, slopes), pairs
 
         summed, gradient = 0.0, np.zeros(weights.shape)
         for slots, (part, pairs) in self.map(share):
             summed += part
-            _add_at(gradient, slots, pairs[:, :, 1].T)
+            _add_at(gradient, slots, pairs[:, 1::2].T)
         return summed, gradient
 
 
@@ -136,24 +136,21 @@ def _add_at(whole: Array, slots: Array, part: Array) -> None:
 
 
 @inline
-def _span(rows: Rows, row: int) -> tuple[Array, Array]:
-    """A row's slots, and its values: none if all are 1."""
-    offsets, value_offsets = rows.offsets, rows.value_offsets
-    return (
-        rows.slots[offsets[row] : offsets[row + 1]],
-        rows.values[value_offsets[row] : value_offsets[row + 1]],
-    )
+def _span(rows: Rows, row: int) -> tuple[int, int, Array]:
+    """Where a row's entries start and end, and its values: none if all are 1."""
+    values = rows.values[rows.value_offsets[row] : rows.value_offsets[row + 1]]
+    return u64(rows.offsets[row]), u64(rows.offsets[row + 1]), values
 
 
 @kernel
 def _add_moments(rows: Rows, moments: Array) -> None:
     for row in range(len(rows.labels)):
-        slots, values = _span(rows, row)
+        start, end, values = _span(rows, row)
         weight = f64(rows.weights[row])
-        for entry in range(len(slots)):
-            x = f64(values[entry]) if len(values) else 1.0
-            moments[slots[entry], 0] += weight * x
-            moments[slots[entry], 1] += weight * x * x
+        for entry in range(start, end):
+            x = f64(values[entry - start]) if len(values) else 1.0
+            moments[rows.slots[entry], 0] += weight * x
+            moments[rows.slots[entry], 1] += weight * x * x
         moments[BIAS, 0] += weight
         moments[BIAS, 1] += weight
 
@@ -171,35 +168,26 @@ def _differentiate(
     """Returns the summed loss. `pairs` gets each weight and, in the same cache line, its slope."""
     for output in range(len(margins)):
         for number in range(len(distinct)):
-            coming = distinct[min(number + _AHEAD, len(distinct) - 1)]
+            coming = distinct[u64(min(number + _AHEAD, len(distinct) - 1))]
             prefetch(weights, i64(coming) * len(margins) + output)
-            pairs[output, number, 0] = weights[distinct[number], output]
-            pairs[output, number, 1] = 0.0
-    summed = 0.0
+            pairs[output, u64(2 * number)] = weights[distinct[u64(number)], output]
+            pairs[output, u64(2 * number + 1)] = 0.0
+    slots, summed = rows.slots, 0.0
     for row in range(len(rows.labels)):
-        slots, values = _span(rows, row)
-        coming = _span(rows, min(row + 2, len(rows.labels) - 1))[0]
-        prefetch(rows.slots, rows.offsets[row] + 8 * _AHEAD)
-        for entry in range(len(coming)):
-            prefetch(pairs, 2 * i64(coming[entry]))
+        start, end, values = _span(rows, row)
         for output in range(len(margins)):
             own = pairs[output]
-            margin = own[BIAS, 0]
-            if len(values):
-                for entry in range(len(slots)):
-                    margin += own[slots[entry], 0] * values[entry]
-            else:
-                for entry in range(len(slots)):
-                    margin += own[slots[entry], 0]
+            margin = own[2 * BIAS]
+            for entry in range(start, end):
+                prefetch(own, 2 * i64(slots[min(entry + u64(_AHEAD), u64(len(slots) - 1))]))
+                weight = own[u64(2) * slots[entry]]
+                margin += weight * values[entry - start] if len(values) else weight
             margins[output] = margin
         summed += rows.weights[row] * loss.assess(margins, rows.labels[row], slopes)
         for output in range(len(margins)):
             own, slope = pairs[output], rows.weights[row] * slopes[output]
-            own[BIAS, 1] += slope
-            if len(values):
-                for entry in range(len(slots)):
-                    own[slots[entry], 1] += slope * values[entry]
-            else:
-                for entry in range(len(slots)):
-                    own[slots[entry], 1] += slope
+            own[2 * BIAS + 1] += slope
+            for entry in range(start, end):
+                term = slope * values[entry - start] if len(values) else slope
+                own[u64(2) * slots[entry] + u64(1)] += term
     return summed

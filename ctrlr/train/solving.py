@@ -15,11 +15,12 @@ from ctrlr.config.train import TrainOptions
 from ctrlr.dataset.feature_map import BIAS, FeatureMap
 from ctrlr.dataset.spool import Spool
 from ctrlr.dataset.windows import Window
-from ctrlr.errors import ModelError
+from ctrlr.errors import ModelError, readable_size
 from ctrlr.models.layout import Layout
 from ctrlr.models.parameters import Parameters
 from ctrlr.rules import CELL
 from ctrlr.runtime.jit import Array
+from ctrlr.runtime.memory import memory_limit
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.runtime.randomness import permutation
 from ctrlr.store.model import Model
@@ -37,6 +38,7 @@ MOST_PASSES = 10_000
 _MANY_ROWS = 500_000
 _FEWEST_ROWS = 40  # below this, held-out rows tell nothing
 _MOST_RUNGS = 12
+_BYTES_PER_WEIGHT, _BYTES_PER_LANDMARK_PAIR = 300, 50
 
 
 def run_solver(run: Run) -> None:
@@ -47,6 +49,8 @@ def run_solver(run: Run) -> None:
 
         for window in _read(run):
             run.spool.append(window)
+        landmarks = min(run.spool.row_count, model.options.landmarks)
+        _check_fits(_BYTES_PER_LANDMARK_PAIR * landmarks**2, "Lower --landmarks.")
         with threadpool_limits(1):
             figures = fit_kernel(model, run.spool, run.threads, run.progress)
         report(model.options, figures)
@@ -81,8 +85,11 @@ def fit_lbfgs(
     `rows` are the objective's, if they are not all that the model has counted.
     """
     rows = rows or model.history.rows
-    # The last digits take most of the passes, and on many rows they move no held-out figure.
+    _check_fits(_BYTES_PER_WEIGHT * model.parameters.table.size // CELL, "Use --optimizer adagrad.")
+    # The last digits take most of the passes, and on many rows they hardly move a prediction.
     goal = _goal(model.options, rows, 1e-10 if rows < _MANY_ROWS else 1e-4)
+    if rows >= _MANY_ROWS and model.options.tolerance is None:
+        log.info("Picked --tolerance %g for this many rows.", goal.tolerance)
     start = model.parameters.weights() if model.history.passes else None
     with threadpool_limits(1):
         solution = lbfgs.minimise(objective, model.options, goal, start, _pacer(progress, rows))
@@ -98,6 +105,14 @@ def _fit_exactly(
     with threadpool_limits(1):
         solution = least_squares.solve(objective, model.options.bias, goal, _pacer(progress, rows))
         return _adopt(model, objective, solution, goal, rows)
+
+
+def _check_fits(size: int, advice: str) -> None:
+    if size > (limit := memory_limit()):
+        raise ModelError(
+            f"The solver needs about {readable_size(size)}, but memory is "
+            f"{readable_size(limit)}. {advice}"
+        )
 
 
 def _goal(options: TrainOptions, rows: int, tolerance: float) -> Goal:
