@@ -8,10 +8,11 @@ from ctrlr.train.objective import Survey
 
 
 class Coordinates:
-    """Features are centred if there is a bias to take up their means, and scaled by curvature.
+    """Features are scaled by their curvature, and their means are taken out.
 
-    `curvature` is the loss's usual second derivative, and `penalty` is λ times the rows.
-    Without `scaled` all weights keep one scale, and so the shortest answer stays the shortest.
+    The means make one direction far steeper than all others. A bias can take them up; without
+    one, that direction is shrunk. `curvature` is the loss's usual second derivative, and `penalty`
+    is λ times the rows. Unless `scaled`, the shortest point gives the shortest weights.
     """
 
     def __init__(
@@ -19,10 +20,10 @@ class Coordinates:
     ) -> None:
         sums, squares = survey.moments.T
         whole = sums[BIAS]
-        self._means = sums / whole * bias
-        self._means[BIAS] = 0
+        means = sums / whole
+        means[BIAS] = 0
         # Rounding must not pass for the spread of a feature that is constant.
-        spread = np.maximum(squares - sums * self._means, 1e-13 * squares)
+        spread = np.maximum(squares - sums * means, 1e-13 * squares) if bias else squares
         diagonal = curvature * spread + penalty
         scales = np.divide(1, np.sqrt(diagonal), out=np.zeros(len(sums)), where=diagonal > 0)
         # A field's one-hot features can all shift alike at no cost but the penalty. The plain
@@ -32,19 +33,29 @@ class Coordinates:
         if not scaled:
             scales[:] = 1 / np.sqrt(diagonal.max())
         scales[BIAS] = bias / np.sqrt(curvature * whole)
-        self._scales = scales[:, None]
+        self._scales, self._means, self._steep = scales[:, None], means if bias else None, None
+        if scaled and not bias and (length := np.linalg.norm(means * scales)):
+            shrinking = 1 - 1 / np.sqrt(1 + curvature * whole * length**2)
+            self._steep = means * scales * (np.sqrt(shrinking) / length)
 
     def weights_at(self, point: Array) -> Array:
         """[slots, outputs], for a flat point. The map is linear."""
-        weights: Array = point.reshape(len(self._scales), -1) * self._scales
-        weights[BIAS] -= self._means @ weights
+        weights: Array = self._shrunk(point.reshape(len(self._scales), -1)) * self._scales
+        if self._means is not None:
+            weights[BIAS] -= self._means @ weights
         return weights
 
     def gradient_by_point(self, gradient: Array) -> Array:
         """From a gradient by the weights, which is overwritten."""
-        gradient -= self._means[:, None] * gradient[BIAS]
+        if self._means is not None:
+            gradient -= self._means[:, None] * gradient[BIAS]
         gradient *= self._scales
-        return gradient.reshape(-1)
+        return self._shrunk(gradient).reshape(-1)
+
+    def _shrunk(self, columns: Array) -> Array:
+        if self._steep is None:
+            return columns
+        return columns - np.outer(self._steep, self._steep @ columns)
 
 
 def penalise(weights: Array, penalty: float, gradient: Array) -> float:

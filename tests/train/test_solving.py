@@ -1,3 +1,6 @@
+import gzip
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -6,7 +9,7 @@ from sklearn.datasets import dump_svmlight_file, load_digits, load_svmlight_file
 from sklearn.linear_model import LogisticRegression, Ridge
 
 from ctrlr.dataset import windows
-from ctrlr.train import least_squares
+from ctrlr.train import least_squares, solving
 from tests.rows import by_index, click_rows, dense, fit, log_loss, margins, write_rows
 
 SETS = ["a9a", "avazu", "criteo", "criteo5", "ipinyou", "heart_scale"]
@@ -17,20 +20,22 @@ def saved(x, y, name="a.svm"):
     return name
 
 
+def without_prices(path):
+    """iPinYou's rows as scikit-learn can read them: no price, and indices that ascend from 1."""
+    with gzip.open(path, "rt") as file:
+        lines = [line.split() for line in file]
+    indices = (sorted(int(word.split(":")[0]) + 1 for word in line[2:]) for line in lines)
+    rows = [[(0, index, 1) for index in row] for row in indices]
+    return write_rows(Path(path).stem, [line[0] for line in lines], rows)
+
+
 def real_set(folder, name):
     """Paths, then x and y, of the training part and of the test part."""
     paths = [str(folder / "libsvm" / f"{name}.{part}.svm.gz") for part in ("train", "test")]
     if name == "heart_scale":
         paths = [str(folder / "formats" / name)] * 2
-    if name == "ipinyou":  # scikit-learn cannot read its price column
-        from gzip import open as unzip
-
-        for place, path in enumerate(paths):
-            with unzip(path, "rt") as file:
-                lines = [line.split() for line in file]
-            rows = [[(0, int(w.split(":")[0]) + 1, 1) for w in sorted(
-                line[2:], key=lambda w: int(w.split(":")[0]))] for line in lines]  # fmt: skip
-            paths[place] = write_rows(f"{place}.svm", [line[0] for line in lines], rows)
+    if name == "ipinyou":
+        paths = [without_prices(path) for path in paths]
     x, y, test_x, test_y = load_svmlight_files(paths, zero_based=False)
     for matrix in (x, test_x):
         matrix.indices, matrix.indptr = matrix.indices.astype("i4"), matrix.indptr.astype("i4")
@@ -42,7 +47,7 @@ def real_set(folder, name):
 def test_lbfgs_finds_the_optimum_of_scikit_learn_and_liblinear(real_data, name, bias):
     paths, x, y, test_x, _ = real_set(real_data, name)
     solver = "newton-cg" if bias else "liblinear"
-    peer = LogisticRegression(C=1, solver=solver, fit_intercept=bias, tol=1e-9).fit(x, y)
+    peer = LogisticRegression(C=1, solver=solver, fit_intercept=bias, tol=1e-7).fit(x, y)
     model = fit(paths[0], optimizer="lbfgs", l2=1 / len(y), bias=bias)
     assert model.history.epochs[0]["converged"]
     ours = expit(margins(model, paths[1]))
@@ -95,6 +100,24 @@ def test_stopping_short_is_a_warning(ctrlr):
     done = ctrlr("train", path, "--optimizer", "lbfgs", "--epochs", 3, "-o", "m", "--json")
     assert "before it converged. Raise --epochs" in done.err
     assert done.json["epochs"][0]["converged"] is False
+
+
+def test_many_rows_get_a_looser_tolerance_that_still_nears_the_optimum(ctrlr, monkeypatch):
+    monkeypatch.setattr(solving, "_MANY_ROWS", 1000)
+    ctrlr("synth", "--rows", 3000, "--format", "libsvm", "-o", "a.svm")
+    line = "train a.svm --optimizer lbfgs --l2-sum 1 --no-bias -o m --json"
+    loose, tight = ctrlr(*line.split()), ctrlr(*line.split(), "--tolerance", 1e-10)
+    assert "Picked --tolerance" in loose.err
+    (quick,), (full,) = loose.json["epochs"], tight.json["epochs"]
+    assert quick["passes"] < full["passes"] / 2
+    assert quick["objective"] == pytest.approx(full["objective"], rel=1e-4)
+
+
+@pytest.mark.parametrize("flags", ["--optimizer lbfgs", "--model kernel"])
+def test_a_solver_that_cannot_fit_in_memory_says_so(ctrlr, monkeypatch, flags):
+    monkeypatch.setattr(solving, "memory_limit", lambda: 1000)
+    path = write_rows("a.svm", *click_rows(30))
+    assert "but memory is" in ctrlr("train", path, *flags.split(), "-o", "m", status=1).err
 
 
 def test_resuming_fits_the_new_rows_alone():
