@@ -55,7 +55,8 @@ class Coordinates:
     def _shrunk(self, columns: Array) -> Array:
         if self._steep is None:
             return columns
-        return columns - np.outer(self._steep, self._steep @ columns)
+        shrunk: Array = columns - np.outer(self._steep, self._steep @ columns)
+        return shrunk
 
 
 def penalise(weights: Array, penalty: float, gradient: Array) -> float:

@@ -109,8 +109,8 @@ class Job:
             raise UsageError("A kernel model cannot --resume. Train it anew, on all the rows.")
         if how.hogwild and (at_once or options.in_batches or options.model in NETWORKS):
             raise UsageError(
-                "--hogwild is for linear, fm and ffm models that learn row by row. "
-                "This way of training uses all threads already: drop it."
+                "--hogwild is for linear, fm and ffm models that learn row by row. Drop it: "
+                "solvers, networks and large batches use all threads without it."
             )
         if how.checkpoint_every is not None:
             if self._output in (None, "-"):
