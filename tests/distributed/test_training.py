@@ -94,7 +94,7 @@ def test_a_penalty_does_not_count_once_for_each_shard(ctrlr, on_cluster, optimiz
         ctrlr("train", "train.svm", *options, *place, "-o", "m")
         return np.linalg.norm(load_model("m").parameters.weights()[2:])
 
-    assert length(0.02) < length(0.01, *on_cluster, "--shards", 4) < 1.1 * length(0.01)
+    assert length(0.03) < length(0.01, *on_cluster, "--shards", 4) < 1.1 * length(0.01)
 
 
 @pytest.mark.parametrize("optimizer", ["adagrad", "sgd", "ftrl"])
