@@ -1,5 +1,6 @@
 """Networks on mini-batches: the row loop for the embeddings, and BLAS for the layers."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
@@ -49,6 +50,16 @@ def network_margins(parameters: Parameters, rows: Rows, order: Array) -> Array:
     return margins
 
 
+def _base_margin(parameters: Parameters, rows: Rows, order: Array) -> float:
+    """The best constant for some rows. Layers would take long to find one that is far from 0."""
+    labels, weights = rows.labels[order], rows.weights[order].astype(np.float64)
+    summed, weight = float(labels @ weights), float(weights.sum())
+    if parameters.options.loss == "squared":
+        return summed / (weight or 1)
+    logistic = parameters.options.loss == "logistic"
+    return math.log((summed + 0.5) / (weight - summed + 0.5)) if logistic else 0.0
+
+
 class NetworkSteps:
     """Threads share each batch. Their gradients are then summed in a fixed order."""
 
@@ -66,6 +77,8 @@ class NetworkSteps:
 
     def learn(self, rows: Rows, order: Array, summed: float) -> float:
         parameters = self._parameters
+        if not parameters.steps:
+            self._layers[-1].biases[:] = _base_margin(parameters, rows, order[: self.grain])
         model, size = cast(Deep, parameters.bind()), min(self.grain, len(order))
         scratches = [parameters.scratch_for(rows) for _ in range(self._shards)]
         gradients = np.empty((size, model.input_size), np.float32)

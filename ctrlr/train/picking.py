@@ -67,10 +67,10 @@ def pick_rates(
     # quicker to find. A race of their own would pick too low: they pay off late.
     by_proxy = options.model in VECTOR_MODELS and _is_scale_free(options)
     race = Race(linear_part if by_proxy else in_full, window, features, name, threads)
-    if "l2_sum" in picked and np.abs(window.rows.values).min(initial=1) < 0.1:
+    penalties = picked.keys() & {"l1_sum", "l2_sum"}
+    if penalties and np.abs(window.rows.values).min(initial=1) < 0.1:
         # The usual penalty would hold down the large weights that tiny values need.
-        weaker = [picked["l2_sum"] * 1e-4**rung for rung in range(6)]
-        picked = race.first_good(picked, "l2_sum", weaker)
+        picked = race.first_good(picked, penalties, (1e-4**rung for rung in range(6)))
     for option in ("prior_variance", "lr", *(() if by_proxy else ("factor_lr", "layer_lr"))):
         if option in picked:
             picked = race.climb(picked, option, 2)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from ctrlr.config.train import TrainOptions
@@ -60,9 +60,15 @@ class Race:
                 break
         return best
 
-    def first_good(self, start: Candidate, option: str, values: Iterable[float]) -> Candidate:
-        """The first value that is nearly the best, for a loss with level stretches."""
-        candidates = [{**start, option: rounded(value)} for value in values]
+    def first_good(
+        self, start: Candidate, options: Set[str], factors: Iterable[float]
+    ) -> Candidate:
+        """The options times the first factor that is nearly the best. Unlike `climb`, this gets
+        across level stretches of the loss."""
+        candidates = [
+            {**start, **{option: rounded(start[option] * factor) for option in options}}
+            for factor in factors
+        ]
         losses = self._judge(candidates)
         good = min(losses) + 0.005 * abs(min(losses))
         return next(each for each, loss in zip(candidates, losses, strict=True) if loss <= good)
