@@ -22,8 +22,9 @@ from ctrlr.config.options import (
     flag_of,
     options_of,
     select,
+    text,
 )
-from ctrlr.errors import readable_size
+from ctrlr.errors import UsageError, readable_size
 
 _LAST_GROUPS = ("Reading", "Resources", "General")
 
@@ -80,6 +81,18 @@ class _General(click.Option):
     group = "General"
 
 
+def _as_default(param: click.Parameter, value: Any, place: str) -> Any:
+    """A config's value for a flag. click would take any type for a switch or a file's name."""
+    items = value if param.multiple and isinstance(value, list) else [value]
+    if not isinstance(param.type, _Value):
+        kind = SWITCH if getattr(param, "is_flag", False) else text("FILE")
+        try:
+            items = [kind.parse(item) for item in items]
+        except ValueError as error:
+            raise UsageError(f"{place}: {error}.") from None
+    return items if param.multiple else items[0]
+
+
 class Command(click.Command):
     """A command whose function takes a `Call`, then its own arguments."""
 
@@ -128,8 +141,8 @@ class Command(click.Command):
             for key, value in config.values(table, load_command(table).config_keys()).items():
                 # Another command's table lends its options, but not its files or its output.
                 if key in own and (key in self._flags or not borrowed):
-                    single = own[key].multiple and not isinstance(value, list)
-                    context.default_map[str(own[key].name)] = [value] if single else value
+                    place = f"{name}: [{table}] {key.replace('_', '-')}"
+                    context.default_map[str(own[key].name)] = _as_default(own[key], value, place)
 
     def invoke(self, context: click.Context) -> int | None:
         arguments = dict(context.params)

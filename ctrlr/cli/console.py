@@ -61,10 +61,12 @@ class Console(logging.Handler):
     def _advance(self, stage: str, rows: int, fraction: float | None, detail: str = "") -> None:
         from tqdm import tqdm
 
+        total = round(rows / fraction) if fraction else None
         if self._bar is None or self._bar.desc != stage:
             self._close_bar()
-            self._bar = tqdm(desc=stage, unit=" rows", unit_scale=True, leave=False, smoothing=0)
-        self._bar.total = round(rows / fraction) if fraction else None
+            style: dict[str, Any] = {"unit": " rows", "unit_scale": True, "leave": False}
+            self._bar = tqdm(desc=stage, initial=rows, total=total, postfix=detail, **style)
+        self._bar.total = total
         self._bar.set_postfix_str(detail, refresh=False)
         self._bar.update(rows - self._bar.n)
 

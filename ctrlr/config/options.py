@@ -180,7 +180,8 @@ def text(metavar: str) -> Kind:
     def parse(value: Any) -> str:
         if isinstance(value, os.PathLike):
             return str(os.fspath(value))
-        if isinstance(value, bool) or not isinstance(value, str | numbers.Real) or value == "":
+        spelled = isinstance(value, str | numbers.Real) and not isinstance(value, bool)
+        if not spelled or value == "" or "\0" in str(value):
             raise ValueError(f"{quoted(str(value))} is not a {metavar.lower()}")
         return str(value)
 
