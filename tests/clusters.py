@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+
 ROOT = Path(__file__).parents[1]
 _LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
@@ -68,3 +70,15 @@ class DaskCluster:
     def kill(process):
         process.kill()
         process.wait()
+
+
+def log_loss(ctrlr, model, data="test.svm"):
+    return ctrlr("eval", model, data, "--json").json["log_loss"]
+
+
+def predictions(ctrlr, model, data="test.svm"):
+    return np.array(ctrlr("predict", model, data).out.split(), float)
+
+
+def same_bytes(first, second):
+    return Path(first).read_bytes() == Path(second).read_bytes()

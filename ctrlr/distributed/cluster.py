@@ -5,6 +5,8 @@ import concurrent.futures
 import contextlib
 import hashlib
 import logging
+import signal
+import sys
 import tempfile
 import time
 import uuid
@@ -198,8 +200,9 @@ def connect(options: ClusterOptions, resources: Resources) -> Iterator[Cluster]:
         address = options.scheduler
         if address is None:
             stack.enter_context(dask.config.set(temporary_directory=_temp_dir(resources)))
-            local = _local_cluster(distributed, options.workers or 1, resources)
-            address = stack.enter_context(local).scheduler_address
+            with _deaf_to_ctrl_c():
+                local = _local_cluster(distributed, options.workers or 1, resources)
+                address = stack.enter_context(local).scheduler_address
         try:
             client = distributed.Client(address, set_as_default=False)
         except (OSError, TimeoutError):
@@ -231,6 +234,23 @@ def _local_cluster(distributed: Any, workers: int, resources: Resources) -> Any:
         memory_limit=0,  # --memory bounds the rows, and nothing else could be spilled
         silence_logs=logging.CRITICAL + 1,
     )
+
+
+@contextlib.contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    """Processes started meanwhile stay so. The client stops them, where each would print a
+    traceback."""
+    if sys.platform == "win32":
+        yield
+        return
+    from multiprocessing import resource_tracker
+
+    resource_tracker.ensure_running()  # starting it later would unblock the signal
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _close(client: Any) -> None:
