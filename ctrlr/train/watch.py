@@ -38,7 +38,7 @@ class Seen:
             changes=int(np.count_nonzero(labels[1:] != labels[:-1])),
             clicks=int(np.count_nonzero(labels)),
             weight=float(weights.sum(dtype=np.float64)),
-            squares=float(np.dot(labels * weights, labels)),
+            squares=float((labels * labels * weights).sum()),
             first_label=float(labels[0]),
             last_label=float(labels[-1]),
         )
