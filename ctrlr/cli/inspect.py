@@ -104,8 +104,7 @@ def _fact_rows(model: "Model", facts: Mapping[str, Any]) -> list[tuple[str, str]
 
 def _encoding_flags(options: EncodeOptions) -> str:
     chosen = changed(options)
-    crosses = [{"cross": columns} for columns in chosen.pop("cross", ())]
-    return " ".join(map(as_flags, [chosen, *crosses]))
+    return as_flags(chosen)
 
 
 def _kept_epoch(model: "Model") -> str:

@@ -105,6 +105,8 @@ def as_flags(values: Mapping[str, Any]) -> str:
     for name, value in values.items():
         if isinstance(value, bool):
             words.append(flag_of(name if value else f"no_{name}"))
+        elif isinstance(value, tuple) and value and isinstance(value[0], tuple):
+            words += (as_flags({name: each}) for each in value)
         elif isinstance(value, tuple):
             words.append(f"{flag_of(name)} {','.join(map(str, value))}")
         else:

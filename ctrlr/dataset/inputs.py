@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from ctrlr.dataset import archives
 from ctrlr.errors import DataError, UsageError
 
 HEAD_BYTES = 1 << 18
@@ -65,7 +66,7 @@ class Input:
         except OSError as error:
             raise DataError(f"{error.strerror}.", self.name) from None
         stream = Stream(self.name, lambda buffer: self._read(file, buffer), file.close)
-        self.compression = _compression_of(stream.peek(10))
+        self.compression = archives.compression_of(stream.peek(archives.MAGIC_BYTES))
         if self.compression:
             stream = _unpacked(stream, self.compression)
         stream = _unmarked(stream)
@@ -120,34 +121,8 @@ def _fingerprint(head: bytes) -> str:
     return hashlib.sha256(b" ".join(head.split(None, words)[:words])).hexdigest()[:16]
 
 
-def _compression_of(magic: bytes) -> str | None:
-    if magic.startswith(b"\x1f\x8b"):
-        return "gzip"
-    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", magic):
-        return "bzip2"
-    if magic.startswith(b"\xfd7zXZ\x00"):
-        return "xz"
-    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):
-        return "zstd"
-    return None
-
-
-def _unpacker(compression: str) -> Any:
-    if compression == "gzip":
-        try:
-            from isal import igzip  # twice as fast as zlib, but not built for every processor
-
-            return igzip
-        except ImportError:
-            return __import__("gzip")
-    if compression == "zstd":
-        home = "compression" if sys.version_info >= (3, 14) else "backports"
-        return __import__(f"{home}.zstd", fromlist=["open"])
-    return __import__("bz2" if compression == "bzip2" else "lzma")
-
-
 def _unpacked(packed: Stream, compression: str) -> Stream:
-    archive = _unpacker(compression).open(packed, "rb")
+    archive = archives.library(compression).open(packed, "rb")
 
     def read(buffer: memoryview) -> int:
         try:

@@ -1,10 +1,9 @@
 """`encode`: raw logs to a LibSVM or libffm file, with the encoder beside it."""
 
-import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -13,8 +12,9 @@ import numpy as np
 from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import OutputOptions, SamplingOptions
 from ctrlr.config.options import build, select
+from ctrlr.dataset.archives import Text, packer
 from ctrlr.dataset.block import Block, Labels, Needs
-from ctrlr.dataset.inputs import Input, _unpacker
+from ctrlr.dataset.inputs import Input
 from ctrlr.dataset.libsvm import looks_like_libsvm
 from ctrlr.dataset.writer import format_block
 from ctrlr.errors import DataError, UsageError
@@ -28,8 +28,6 @@ from ctrlr.runtime.progress import Progress, silent
 from ctrlr.runtime.threads import ordered_map
 
 log = logging.getLogger(__name__)
-
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd"}
 
 
 @dataclass
@@ -66,8 +64,10 @@ def encode(
     if summary.encoder.vocabulary is None:
         log_source.count_distinct()
 
-    def formatted(block: Block) -> tuple[Block, memoryview]:
-        return block, format_block(block, needs.fields) if block.rows else memoryview(b"")
+    pack = packer(output)
+
+    def formatted(block: Block) -> tuple[Block, Text]:
+        return block, pack(format_block(block, needs.fields)) if block.rows else b""
 
     def write(file: BinaryIO) -> None:
         threads = build(Resources, select(Resources, given)).thread_count
@@ -80,7 +80,7 @@ def encode(
     if to_file:
         summary.encoder_file = f"{output}.json"
         with atomic_output(summary.encoder_file) as beside, atomic_path(output) as partial:
-            with _packed(partial, output) as file:
+            with open(partial, "wb") as file:
                 write(file)
             beside.write(_sidecar(summary, needs).json_for(partial))
             beside.flush()
@@ -122,21 +122,6 @@ def _open(
     return LogSource(
         inputs, given, needs, dataclasses.replace(encoder, positive_label=positive_label)
     )
-
-
-@contextlib.contextmanager
-def _packed(path: str, name: str) -> Iterator[BinaryIO]:
-    """`path` for writing, compressed as the suffix of `name` says."""
-    compression = _COMPRESSIONS.get(os.path.splitext(name)[1])
-    with open(path, "wb") as file:
-        if compression is None:
-            yield file
-            return
-        library = _unpacker(compression)
-        # gzip would otherwise record the file's temporary name and the time.
-        gzip = compression == "gzip"
-        with library.GzipFile("", "wb", 1, file, 0) if gzip else library.open(file, "wb") as packed:
-            yield packed
 
 
 def _sidecar(summary: Summary, needs: Needs) -> Sidecar:

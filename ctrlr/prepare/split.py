@@ -18,6 +18,7 @@ import numpy as np
 from ctrlr.config.common import Resources
 from ctrlr.config.options import build, select
 from ctrlr.config.split import PARTS, SplitOptions
+from ctrlr.dataset.archives import plain_name
 from ctrlr.dataset.inputs import Input, fraction_read
 from ctrlr.errors import DataError, UsageError
 from ctrlr.prepare.sidecar import Sidecar, find_sidecar, is_sidecar
@@ -125,7 +126,7 @@ def output_folder(folder: str) -> Iterator[None]:
 
 
 def _part_paths(folder: str, form: Format, inputs: Sequence[Input]) -> list[str]:
-    name = re.sub(r"(?i)\.(gz|gzip|bz2|xz|zst|zstd)$", "", inputs[0].path or "")
+    name = plain_name(inputs[0].path or "")
     extension = os.path.splitext(name)[1]
     if not re.fullmatch(r"\.[A-Za-z]\w*", extension):
         extension = form.extension

@@ -1,17 +1,15 @@
 """Writing synthetic click data, and the best figures that a model could reach on it."""
 
 import contextlib
-import functools
-import importlib
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from ctrlr.config.synth import SynthOptions
+from ctrlr.dataset.archives import Text, packer, plain_name
 from ctrlr.dataset.writer import format_block
 from ctrlr.metrics.tally import new_tally
 from ctrlr.prepare.synth_formats import CSV_HEADER, hashed_block, log_text
@@ -25,8 +23,6 @@ _RUN_ROWS = 4000  # not a power of two, or the fields of a row would share a cac
 _FORMATS = {".csv": "csv", ".tsv": "criteo", ".ffm": "ffm"}
 # AUC is taken from margins in bins this fine, which moves it by less than 1e-6.
 _BINS, _BINS_PER_UNIT = 1 << 18, 1 << 13
-
-Text = bytes | memoryview
 
 
 @dataclass(frozen=True)
@@ -51,8 +47,8 @@ def synthesize(
     output: str, options: SynthOptions, threads: int = 1, progress: Progress = silent
 ) -> SynthSummary:
     """Write the rows to a file, compressed if its name says so, or to `-`."""
-    plain_name, compress = _compressor(output)
-    form = options.format or _FORMATS.get(os.path.splitext(plain_name)[1].lower(), "libsvm")
+    compress = packer(output)
+    form = options.format or _FORMATS.get(os.path.splitext(plain_name(output))[1].lower(), "libsvm")
     truth = Truth(options.truth_seed)
 
     def make(first: int) -> _Run:
@@ -88,17 +84,6 @@ def _auc(counts: Array) -> float | None:
     tally.add((cells % 2).astype(np.float64), margins, counts[cells].astype(np.float32))
     auc: float | None = tally.headline()["auc"]
     return auc
-
-
-def _compressor(name: str) -> tuple[str, Callable[[Text], Text]]:
-    """Each run of rows is packed on its own thread: all these formats can be concatenated."""
-    stem, suffix = os.path.splitext(name)
-    zstd = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-    module = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": zstd}.get(suffix.lower())
-    if module is None:
-        return name, lambda text: text
-    settings = {"mtime": 0, "compresslevel": 6} if module == "gzip" else {}
-    return stem, functools.partial(importlib.import_module(module).compress, **settings)
 
 
 def _widen_pipe(file: BinaryIO) -> None:
