@@ -86,7 +86,7 @@ def test_validation_stops_early_and_keeps_the_best_epoch(ctrlr, on_cluster, writ
 
 
 def test_sampled_non_clicks_are_corrected_for(ctrlr, on_cluster):
-    options = "--keep-negatives", 0.3, "--epochs", 3
+    options = "--keep-negatives", 0.3, "--optimizer", "lbfgs"
     done = ctrlr("train", "train.svm", *options, *on_cluster, "-o", "m", "--json").json
     clicks = planted.planted(3000, 1)[0].sum()
     assert done["rows"] == pytest.approx(clicks + 0.3 * (3000 - clicks), abs=70)
