@@ -8,7 +8,7 @@ import click
 from ctrlr.cli.command import Call, command
 from ctrlr.cli.console import log, table
 from ctrlr.config.common import ReadOptions, Resources
-from ctrlr.config.encode import EncodeOptions, TableOptions
+from ctrlr.config.encode import TableOptions
 from ctrlr.config.inspect import InspectOptions
 from ctrlr.config.options import as_flags, changed
 from ctrlr.errors import UsageError
@@ -96,15 +96,10 @@ def _fact_rows(model: "Model", facts: Mapping[str, Any]) -> list[tuple[str, str]
         "options given": as_flags({k: v for k, v in chosen.items() if k not in history.picked}),
         "options picked": as_flags(facts["picked"]),
         "encoding": encoder and encoder.summary(),
-        "encoded with": encoder and _encoding_flags(encoder.options),
+        "encoded with": encoder and as_flags(changed(encoder.options)),
         "calibration": model.calibration and model.calibration.method,
     }
     return [(name, text) for name, text in rows.items() if text]
-
-
-def _encoding_flags(options: EncodeOptions) -> str:
-    chosen = changed(options)
-    return as_flags(chosen)
 
 
 def _kept_epoch(model: "Model") -> str:
