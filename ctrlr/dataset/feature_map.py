@@ -21,11 +21,12 @@ FIRST_FEATURE = 2
 
 # Indices up to the default hashing's largest address an array directly. It costs 64 MiB at most.
 _DIRECT = u64((1 << 24) + 1)
-_AHEAD = 32
+_AHEAD = u64(256)
+_RUN = 2048
 
 
 class _Tables(NamedTuple):
-    direct: Array
+    direct: Array  # its last place stays UNSEEN, and stands for every larger index
     hashed: Array  # open addressing, at most half full. It holds slots; `ids` has their keys.
     ids: Array
 
@@ -36,7 +37,9 @@ class FeatureMap:
         self.count = FIRST_FEATURE  # of slots
         self._large = 0
         self._tables = _Tables(
-            memory.zeros(int(_DIRECT), np.uint32), np.zeros(2, np.uint32), np.zeros(2, np.uint64)
+            memory.zeros(int(_DIRECT) + 1, np.uint32),
+            np.zeros(2, np.uint32),
+            np.zeros(2, np.uint64),
         )
         if ids is not None:
             self.add(ids.astype(np.uint64), np.empty(len(ids), np.uint32))
@@ -100,35 +103,32 @@ def _look_up(
 ) -> tuple[int, int, int]:
     """Returns how far it came before a table was full, and the new counts."""
     direct, hashed, ids = tables
-    last = len(indices) - 1
-    for entry in range(len(indices)):
-        index, coming = indices[u64(entry)], indices[u64(min(entry + _AHEAD, last))]
-        if index < _DIRECT:
-            prefetch(direct, i64(coming))
-            slot = direct[index]
-            if slot == UNSEEN and adding:
-                if count == len(ids):
-                    return entry, count, large
-                direct[index], ids[count] = count, index
-                slot = direct[index]
-                count += 1
-        else:
-            prefetch(hashed, _home(hashed, coming))
-            soon = indices[u64(min(entry + _AHEAD // 2, last))]
-            prefetch(ids, hashed[u64(_home(hashed, soon))])
-            place = _home(hashed, index)
-            slot = hashed[u64(place)]
-            while slot != UNSEEN and ids[slot] != index:
-                place = (place + 1) & (len(hashed) - 1)
-                slot = hashed[u64(place)]
-            if slot == UNSEEN and adding:
+    last = u64(len(indices) - 1)
+    for first in range(0, len(indices), _RUN):
+        run = range(u64(first), u64(min(first + _RUN, len(indices))))
+        # Nearly always this is all, so it has a loop of its own, with no branch.
+        for entry in run:
+            prefetch(direct, min(indices[min(entry + _AHEAD, last)], _DIRECT))
+            slots[entry] = direct[min(indices[entry], _DIRECT)]
+        for entry in run:
+            if slots[entry] != UNSEEN:
+                continue
+            index = indices[entry]
+            table, place = direct, i64(index)
+            if index >= _DIRECT:
+                prefetch(hashed, _home(hashed, indices[min(entry + _AHEAD, last)]))
+                soon = indices[min(entry + (_AHEAD >> u64(1)), last)]
+                prefetch(ids, hashed[u64(_home(hashed, soon))])
+                table, place = hashed, _home(hashed, index)
+                while table[u64(place)] != UNSEEN and ids[table[u64(place)]] != index:
+                    place = (place + 1) & (len(hashed) - 1)
+            if table[u64(place)] == UNSEEN and adding:
                 if count == len(ids) or 2 * (large + 1) > len(hashed):
-                    return entry, count, large
-                hashed[place], ids[count] = count, index
-                slot = hashed[place]
+                    return i64(entry), count, large
+                table[u64(place)], ids[count] = count, index
                 count += 1
-                large += 1
-        slots[u64(entry)] = slot
+                large += index >= _DIRECT
+            slots[entry] = table[u64(place)]
     return len(indices), count, large
 
 
@@ -136,7 +136,7 @@ def _look_up(
 def _rehash(tables: _Tables, count: int) -> None:
     _, hashed, ids = tables
     for slot in range(FIRST_FEATURE, count):
-        prefetch(hashed, _home(hashed, ids[min(slot + _AHEAD, count - 1)]))
+        prefetch(hashed, _home(hashed, ids[min(slot + i64(_AHEAD), count - 1)]))
         if ids[slot] >= _DIRECT:
             place = _home(hashed, ids[slot])
             while hashed[place] != UNSEEN:

@@ -143,7 +143,7 @@ class LibsvmSource:
                 values=np.empty(entries, np.float32),
                 fields=np.empty(entries, np.uint16),
                 faults=np.empty((min(rows, self.bad_rows.allowed + 1), 4), np.int64),
-                blanks=np.empty(2 * rows + 16, np.int32),
+                blanks=np.empty(2 * rows + 32, np.int32),
                 twins=np.empty(merge_scratch_size(min(entries, limits.FEATURES_PER_ROW)), np.int32),
             )
         return kept._replace(

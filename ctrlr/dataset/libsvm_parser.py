@@ -13,6 +13,7 @@ from ctrlr.dataset.block import NO_GROUP, Labels
 from ctrlr.dataset.chunks import MARGIN
 from ctrlr.dataset.duplicates import merge_duplicates
 from ctrlr.dataset.numerals import decimal, short_integer, unsigned_integer
+from ctrlr.dataset.unit_pairs import TOKENS, read_unit_pairs
 from ctrlr.runtime.intrinsics import (
     bytes_at_most,
     bytes_equal,
@@ -21,9 +22,11 @@ from ctrlr.runtime.intrinsics import (
     trailing_zeros,
 )
 from ctrlr.runtime.jit import Array, f32, i64, inline, kernel, subroutine, u64
+from ctrlr.runtime.lanes import splat, store
 
 _SPACE, _NEWLINE, _TAB, _RETURN, _COLON, _HASH, _ONE = b" \n\t\r:#1"
 _UNIT_VALUE = u64(int.from_bytes(b":1 ", "little"))
+_ZERO_THEN_DIGIT = u64(int.from_bytes(b"0 0", "little"))
 _QID = u64(int.from_bytes(b"qid:", "little"))
 _NO_GROUP = u64(NO_GROUP)
 _LARGEST_FLOAT32 = 3.4028235677973366e38  # all below this round to a finite float32
@@ -86,7 +89,10 @@ def parse_chunk(text: Array, end: int, dialect: Dialect, out: Parsed) -> tuple[i
     while token < tokens and faults < len(out.faults):
         token, fault = _skip_gaps(text, blanks, token)
         if fault == 0 and not _at_row_end(text, blanks, token):
-            token, fault = _parse_prefix(text, dialect, out, token, rows)
+            if _parse_plain_label(text, dialect, out, token, rows):
+                token += 1
+            else:
+                token, fault = _parse_prefix(text, dialect, out, token, rows)
             if fault == 0:
                 token, fault, row_valued = _parse_features(text, dialect, out, token, rows)
                 valued |= row_valued
@@ -118,6 +124,8 @@ def _find_blanks(text: Array, end: int, blanks: Array) -> int:
                 blanks[u64(first + lane)] = start + trailing_zeros(bits)
                 bits &= bits - u64(1)
         count += found
+    for spare in range(TOKENS):
+        blanks[count + spare] = end - 1
     return count - 1
 
 
@@ -165,6 +173,18 @@ def _token_end(text: Array, start: int, end: int) -> int:
         if text[position] == _HASH:
             return position
     return end
+
+
+@inline
+def _parse_plain_label(text: Array, dialect: Dialect, out: Parsed, token: int, row: int) -> bool:
+    """Read a 0 or 1 that a feature follows, if that is how the row starts."""
+    start = load_u32(text, out.blanks[u64(token)] + 1)
+    plain = dialect.labelled and not dialect.priced and math.isnan(dialect.positive_label)
+    if not plain or start & u64(0xF0FFFE) != _ZERO_THEN_DIGIT:
+        return False
+    out.labels[u64(row)] = i64(start) & 1
+    out.weights[u64(row)], out.groups[u64(row)] = 1.0, _NO_GROUP
+    return True
 
 
 @subroutine
@@ -234,7 +254,9 @@ def _parse_features(
     valued = False
     while True:
         if not dialect.fielded:
-            token, entry = _parse_unit_pairs(text, out, token, entry)
+            token, entry, ended = _parse_unit_pairs(text, out, token, entry)
+            if ended:
+                break
         token, fault = _skip_gaps(text, blanks, token)
         if fault:
             return token, fault, False
@@ -268,21 +290,19 @@ def _parse_features(
 
 
 @inline
-def _parse_unit_pairs(text: Array, out: Parsed, token: int, entry: int) -> tuple[int, int]:
-    """Run through tokens such as `1234:1`, which are nearly all of a click log."""
-    start = out.blanks[u64(token)] + 1
+def _parse_unit_pairs(text: Array, out: Parsed, token: int, entry: int) -> tuple[int, int, bool]:
+    """Run through tokens such as `1234:1`. If the last of them ends the line, stay on it."""
+    if load_u32(text, out.blanks[u64(token + 1)] - 2) & u64(0xFFFFFF) != _UNIT_VALUE:
+        return token, entry, False
     while True:
-        end = i64(out.blanks[u64(token + 1)])
-        digits = end - 2 - start
-        if load_u32(text, end - 2) & u64(0xFFFFFF) != _UNIT_VALUE or u64(digits - 1) > u64(15):
-            return token, entry
-        index, valid = _index(text, end - 2, digits)
-        if not valid:
-            return token, entry
-        out.indices[u64(entry)], out.values[u64(entry)] = index, 1.0
-        entry += 1
-        token += 1
-        start = end + 1
+        spaced, ended = read_unit_pairs(text, out.blanks, token, out.indices, entry)
+        store(out.values, entry, splat(1.0))
+        if spaced != u64((1 << TOKENS) - 1):
+            count = trailing_zeros(~spaced)
+            last = i64(ended >> u64(count)) & 1
+            return token + count, entry + count + last, last == 1
+        token += TOKENS
+        entry += TOKENS
 
 
 @inline
