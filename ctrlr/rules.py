@@ -11,7 +11,17 @@ import math
 from typing import NamedTuple, Protocol
 
 from ctrlr.runtime.jit import compiled, inline
-from ctrlr.runtime.lanes import Lanes, decay, magnitude, maximum, minimum, root, splat, where
+from ctrlr.runtime.lanes import (
+    Lanes,
+    anywhere,
+    decay,
+    magnitude,
+    maximum,
+    minimum,
+    root,
+    splat,
+    where,
+)
 
 CELL = 4  # floats of state for each weight
 _SMALLEST_SCALE = 1e-15
@@ -63,6 +73,8 @@ def _rescaled(cells: Cells, x: Lanes) -> tuple[Lanes, Cells]:
     size = magnitude(x)
     # A one-hot feature counts 2 now and then, by a hash collision. That is no new scale.
     scale = maximum(cells.scale, maximum(minimum(size, 1.0), 0.5 * size))
+    if not anywhere(where(cells.scale > 0.0, scale, 0.0) > cells.scale):
+        return splat(1.0), Cells(cells.weight, cells.squares, cells.memo, scale)
     ratio = maximum(cells.scale, _SMALLEST_SCALE) / maximum(scale, _SMALLEST_SCALE)
     return ratio, Cells(cells.weight * ratio, cells.squares * ratio * ratio, cells.memo, scale)
 

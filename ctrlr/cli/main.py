@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import importlib
 import importlib.util
@@ -81,9 +82,21 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
+def _keep_freed_memory() -> None:
+    """Have glibc reuse the buffers of chunks and windows. It would hand them back to the system,
+    which then zeroes them for each new one."""
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(trim_threshold, 64 << 20)
+        set_option(top_pad, 16 << 20)
+        set_option(mmap_threshold, 32 << 20)
+
+
 def main() -> NoReturn:
     # Imports make many objects and no garbage; collecting as often as usual costs 50 ms.
     gc.set_threshold(200_000, 10, 10)
+    _keep_freed_memory()
     # BLAS would start a spinning thread per core. Code that wants them asks through threadpoolctl.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A scheduler's SIGTERM should clean up just as Ctrl-C does.

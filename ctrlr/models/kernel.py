@@ -1,6 +1,6 @@
 """Kernel ridge regression's model: bias + Σ coefficient · k(x, landmark)."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -79,13 +79,6 @@ def kernel_margins(parameters: Parameters, rows: Rows) -> Array:
             # Not by BLAS, whose rounding of a row depends on the rows around it.
             margins[piece] += (kernel.of(matrix[piece]) * coefficients).sum(axis=1)
     return margins
-
-
-def renumbered(arrays: Mapping[str, Array], slots: Array) -> dict[str, Array]:
-    """The arrays for a table whose features have been put in the order of `slots`."""
-    places = np.zeros(len(slots) + FIRST_FEATURE, np.uint32)
-    places[slots] = np.arange(FIRST_FEATURE, len(places))
-    return {**arrays, "landmark_slots": places[arrays["landmark_slots"]]}
 
 
 def take_stored(arrays: dict[str, Array], options: TrainOptions, features: int) -> dict[str, Array]:

@@ -80,11 +80,11 @@ class Parameters:
 
     def _check_fits(self, slot_count: int) -> None:
         size, limit = 4 * slot_count * self.layout.width, memory.memory_limit()
-        if 2 * size > limit:  # saving holds it twice
+        if 2 * size > limit:  # loading, or keeping the best epoch, holds it twice
             advice = "Lower --factors, or use" if self.layout.has_vectors else "Use"
             raise ModelError(
                 f"The table for {slot_count - FIRST_FEATURE:,} features needs "
-                f"{readable_size(size)}, and twice that to be saved, but memory is "
+                f"{readable_size(size)}, and at times twice that, but memory is "
                 f"{readable_size(limit)}. {advice} fewer features (--hash-bits, --min-count)."
             )
 

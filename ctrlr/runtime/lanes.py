@@ -22,6 +22,7 @@ from ctrlr.runtime.intrinsics import (
     intrinsic,
     types,
 )
+from ctrlr.runtime.jit import inline
 
 LANES = 8
 Lanes: TypeAlias = Any
@@ -125,9 +126,7 @@ def root(_: Any, lanes: Any) -> Any:
 
 
 @intrinsic
-def decay(_: Any, amount: Any) -> Any:
-    """exp(−amount) to float32 precision, for an amount of 0 or more. It stops at e^−60."""
-
+def _any_decay(_: Any, amount: Any) -> Any:
     def emit(builder: Any, amount: Any) -> Any:
         def constant(number: float) -> Any:
             return _VECTOR([number] * LANES)
@@ -148,6 +147,26 @@ def decay(_: Any, amount: Any) -> Any:
         return builder.bitcast(builder.add(builder.bitcast(series, _INTEGERS), exponent), _VECTOR)
 
     return _lanewise(emit, _lanes, amount)
+
+
+@intrinsic
+def anywhere(_: Any, mask: Any) -> Any:
+    def emit(builder: Any, flags: Any) -> Any:
+        bits = builder.bitcast(flags, ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return _lanewise(emit, types.boolean, mask)
+
+
+@inline
+def decay(amount: Lanes) -> Lanes:
+    """exp(−amount) to float32 precision, for an amount of 0 or more. It stops at e^−60."""
+    if anywhere(amount > 0.25):
+        return _any_decay(amount)
+    # Nearly always it is this small, and the series needs no reduction of its range.
+    square = amount * amount
+    tail = (1 / 24 - amount * (1 / 120)) + square * (1 / 720)
+    return 1.0 - (amount - square * ((0.5 - amount * (1 / 6)) + square * tail))
 
 
 def _shuffle(builder: Any, a: Any, b: Any, places: list[int]) -> Any:

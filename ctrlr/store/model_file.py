@@ -24,10 +24,10 @@ _ENCODER, _BEST = "encoder.", "best."
 
 
 def save_model(model: Model, path: str | os.PathLike[str]) -> None:
-    slots = model.features.slots_by_index(max(model.parameters.slot_count, FIRST_FEATURE))
-    ids = model.features.ids.take(slots)
-    state, arrays = _stored(model.parameters, slots)
-    arrays["ids"] = ids if len(ids) and ids[-1] >> 32 else ids.astype(np.uint32)
+    # In the order of their slots: sorting would take a tenth of a run, and a copy of the table.
+    ids = model.features.ids[FIRST_FEATURE : model.parameters.slot_count]
+    state, arrays = _stored(model.parameters)
+    arrays["ids"] = ids if ids.max(initial=0) >> 32 else ids.astype(np.uint32)
     document: dict[str, Any] = {
         # Every option, so that a later change of a default cannot change this model.
         "options": dataclasses.asdict(model.options),
@@ -46,18 +46,14 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
     if model.checkpoint is not None:
         document["checkpoint"] = {**vars(model.checkpoint), "best": None}
         if model.checkpoint.best is not None:
-            document["checkpoint"]["best"], best = _stored(model.checkpoint.best, slots)
+            document["checkpoint"]["best"], best = _stored(model.checkpoint.best)
             arrays |= {_BEST + name: array for name, array in best.items()}
     write_container(os.fspath(path), document, arrays)
 
 
-def _stored(parameters: Parameters, slots: Array) -> tuple[dict[str, Any], dict[str, Array]]:
+def _stored(parameters: Parameters) -> tuple[dict[str, Any], dict[str, Array]]:
     table = parameters.table
-    arrays = {"table": table.take(slots, axis=0), "bias": table[BIAS], **parameters.arrays}
-    if parameters.layout.model == "kernel":
-        from ctrlr.models.kernel import renumbered
-
-        arrays = renumbered(arrays, slots)
+    arrays = {"table": table[FIRST_FEATURE:], "bias": table[BIAS], **parameters.arrays}
     if not all(map(_is_finite, arrays.values())):
         raise ModelError("Training diverged: a weight is no longer finite. Lower --lr.")
     state = {
@@ -91,7 +87,6 @@ def _restored(document: dict[str, Any], arrays: dict[str, Array]) -> Model:
     _require(not layout.has_vectors or layout.vector_size > 0, "factors")
     ids = arrays.pop("ids")
     _require(ids.dtype in (np.uint32, np.uint64) and ids.ndim == 1, "indices")
-    _require(bool((ids[1:] > ids[:-1]).all()), "indices")
     vocabulary, best = _taken(arrays, _ENCODER), _taken(arrays, _BEST)
     model = Model(
         _parameters(options, layout, len(ids), document["state"], arrays),
@@ -101,6 +96,7 @@ def _restored(document: dict[str, Any], arrays: dict[str, Array]) -> Model:
         document["positive_label"],
         document["negatives_kept"],
     )
+    _require(model.features.count == len(ids) + FIRST_FEATURE, "indices")
     _require(isinstance(model.positive_label, str | None), "positive label")
     _require(0 < model.negatives_kept <= 1, "sampling rate")
     _require(all(isinstance(word, str) for word in model.history.inputs), "history")

@@ -69,22 +69,26 @@ def _next_row(
 ) -> Row:
     # Three loads depend on each other, so each is started a few rows before the next needs it.
     last = len(order) - 1
-    far = i64(order[u64(min(position + 12, last))])
+    far = i64(order[u64(min(position + 16, last))])
     prefetch(rows.offsets, far)
     prefetch(rows.value_offsets, far)
     prefetch(rows.labels, far)
     prefetch(rows.weights, far)
-    near = u64(order[u64(min(position + 6, last))])
+    near = u64(order[u64(min(position + 8, last))])
     for line in range(4):
         prefetch(rows.slots, rows.offsets[near] + line * _LINE)
     prefetch(rows.values, rows.value_offsets[near])
     if len(rows.fields):
         prefetch(rows.fields, rows.offsets[near])
         prefetch(rows.fields, rows.offsets[near] + 2 * _LINE)
-    soon = u64(order[u64(min(position + 2, last))])
-    for column in range(0, min(model.width, 2 * _LINE), _LINE):
-        for entry in range(u64(rows.offsets[soon]), u64(rows.offsets[soon + u64(1)])):
-            prefetch(model.table, i64(rows.slots[entry]) * model.width + column)
+    soon = u64(order[u64(min(position + (1 if model.width > 4 * _LINE else 3), last))])
+    entries = range(u64(rows.offsets[soon]), u64(rows.offsets[soon + u64(1)]))
+    for entry in entries:
+        prefetch(model.table, i64(rows.slots[entry]) * model.width)
+    if model.width > _LINE:
+        for entry in entries:
+            for column in range(_LINE, model.width + _LINE // 2, _LINE):
+                prefetch(model.table, i64(rows.slots[entry]) * model.width + column)
 
     row = u64(order[u64(position)])
     start, end = i64(rows.offsets[row]), i64(rows.offsets[row + u64(1)])

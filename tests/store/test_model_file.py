@@ -34,7 +34,7 @@ def test_a_model_scores_alike_and_saves_alike_after_loading(model):
 
 def test_it_is_plain_safetensors_with_the_usual_permissions(saved):
     arrays = load_file("m")
-    assert arrays["ids"].tolist() == list(range(1, 25)) and arrays["table"].shape == (24, 4)
+    assert sorted(arrays["ids"]) == list(range(1, 25)) and arrays["table"].shape == (24, 4)
     assert stat.S_IMODE(os.stat("m").st_mode) == stat.S_IMODE(os.stat("rows").st_mode)
 
 
@@ -87,7 +87,7 @@ def test_a_well_sealed_file_of_nonsense_scores_or_is_refused(network_parts, data
         holder[key] = data.draw(nonsense)
     if data.draw(st.integers(0, 3)) == 0:
         name = data.draw(st.sampled_from(sorted(arrays)))
-        changes = [lambda a: a[:-1], lambda a: a[::-1], lambda a: a.astype(np.float64)]
+        changes = [lambda a: a[:-1], lambda a: a * 0, lambda a: a.astype(np.float64)]
         arrays[name] = data.draw(st.sampled_from(changes))(arrays[name])
     write_container("m", document, arrays)
     try:
