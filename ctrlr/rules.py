@@ -41,7 +41,7 @@ class Moment(NamedTuple):
 
 class Rule(Protocol):
     def recall(self, cells: Cells, moment: Moment) -> Cells:
-        """The cells with their present weights, and with no decay left to pay."""
+        """The cells with their present weights. The rest of their state is as it was."""
 
     def observe(self, cells: Cells, x: Lanes) -> Cells:
         """Take in the size of the values that are about to be learned from."""
@@ -99,7 +99,7 @@ class Sgd(NamedTuple):
     def recall(self, cells: Cells, moment: Moment) -> Cells:
         idle = maximum(moment.now - cells.memo, 0.0) * moment.penalised
         weight = cells.weight * decay(idle * self.idle_decay)
-        return Cells(weight, cells.squares, splat(0.0), cells.scale)
+        return Cells(weight, cells.squares, cells.memo, cells.scale)
 
     def observe(self, cells: Cells, x: Lanes) -> Cells:
         return Cells(cells.weight, cells.squares, cells.memo, splat(1.0))
@@ -109,7 +109,8 @@ class Sgd(NamedTuple):
 
     def descend(self, cells: Cells, squared: Lanes, moment: Moment) -> tuple[Lanes, Lanes, Cells]:
         # The squares steer no step here. They weigh each shard when models are merged.
-        after = Cells(cells.weight, cells.squares + squared, moment.now + 1.0, cells.scale)
+        paid = maximum(cells.memo, moment.now + 1.0)
+        after = Cells(cells.weight, cells.squares + squared, paid, cells.scale)
         return 1.0 - self.shrink * moment.penalised, splat(self.rate), after
 
     def update(
@@ -142,7 +143,7 @@ class AdaGrad(NamedTuple):
         idle = maximum(moment.now - cells.memo, 0.0) * moment.penalised
         unit = per_scale(cells)
         amount = idle * (self.idle_l2 * self.rate) / root(cells.squares + 1.0) * unit * unit
-        return Cells(cells.weight * decay(amount), cells.squares, splat(0.0), cells.scale)
+        return Cells(cells.weight * decay(amount), cells.squares, cells.memo, cells.scale)
 
     def observe(self, cells: Cells, x: Lanes) -> Cells:
         return _rescaled(cells, x)[1]
@@ -151,7 +152,8 @@ class AdaGrad(NamedTuple):
         return splat(0.0)
 
     def descend(self, cells: Cells, squared: Lanes, moment: Moment) -> tuple[Lanes, Lanes, Cells]:
-        after = Cells(cells.weight, cells.squares + squared, moment.now, cells.scale)
+        paid = maximum(cells.memo, moment.now)  # with --hogwild another thread may be ahead
+        after = Cells(cells.weight, cells.squares + squared, paid, cells.scale)
         slowing = 1.0 / root(after.squares + 1.0)
         step = self.rate * slowing * (1.0 + self.bias_boost * (1.0 - moment.penalised) * slowing)
         if self.touched_l2 == 0:

@@ -137,8 +137,7 @@ class Parameters:
     def scratch_for(self, rows: Rows) -> Scratch:
         layout = self.layout
         longest = int(np.diff(rows.offsets).max(initial=0))
-        sums = layout.vector_size * layout.factor_sets
-        return new_scratch(longest, layout.outputs, layout.vector_size, sums)
+        return new_scratch(longest, layout.outputs, layout.vector_size, layout.factor_sets)
 
     def set_rates(self, rates: Rates) -> None:
         if rates != self.rates:
@@ -154,8 +153,9 @@ class Parameters:
             if layout.has_vectors:
                 columns.append((self.vector_rule(), VECTOR_CELL))
             slots, penalised = np.zeros(LANES, np.uint32), np.zeros(LANES, np.float32)
+            kept = float(self.options.optimizer == "ftrl")  # its memo is no step, but its z
             for rule, column in columns:
-                _settle(self.table, column, rule, self.clock, slots, penalised)
+                _settle(self.table, column, rule, self.clock, kept, slots, penalised)
         self.settled_steps, self.clock = self.steps, 0
 
     def copy(self) -> "Parameters":
@@ -186,7 +186,13 @@ class Parameters:
 
 @kernel
 def _settle(
-    table: Array, column: int, rule: Rule, clock: int, slots: Array, penalised: Array
+    table: Array,
+    column: int,
+    rule: Rule,
+    clock: int,
+    memo_kept: float,
+    slots: Array,
+    penalised: Array,
 ) -> None:
     count, width = table.shape
     for first in range(0, count, LANES):
@@ -195,4 +201,5 @@ def _settle(
             penalised[lane] = first + lane != BIAS
         cells = Cells(*gather(table, width, column, slots, 0))
         cells = rule.recall(cells, Moment(splat(f32(clock)), load(penalised, 0)))
+        cells = Cells(cells.weight, cells.squares, cells.memo * memo_kept, cells.scale)
         scatter(table, width, column, slots, 0, cells)
