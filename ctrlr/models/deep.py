@@ -51,12 +51,13 @@ class Deep(NamedTuple):
         slope, size = f32(scratch.slopes[0]), self.vectors.size
         for entry in range(row.entries):
             place = self.place_of(row, entry)
+            start = scratch.starts[u64(entry)] = (1 + entry) * size
             squares = splat(0.0)
             for part in range(0, size, LANES):
                 direction = load(self.input_gradients, place + part)
                 if self.with_fm:
                     direction += slope * partners(self.vectors, scratch, entry, part)
-                store(scratch.directions, entry * size + part, direction)
+                store(scratch.directions, start + part, direction)
                 squares += direction * direction
             scratch.norms[u64(entry)] = total(squares)
         self.vectors.move(row, scratch)

@@ -8,8 +8,9 @@ An entry then meets all its partners in one contiguous dot product with its own 
 from typing import NamedTuple
 
 from ctrlr.models.linear import Linear
-from ctrlr.models.row import Row, Scratch
+from ctrlr.models.row import LINE, Row, Scratch
 from ctrlr.models.vectors import Vectors
+from ctrlr.runtime.intrinsics import prefetch
 from ctrlr.runtime.jit import Array, compiled, f32, i64, u64
 from ctrlr.runtime.lanes import LANES, load, load_half, splat, store, store_half, total
 
@@ -28,34 +29,20 @@ class Ffm(NamedTuple):
     def forward(self, row: Row, scratch: Scratch) -> None:
         self.linear.forward(row, scratch)
         self.vectors.fetch(row, scratch)
-        table, sums, size, factors = self.table, scratch.sums, self.vectors.size, self.factors
-        for place in range(0, self.field_count * size, LANES):
-            store(sums, place, splat(0.0))
-        for entry in range(row.entries):
-            start, column = self.vectors.start_of(scratch, entry), self.column_of(row, entry)
-            coefficient = scratch.coefficients[u64(entry)]
-            for part in range(0, factors, HALF):
-                for other in range(self.field_count):
-                    place = other * size + column + part
-                    shown = coefficient * load_half(table, start + other * factors + part)
-                    store_half(sums, place, load_half(sums, place) + shown)
+        self.sum_by_fields(row, scratch)
         pairs = splat(0.0)
         for entry in range(row.entries):
-            start, column = self.vectors.start_of(scratch, entry), self.column_of(row, entry)
-            coefficient = scratch.coefficients[u64(entry)]
-            own_sums, direction = i64(row.fields[u64(entry)]) * size, entry * size
-            for part in range(0, size, LANES):
-                store(scratch.directions, direction + part, load(sums, own_sums + part))
-            for part in range(column, column + factors, HALF):  # it is no partner of its own
-                itself = coefficient * load_half(table, start + part)
-                others = load_half(sums, own_sums + part) - itself
-                store_half(scratch.directions, direction + part, others)
+            if entry < len(row.upcoming):  # a little at a time, while there is work to hide it
+                for column in range(LINE, self.width + LINE // 2, LINE):
+                    prefetch(self.table, i64(row.upcoming[u64(entry)]) * self.width + column)
+            start = self.vectors.start_of(scratch, entry)
+            direction = scratch.starts[u64(entry)] = self.find_partners(row, scratch, entry)
             products = squares = splat(0.0)
-            for part in range(0, size, LANES):
+            for part in range(0, self.vectors.size, LANES):
                 partners = load(scratch.directions, direction + part)
-                products += partners * load(table, start + part)
+                products += partners * load(self.table, start + part)
                 squares += partners * partners
-            pairs += coefficient * products
+            pairs += scratch.coefficients[u64(entry)] * products
             scratch.norms[u64(entry)] = total(squares)
         scratch.margins[0] += 0.5 * total(pairs)
 
@@ -67,5 +54,45 @@ class Ffm(NamedTuple):
             store(scratch.x, first, slope * load(scratch.x, first))
         self.vectors.move(row, scratch)
 
-    def column_of(self, row: Row, entry: int) -> int:
-        return i64(row.fields[u64(entry)]) * self.factors
+    def sum_by_fields(self, row: Row, scratch: Scratch) -> None:
+        table, sums, tallies = self.table, scratch.directions, scratch.tallies
+        size, factors, fields = self.vectors.size, self.factors, self.field_count
+        for field in range(fields):
+            tallies[u64(field)] = 0
+        for entry in range(row.entries):
+            field, coefficient = i64(row.fields[u64(entry)]), scratch.coefficients[u64(entry)]
+            for part in range(0, factors, HALF):
+                source = self.vectors.start_of(scratch, entry) + part
+                target = field * factors + part
+                if tallies[u64(field)] == 0:
+                    for other in range(fields):
+                        shown = coefficient * load_half(table, source + other * factors)
+                        store_half(sums, target + other * size, shown)
+                else:
+                    for other in range(fields):
+                        shown = coefficient * load_half(table, source + other * factors)
+                        place = target + other * size
+                        store_half(sums, place, load_half(sums, place) + shown)
+            tallies[u64(field)] += 1
+        for field in range(fields):
+            if tallies[u64(field)] == 0:
+                for part in range(field * factors, (field + 1) * factors, HALF):
+                    for other in range(fields):
+                        store_half(sums, other * size + part, splat(0.0))
+
+    def find_partners(self, row: Row, scratch: Scratch, entry: int) -> int:
+        """Where the sums of an entry's field are, less the entry itself."""
+        directions, size, field = scratch.directions, self.vectors.size, i64(row.fields[u64(entry)])
+        shared = own = field * size
+        coefficient, start = scratch.coefficients[u64(entry)], self.vectors.start_of(scratch, entry)
+        alone = scratch.tallies[u64(field)] == 1
+        if not alone:
+            own = (self.field_count + entry) * size
+            for part in range(0, size, LANES):
+                store(directions, own + part, load(directions, shared + part))
+        for part in range(field * self.factors, (field + 1) * self.factors, HALF):
+            others = load_half(directions, own + part) - coefficient * load_half(
+                self.table, start + part
+            )
+            store_half(directions, own + part, splat(0.0) if alone else others)
+        return own

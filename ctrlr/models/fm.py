@@ -26,10 +26,11 @@ class Fm(NamedTuple):
         slope = f32(weight * scratch.slopes[0])
         size = self.vectors.size
         for entry in range(row.entries):
+            start = scratch.starts[u64(entry)] = (1 + entry) * size
             squares = splat(0.0)
             for part in range(0, size, LANES):
                 direction = slope * partners(self.vectors, scratch, entry, part)
-                store(scratch.directions, entry * size + part, direction)
+                store(scratch.directions, start + part, direction)
                 squares += direction * direction
             scratch.norms[u64(entry)] = total(squares)
         self.vectors.move(row, scratch)
@@ -55,11 +56,11 @@ def pair_sum(vectors: Vectors, row: Row, scratch: Scratch) -> float:
             own = term(vectors, scratch, entry, part)
             pairs += own * earlier
             earlier += own
-        store(scratch.sums, part, earlier)
+        store(scratch.directions, part, earlier)
     return float(total(pairs))
 
 
 @inline
 def partners(vectors: Vectors, scratch: Scratch, entry: int, part: int) -> Lanes:
     """The derivative of `pair_sum` by an entry's x·v: the sum of all the others'."""
-    return load(scratch.sums, part) - term(vectors, scratch, entry, part)
+    return load(scratch.directions, part) - term(vectors, scratch, entry, part)

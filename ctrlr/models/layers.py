@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrlr.models.layout import Layout, padded
-from ctrlr.runtime.jit import Array, i64, kernel, u64
+from ctrlr.runtime.jit import Array, f32, i64, kernel, u64
 from ctrlr.runtime.lanes import LANES
 from ctrlr.runtime.randomness import random_bits, random_fraction
 
@@ -62,46 +62,55 @@ def forward(
     outputs = [inputs]
     for depth, layer in enumerate(layers):
         units = outputs[-1] @ layer.weights
-        units += layer.biases
-        if layer is not layers[-1]:
-            if activation == "relu":
-                np.maximum(units, 0, out=units)
-            else:
-                np.tanh(np.multiply(units, 0.5, out=units), out=units)
-                np.multiply(np.add(units, 1, out=units), 0.5, out=units)
-            if dropout is not None:
-                _drop(units, dropout, depth)
+        if layer is layers[-1]:
+            units += layer.biases
+        elif activation == "relu":
+            _relu(units, layer.biases)
+        else:
+            units = 0.5 + 0.5 * np.tanh(0.5 * (units + layer.biases))
+        if dropout is not None and layer is not layers[-1]:
+            _drop(units, dropout, depth)
         outputs.append(units)
     return outputs
 
 
 def backward(
-    layers: list[Layer],
-    outputs: list[Array],
-    slopes: Array,
-    activation: str,
-    dropped: float,
-    gradients: list[Layer],
-    input_gradients: Array,
-) -> None:
-    """Write the gradients, summed over the rows, from the loss's slopes as [rows, 1]."""
-    above = slopes
-    for depth in range(len(layers) - 1, -1, -1):
-        below, weights = outputs[depth], layers[depth].weights
-        np.matmul(below.T, above, out=gradients[depth].weights)
-        np.sum(above, axis=0, out=gradients[depth].biases)
-        if depth == 0:
-            np.matmul(above, weights.T, out=input_gradients)
-            return
+    layers: list[Layer], outputs: list[Array], slopes: Array, activation: str, dropped: float
+) -> list[Array]:
+    """The loss's gradient by each layer's units, before their activation, from its slopes."""
+    deltas = [slopes]
+    for layer, below in zip(layers[:0:-1], outputs[-2:0:-1], strict=True):
+        above = deltas[0]
         # BLAS is slow at an outer product.
-        above = above * weights.T if above.shape[1] == 1 else above @ weights.T
+        delta = above * layer.weights.T if above.shape[1] == 1 else above @ layer.weights.T
         # A dropped unit is 0, and so is its derivative by either formula.
         if activation == "relu":
-            above *= below > 0
-            if dropped:
-                above /= 1 - dropped
+            _through_relu(delta.reshape(-1), below.reshape(-1), 1 / (1 - dropped))
         else:
-            above *= below * (1 - (1 - dropped) * below)
+            delta *= below * (1 - (1 - dropped) * below)
+        deltas.insert(0, delta)
+    return deltas
+
+
+def sum_gradients(outputs: list[Array], deltas: list[Array], gradients: list[Layer]) -> None:
+    """Write each layer's gradient, summed over the rows."""
+    ones = np.ones(len(deltas[0]), np.float32)
+    for below, delta, gradient in zip(outputs, deltas, gradients, strict=False):
+        np.matmul(below.T, delta, out=gradient.weights)
+        np.matmul(ones, delta, out=gradient.biases)
+
+
+@kernel
+def _relu(units: Array, biases: Array) -> None:
+    for row in range(units.shape[0]):
+        for unit in range(units.shape[1]):
+            units[row, unit] = max(units[row, unit] + biases[unit], f32(0))
+
+
+@kernel
+def _through_relu(deltas: Array, units: Array, gain: float) -> None:
+    for place in range(len(deltas)):
+        deltas[place] *= f32(gain) if units[place] > 0 else f32(0)
 
 
 @kernel

@@ -21,6 +21,9 @@ from ctrlr.runtime.lanes import (
 
 # In a slot's row of the table, the vector's cell and the vector follow the linear cell.
 VECTOR_CELL, VECTOR_START = CELL, 2 * CELL
+LINE = 16  # float32 or uint32 numbers in a cache line
+# Of a wider row of the table, the loop prefetches only the start: more at once would stall it.
+LONGEST_PREFETCHED = 5 * LINE
 
 
 class Scratch(NamedTuple):
@@ -37,13 +40,15 @@ class Scratch(NamedTuple):
     vector_cells: Array
     coefficients: Array
     norms: Array
-    directions: Array
-    sums: Array
+    directions: Array  # a vector of sums for each set of factors, then a vector for each entry
+    starts: Array  # where each entry's direction is
+    tallies: Array  # of the entries in each field
 
 
 class Row(NamedTuple):
     entries: int
     fields: Array  # of its entries, if the rows have any
+    upcoming: Array  # the slots of a row that comes soon
     position: int  # among the rows of this call
     now: float
     learning: bool
@@ -64,7 +69,7 @@ class RowModel(Protocol):
         """Update the row's features by the loss's slopes, times the row's weight."""
 
 
-def new_scratch(longest_row: int, outputs: int, vector_size: int, sums: int) -> Scratch:
+def new_scratch(longest_row: int, outputs: int, vector_size: int, sets: int) -> Scratch:
     places = (longest_row // LANES + 1) * LANES
     vector_places = places if vector_size else 0
     sizes = {
@@ -73,11 +78,12 @@ def new_scratch(longest_row: int, outputs: int, vector_size: int, sums: int) -> 
         "vector_cells": CELL * vector_places,
         "coefficients": vector_places,
         "norms": vector_places,
-        "directions": vector_places * vector_size,
-        "sums": sums,
+        "directions": (sets + vector_places) * vector_size,
     }
     return Scratch(
         slots=memory.zeros(places, np.uint32),
+        starts=memory.zeros(vector_places, np.int64),
+        tallies=memory.zeros(sets, np.int64),
         margins=memory.zeros(outputs, np.float64),
         slopes=memory.zeros(outputs, np.float64),
         spread=memory.zeros(1, np.float64),

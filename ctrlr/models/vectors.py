@@ -46,8 +46,8 @@ class Vectors(NamedTuple):
             store(scratch.coefficients, first, x * cells.weight)
 
     def move(self, row: Row, scratch: Scratch) -> None:
-        """Step each entry's vector, given the loss's gradient by x·v in `directions` and that
-        gradient's squared length in `norms`."""
+        """Step each entry's vector, given the loss's gradient by x·v in `directions`, from its
+        place in `starts` on, and that gradient's squared length in `norms`."""
         for first in range(0, row.entries, LANES):
             moment = moment_of(row, first)
             cells = get_cells(scratch.vector_cells, first)
@@ -61,7 +61,7 @@ class Vectors(NamedTuple):
             after = Cells(moment.penalised, after.squares, after.memo, after.scale)
             scatter(self.table, self.width, VECTOR_CELL, scratch.slots, first, after)
         for entry in range(row.entries):
-            start, direction = self.start_of(scratch, entry), entry * self.size
+            start, direction = self.start_of(scratch, entry), scratch.starts[u64(entry)]
             keep, step = scratch.coefficients[u64(entry)], scratch.norms[u64(entry)]
             for part in range(0, self.size, LANES):
                 change = step * load(scratch.directions, direction + part)

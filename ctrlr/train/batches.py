@@ -56,7 +56,9 @@ class _Batched(NamedTuple):
         for entry in range(row.entries):
             prefetch(self.sums.by_slot, i64(scratch.slots[entry]) * self.sums.by_slot.shape[1])
         now = f32(self.sums.counts[_CLOCK])
-        self.linear.forward(Row(row.entries, row.fields, row.position, now, True), scratch)
+        self.linear.forward(
+            Row(row.entries, row.fields, row.upcoming, row.position, now, True), scratch
+        )
 
     def backward(self, row: Row, weight: float, scratch: Scratch) -> None:
         sums = self.sums

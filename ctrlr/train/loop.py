@@ -2,11 +2,9 @@
 
 from ctrlr.dataset.windows import Rows
 from ctrlr.losses import Loss
-from ctrlr.models.row import Row, RowModel, Scratch, stage
+from ctrlr.models.row import LINE, LONGEST_PREFETCHED, Row, RowModel, Scratch, stage
 from ctrlr.runtime.intrinsics import prefetch
 from ctrlr.runtime.jit import Array, f32, i64, inline, kernel, u64
-
-_LINE = 16  # float32 or uint32 numbers in a cache line
 
 
 @kernel
@@ -76,19 +74,19 @@ def _next_row(
     prefetch(rows.weights, far)
     near = u64(order[u64(min(position + 8, last))])
     for line in range(4):
-        prefetch(rows.slots, rows.offsets[near] + line * _LINE)
+        prefetch(rows.slots, rows.offsets[near] + line * LINE)
     prefetch(rows.values, rows.value_offsets[near])
     if len(rows.fields):
         prefetch(rows.fields, rows.offsets[near])
-        prefetch(rows.fields, rows.offsets[near] + 2 * _LINE)
-    soon = u64(order[u64(min(position + (1 if model.width > 4 * _LINE else 3), last))])
-    entries = range(u64(rows.offsets[soon]), u64(rows.offsets[soon + u64(1)]))
-    for entry in entries:
-        prefetch(model.table, i64(rows.slots[entry]) * model.width)
-    if model.width > _LINE:
-        for entry in entries:
-            for column in range(_LINE, model.width + _LINE // 2, _LINE):
-                prefetch(model.table, i64(rows.slots[entry]) * model.width + column)
+        prefetch(rows.fields, rows.offsets[near] + 2 * LINE)
+    soon = u64(order[u64(min(position + 2, last))])
+    upcoming = rows.slots[u64(rows.offsets[soon]) : u64(rows.offsets[soon + u64(1)])]
+    for entry in range(len(upcoming)):
+        prefetch(model.table, i64(upcoming[u64(entry)]) * model.width)
+    if LINE < model.width <= LONGEST_PREFETCHED:
+        for slot in upcoming:
+            for column in range(LINE, model.width + LINE // 2, LINE):
+                prefetch(model.table, i64(slot) * model.width + column)
 
     row = u64(order[u64(position)])
     start, end = i64(rows.offsets[row]), i64(rows.offsets[row + u64(1)])
@@ -96,4 +94,4 @@ def _next_row(
     if rows.value_offsets[row + u64(1)] == values:
         values = -1
     stage(rows, start, end - start, values, scratch)
-    return Row(end - start, rows.fields[start:end], position, now, learning)
+    return Row(end - start, rows.fields[start:end], upcoming, position, now, learning)

@@ -1,6 +1,7 @@
 """Networks on mini-batches: the row loop for the embeddings, and BLAS for the layers."""
 
 import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
@@ -21,6 +22,7 @@ DEFAULT_BATCH = 512
 _SCORED_AT_ONCE = 256
 _SMALLEST_SHARD = 128  # rows; fewer do not repay a thread
 
+_FIRST_SHARD_SPARED = 0.125
 _NO_SPREADS = np.empty(0)
 
 
@@ -81,66 +83,65 @@ class NetworkSteps:
             self._layers[-1].biases[:] = _base_margin(parameters, rows, order[: self.grain])
         model, size = cast(Deep, parameters.bind()), min(self.grain, len(order))
         scratches = [parameters.scratch_for(rows) for _ in range(self._shards)]
-        gradients = np.empty((size, model.input_size), np.float32)
-        slopes = np.empty((size, 1), np.float32)
-        model = model._replace(input_gradients=gradients.reshape(-1), slopes=slopes.reshape(-1))
-        loss = LOSSES[parameters.options.loss]
+        model = model._replace(
+            input_gradients=np.empty(size * model.input_size, np.float32),
+            slopes=np.empty(size, np.float32),
+        )
+        loss, propagated = LOSSES[parameters.options.loss], threading.Semaphore(0)
 
         def run(shard: int, batch: Array) -> float:
-            first, last = (len(batch) * place // self._shards for place in (shard, shard + 1))
-            part = slice(first, last)
-            outputs = gradients[part], slopes[part]
-            return self._propagate(
-                model, rows, batch[part], first, shard, scratches[shard], *outputs
-            )
+            part = slice(*(self._cut(len(batch), place) for place in (shard, shard + 1)))
+            with np.errstate(all="ignore"):  # divergence shows in the loss
+                try:
+                    found = self._propagate(model, rows, batch, part, scratches[shard])
+                finally:
+                    propagated.release()
+                layers.sum_gradients(*found[1:], self._gradient_layers[shard])
+            return found[0]
 
         with ThreadPoolExecutor(max(1, self._shards - 1)) as pool:
             for start in range(0, len(order), self.grain):
                 batch = order[start : start + self.grain]
                 others = [pool.submit(run, shard, batch) for shard in range(1, self._shards)]
-                summed += run(0, batch) + sum(other.result() for other in others)
-                self._step_layers(len(batch))
+                own = run(0, batch)
+                for _ in range(self._shards):
+                    propagated.acquire()
+                # The embeddings learn here, while the other threads sum the layers' gradients.
                 learn_rows(model, loss, rows, batch, parameters.clock, 1, scratches[0], 0.0)
+                summed += own + sum(other.result() for other in others)
+                self._step_layers(len(batch))
                 parameters.clock += len(batch)
         return summed
 
     def finish_epoch(self) -> None:
         """No batch outlasts its window."""
 
+    def _cut(self, rows: int, shard: int) -> int:
+        """Where a shard starts. The first is the shortest, since its thread has more to do."""
+        return int(
+            rows * max(0, shard - _FIRST_SHARD_SPARED) / (self._shards - _FIRST_SHARD_SPARED)
+        )
+
     def _propagate(
-        self,
-        model: Deep,
-        rows: Rows,
-        order: Array,
-        first: int,
-        shard: int,
-        scratch: Scratch,
-        input_gradients: Array,
-        slopes: Array,
-    ) -> float:
-        parameters, options = self._parameters, self._parameters.options
-        dropout = layers.Dropout(options.dropout, options.seed, parameters.steps + first)
+        self, model: Deep, rows: Rows, batch: Array, part: slice, scratch: Scratch
+    ) -> tuple[float, list[Array], list[Array]]:
+        """Fill the model's gradients for a part of the batch. Returns its loss, and each layer's
+        inputs and deltas."""
+        parameters, options, order = self._parameters, self._parameters.options, batch[part]
+        dropout = layers.Dropout(options.dropout, options.seed, parameters.steps + part.start)
         inputs, margins = _embed(model, rows, order, parameters.clock, True, scratch)
-        with np.errstate(all="ignore"):  # divergence shows in the loss
-            outputs = layers.forward(
-                self._layers, inputs, options.activation, dropout if options.dropout else None
-            )
-            margins += outputs[-1]
-            exact = np.empty_like(margins)
-            loss = LOSSES[options.loss]
-            summed = assess_rows(loss, margins, rows.labels[order], rows.weights[order], exact)
-            slopes[:] = exact
-            gradients = self._gradient_layers[shard]
-            layers.backward(
-                self._layers,
-                outputs,
-                slopes,
-                options.activation,
-                options.dropout,
-                gradients,
-                input_gradients,
-            )
-        return summed
+        outputs = layers.forward(
+            self._layers, inputs, options.activation, dropout if options.dropout else None
+        )
+        margins += outputs[-1]
+        loss, exact = LOSSES[options.loss], np.empty_like(margins)
+        summed = assess_rows(loss, margins, rows.labels[order], rows.weights[order], exact)
+        slopes = model.slopes[part, None]
+        slopes[:] = exact
+        deltas = layers.backward(self._layers, outputs, slopes, options.activation, options.dropout)
+        input_gradients = model.input_gradients.reshape(-1, model.input_size)[part]
+        np.matmul(deltas[0], self._layers[0].weights.T, out=input_gradients)
+        return summed, outputs, deltas
 
     def _step_layers(self, rows: int) -> None:
         parameters, rates = self._parameters, self._parameters.rates
