@@ -52,7 +52,7 @@ def explain_rows(
     explained = _Explainer(model, options.top).rows(Scorer(model, inputs, given, labelled=False))
     rows = list(itertools.islice(explained, options.rows))
     if next(explained, None) is not None:
-        log.warning("stopped at --rows %d, before the end of the data.", options.rows)
+        log.info("Stopped at --rows %d, before the end of the data.", options.rows)
     del explained  # stops its reader, as the inputs may be read again
 
     features = [each for row in rows for term in row["terms"] for each in term.get("features", ())]

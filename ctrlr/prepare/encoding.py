@@ -80,8 +80,8 @@ def encode(
     if to_file:
         summary.encoder_file = f"{output}.json"
         with atomic_output(summary.encoder_file) as beside, atomic_path(output) as partial:
-            with open(partial, "wb") as file:
-                write(file)
+            with open(partial, "wb") as encoded:
+                write(encoded)
             beside.write(_sidecar(summary, needs).json_for(partial))
             beside.flush()
     else:

@@ -74,7 +74,7 @@ def test_rows_keep_their_numbers_and_a_cut_is_reported(ctrlr, write):
     assert [row["row"] for row in explained(ctrlr, "--skip-bad-rows", 1)] == [1, 3, 4]
     cut = ctrlr("inspect", "model", "--explain", "train.svm", "--rows", 2, "--json")
     assert len(cut.json["rows"]) == 2
-    assert "stopped at --rows 2" in cut.err
+    assert "Stopped at --rows 2" in cut.err
 
 
 def test_other_models_are_refused_by_name(ctrlr):

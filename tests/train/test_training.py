@@ -174,7 +174,7 @@ def test_forgetting_follows_drift(write):
         ("--optimizer bayes --epochs 2", "one pass"),
         ("--optimizer lbfgs --loss hinge", "--loss logistic"),
         ("--model fm --optimizer ftrl", "--optimizer adagrad or sgd"),
-        ("--model dnn --hogwild", "drop it"),
+        ("--model dnn --hogwild", "Drop it"),
         ("--hidden 8", "--model dnn"),
         ("--loss squared --positive-weight 2", "--loss logistic"),
         ("--lr -1", "above 0"),
