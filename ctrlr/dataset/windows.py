@@ -42,6 +42,11 @@ class Window:
     def __len__(self) -> int:
         return len(self.rows.labels)
 
+    @property
+    def is_short(self) -> bool:
+        """Only a last window is."""
+        return len(self) < WINDOW_ROWS and len(self.rows.slots) < WINDOW_ENTRIES
+
 
 def rows_of(block: Block, features: FeatureMap) -> Rows:
     """A block's rows for scoring. Indices that the map lacks get the slot UNSEEN."""

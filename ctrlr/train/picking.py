@@ -63,8 +63,7 @@ def pick_rates(
         shared = "loss", "lr", "l2", "l2_sum", "l2_mode", "positive_weight", "shuffle", "seed"
         return TrainOptions(**{option: getattr(whole, option) for option in shared})
 
-    # On clicks, AdaGrad's best rate for the linear part suits the embeddings too, and is far
-    # quicker to find. A race of their own would pick too low: they pay off late.
+    # On clicks, AdaGrad's best rate for the linear part is far quicker to find without vectors.
     by_proxy = options.model in VECTOR_MODELS and _is_scale_free(options)
     race = Race(linear_part if by_proxy else in_full, window, features, name, threads)
     penalties = picked.keys() & {"l1_sum", "l2_sum"}
@@ -75,12 +74,19 @@ def pick_rates(
         if option in picked:
             picked = race.climb(picked, option, 2)
     if by_proxy and "factor_lr" in picked:
-        picked["factor_lr"] = min(picked["lr"], 0.1 if options.model in NETWORKS else 0.2)
+        # Vectors pay off late, so they get the highest rate that does no clear harm early.
+        picked["factor_lr"] = min(4 * picked["lr"], 0.2)
+        whole = Race(in_full, window, features, name, threads)
+        picked = whole.first_good(picked, {"factor_lr"}, (1, 1 / 2, 1 / 4, 1 / 8))
     if held_out and options.model not in NETWORKS and options.optimizer != "bayes":
         race = Race(in_full, window, features, name, threads, held_out)
-        for option, factor in (("lr", 2), ("l2_sum", 4), ("factor_l2_sum", 4)):
-            if option in picked:
-                picked = race.climb(picked, option, factor, rungs=2)
+        if "lr" in picked:
+            picked = race.climb(picked, "lr", 2, rungs=2)
+        # Few rows favour a weak penalty by chance, so it must win by about a standard error.
+        noise = 0.5 / math.sqrt(sum(map(len, held_out)))
+        for penalty in ("factor_l2_sum", "l2_sum"):
+            if penalty in picked:
+                picked = race.climb(picked, penalty, 4, rungs=2, gain_to_lower=noise)
     return _stable(options, picked, len(window))
 
 
@@ -107,7 +113,9 @@ def _first_guess(options: TrainOptions, window: Window) -> Candidate:
     if options.l2 is None and options.l2_sum is None:
         guess["l2_sum"] = 2.0
         if vectors and options.factor_l2_sum is None:
-            guess["factor_l2_sum"] = 2.0 if options.model == "dnn" else 100.0
+            # On few rows, most of what pairs can learn is noise.
+            pairs = 100.0 if window.is_short else 20.0
+            guess["factor_l2_sum"] = 10.0 if options.model == "dnn" else pairs
     return guess
 
 

@@ -45,15 +45,22 @@ class Race:
         self._name, self._threads, self._held_out = name, threads, held_out
         self._losses: dict[tuple[float, ...], float] = {}
 
-    def climb(self, start: Candidate, option: str, factor: float, rungs: int = 12) -> Candidate:
+    def climb(
+        self,
+        start: Candidate,
+        option: str,
+        factor: float,
+        rungs: int = 12,
+        gain_to_lower: float = _CLEAR_GAIN,
+    ) -> Candidate:
         """Divide the option by `factor`, or else multiply it, for as long as the loss falls."""
         best = start
-        for direction in (-1, 1):
+        for direction, gain in ((-1, gain_to_lower), (1, _CLEAR_GAIN)):
             for rung in range(1, rungs + 1):
                 other = {**start, option: rounded(start[option] * factor ** (direction * rung))}
                 here, there = self._judge([best, other])
                 diverging = here == math.inf and direction < 0
-                if not (there + _CLEAR_GAIN * abs(there) < here or diverging):
+                if not (there + gain * abs(there) < here or diverging):
                     break
                 best = other
             if best is not start:
