@@ -17,6 +17,7 @@ from ctrlr.errors import DataError, NoRowsError, quoted
 from ctrlr.prepare.batch import Batch
 from ctrlr.prepare.delimited import ChunkParser
 from ctrlr.prepare.dialect import Dialect, detect_dialect, is_parquet, open_text
+from ctrlr.prepare.headers import HeaderFinder
 from ctrlr.prepare.numbers import decimal_mark
 from ctrlr.prepare.records import CHUNK_BYTES, Text, count_lines, record_chunks
 from ctrlr.prepare.replay import copied
@@ -150,12 +151,13 @@ class TableReader:
         )
         # With no label to tell, a row of empty cells may be a real one that must be scored.
         skip_empty_rows = all(name in places for name in self._wanted.optional)
-        parser = ChunkParser(source.name, dialect, places, skip_empty_rows)
+        headers = HeaderFinder(dialect.names, places)
+        parser = ChunkParser(source.name, dialect, headers.columns, skip_empty_rows)
 
         def parse(text: Text, line: int) -> Batch:
             batch = parser.parse(text, line, self.bad_rows.allowed + 1)
-            batch.decimal = decimal
-            return batch
+            batch.decimal, batch.most_faults = decimal, self.bad_rows.allowed + 1
+            return headers.without_headers(batch)
 
         line = dialect.data_line
         with open_text(source, dialect) as stream:

@@ -159,7 +159,7 @@ def test_thousands_follow_the_decimal_mark_that_the_file_shows(write):
         ("maybe,a,2", "--positive-label"),
         ("2,a,2", "--positive-label"),
         (",a,2", "is empty"),
-        ("click,city,price", "price"),
+        ("click,city,price", "header is repeated"),
         ("1,a,cheap", "--missing"),
         ("1,a,1 2", "not a finite number"),
         ("1,a,nan", "not a finite number"),
