@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ctrlr.analysis.kept_rows import KeptRows, Keys, segments
 from ctrlr.analysis.model_scores import QID, ModelScores, predicts_clicks, tally_for
@@ -15,9 +14,8 @@ from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.eval import EvalOptions, ScoreOptions
 from ctrlr.config.options import build, flag_of, select
 from ctrlr.dataset.inputs import Input, fraction_read
-from ctrlr.dataset.scores import CAUSES, Scored, ScoreLines, faults_among
-from ctrlr.dataset.scores_parser import Fault
-from ctrlr.errors import DataError, UsageError
+from ctrlr.dataset.scores import Scored, ScoreLines
+from ctrlr.errors import UsageError
 from ctrlr.metrics.columns import part
 from ctrlr.metrics.figures import Figures, settled
 from ctrlr.metrics.pairs import group_auc
@@ -46,14 +44,7 @@ def evaluate_model(
 
     `given` may hold EvalOptions, ReadOptions, TableOptions and Resources, by name.
     """
-    options = build(EvalOptions, select(EvalOptions, given))
-    if not predicts_clicks(model):
-        for name in ("threshold", "at", "group"):
-            if getattr(options, name) is not None:
-                loss = model.options.loss
-                raise UsageError(f"{flag_of(name)} is for click models, not for {loss} loss.")
-    if model.gives_probabilities:
-        _check_threshold(options)
+    options = options_for(model, given)
     scores = ModelScores(model, inputs, given, (options.by, options.group), progress=progress)
     found = _evaluate(scores, lambda: tally_for(model, options), options)
     found.figures["unseen_entries"] = scores.unseen
@@ -64,6 +55,19 @@ def evaluate_model(
             f"{unknown:,}",
         )
     return found
+
+
+def options_for(model: Model, given: Mapping[str, Any]) -> EvalOptions:
+    """Refuses those that make no sense for this model."""
+    options = build(EvalOptions, select(EvalOptions, given))
+    if not predicts_clicks(model):
+        for name in ("threshold", "at", "group"):
+            if getattr(options, name) is not None:
+                loss = model.options.loss
+                raise UsageError(f"{flag_of(name)} is for click models, not for {loss} loss.")
+    if model.gives_probabilities:
+        _check_threshold(options)
+    return options
 
 
 def evaluate_score_files(
@@ -94,36 +98,7 @@ def evaluate_score_files(
             progress("reading", rows, fraction_read(inputs))
             yield batch
 
-    return _evaluate_clicks(watched(), scoring.margin, options)
-
-
-def evaluate_scores(
-    labels: ArrayLike,
-    scores: ArrayLike,
-    weights: ArrayLike | None = None,
-    *,
-    margin: bool = False,
-    threshold: float | None = None,
-    at: int | None = None,
-) -> Evaluation:
-    """Labels of 1 and 0 (or -1), with probabilities or, given `margin`, logits."""
-    options = build(EvalOptions, {"threshold": threshold, "at": at})
-    try:
-        columns = [np.asarray(each, np.float64) for each in (labels, scores)]
-        columns += [] if weights is None else [np.asarray(weights, np.float64)]
-    except (TypeError, ValueError) as error:
-        raise DataError(f"Labels, scores and weights must be numbers: {error}") from None
-    if any(each.shape != (columns[0].size,) for each in columns) or not columns[0].size:
-        shapes = ", ".join(str(each.shape) for each in columns)
-        raise DataError(f"Labels, scores and weights need one value a row, not shapes {shapes}.")
-    scored = Scored(columns[0], columns[1], None if weights is None else columns[2])
-    faults = faults_among(scored.labels, scored.scores, scored.weights, not margin)
-    if faults.any():
-        row = int(np.flatnonzero(faults)[0])
-        fault = Fault(faults[row])
-        column = columns[{Fault.NOT_BINARY: 0, Fault.WEIGHT: 2}.get(fault, 1)]
-        raise DataError(CAUSES[fault].format(cell=column[row]), f"row {row}")
-    return _evaluate_clicks([scored], margin, options)
+    return evaluate_clicks(watched(), scoring.margin, options)
 
 
 def _check_threshold(options: EvalOptions) -> None:
@@ -131,7 +106,8 @@ def _check_threshold(options: EvalOptions) -> None:
         raise UsageError(f"--threshold is a probability from 0 to 1, not {options.threshold:g}.")
 
 
-def _evaluate_clicks(batches: Iterable[Scored], margin: bool, options: EvalOptions) -> Evaluation:
+def evaluate_clicks(batches: Iterable[Scored], margin: bool, options: EvalOptions) -> Evaluation:
+    """The scores are probabilities or, given `margin`, logits."""
     _check_threshold(options)
     scale = Scale.LOGIT if margin else Scale.PROBABILITY
     found = _evaluate(batches, lambda: ClickTally(scale, options.threshold, options.at), options)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ctrlr.analysis import evaluation, inspection
-from ctrlr.analysis.model_scores import predicts_clicks, tally_for
+from ctrlr.analysis.model_scores import tally_for
 from ctrlr.analysis.prediction import scores_of
 from ctrlr.api.arguments import Path, checked
 from ctrlr.api.training import Examples, duplicate, train
@@ -22,6 +22,7 @@ from ctrlr.config.inspect import InspectOptions
 from ctrlr.config.options import build, select
 from ctrlr.config.train import RunOptions, TrainOptions
 from ctrlr.dataset.block import Block, Labels
+from ctrlr.dataset.scores import checked_arrays
 from ctrlr.errors import UsageError
 from ctrlr.export.formats import export_model, format_for
 from ctrlr.runtime.files import check_output
@@ -66,7 +67,9 @@ class Model:
         given, examples = checked(options, EvalOptions, *_READING), Examples(data, labels, weights)
         if (inputs := examples.files_or_table()) is not None:
             return dict(evaluation.evaluate_model(self._stored, inputs, given).figures)
-        tally = tally_for(self._stored, _for_a_matrix(self._stored, given))
+        if given.get("by") or given.get("group"):
+            raise UsageError("by= and group= name columns of a table or a log, not of a matrix.")
+        tally = tally_for(self._stored, evaluation.options_for(self._stored, given))
         for block, margins in self._scored(examples, given, labelled=True):
             tally.add(block.labels, margins, block.weights)
         return dict(tally.figures())
@@ -129,17 +132,6 @@ class Model:
         )
 
 
-def _for_a_matrix(model: store.Model, given: Mapping[str, Any]) -> EvalOptions:
-    options = build(EvalOptions, select(EvalOptions, given))
-    if options.by or options.group:
-        raise UsageError("by= and group= name columns of a table or a log, not of a matrix.")
-    if select(EvalOptions, given) and not predicts_clicks(model):
-        raise UsageError(f"threshold= and at= are for click models, not {model.options.loss} loss.")
-    if model.gives_probabilities and not 0 <= (options.threshold or 0) <= 1:
-        raise UsageError(f"threshold= is a probability from 0 to 1, not {options.threshold:g}.")
-    return options
-
-
 def fit(
     data: Any,
     labels: ArrayLike | None = None,
@@ -184,7 +176,6 @@ def evaluate(
     at: int | None = None,
 ) -> dict[str, Any]:
     """What `ctrlr eval --scores --json` prints, for probabilities or, with `margin`, logits."""
-    found = evaluation.evaluate_scores(
-        labels, scores, weights, margin=margin, threshold=threshold, at=at
-    )
-    return dict(found.figures)
+    options = build(EvalOptions, {"threshold": threshold, "at": at})
+    scored = checked_arrays(labels, scores, weights, probabilities=not margin)
+    return dict(evaluation.evaluate_clicks([scored], margin, options).figures)

@@ -1,34 +1,24 @@
 """LibSVM and libffm files as a source of blocks."""
 
-import math
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from ctrlr import limits
 from ctrlr.config.common import ReadOptions
 from ctrlr.dataset.block import NO_GROUP, BadRows, Block, Labels, Needs
-from ctrlr.dataset.chunks import CHUNK_BYTES, Chunk, LineTooLong, line_chunks
+from ctrlr.dataset.chunks import CHUNK_BYTES, Chunk
 from ctrlr.dataset.duplicates import merge_scratch_size
 from ctrlr.dataset.inputs import HEAD_BYTES, Input, fraction_read, name_of
 from ctrlr.dataset.libsvm_faults import explain
 from ctrlr.dataset.libsvm_parser import Dialect, Fault, Parsed, parse_chunk
-from ctrlr.errors import DataError, NoRowsError, UsageError, quoted
-from ctrlr.runtime.jit import Array
-from ctrlr.runtime.threads import ordered_map
+from ctrlr.dataset.lines import Counts, parse_lines, positive_number
+from ctrlr.errors import UsageError
 
 _PRICED_ROW = re.compile(rb"\s*[^\s:]+\s+[0-9.]+(\s+\S+:|\s*$)")
 _FEATURE = re.compile(rb"(?:^|\s)[0-9]+:[^\s:]+(:?)")
-
-
-@dataclass(frozen=True)
-class _Job:
-    place: int  # of its input
-    dialect: Dialect
-    chunk: Chunk | None  # None in place of a line that is too long
 
 
 class LibsvmSource:
@@ -47,45 +37,21 @@ class LibsvmSource:
         self.bad_rows = BadRows(options.skip_bad_rows)
         self._options, self._needs = options, needs
         self._threads, self._chunk_bytes = threads, chunk_bytes
-        self._positive_label = _positive_label(options, needs)
+        binary = needs.labels is Labels.BINARY
+        self._positive_label = positive_number(options.positive_label if binary else None)
         self._scratch = threading.local()
 
     def fraction_read(self) -> float | None:
         return fraction_read(self.inputs)
 
     def blocks(self) -> Iterator[Block]:
-        place = line = rows = 0
-        for job, block, lines, faults in ordered_map(self._parse, self._jobs(), self._threads):
-            if job.place != place:
-                place, line = job.place, 0
-            name = self.inputs[place].name
-            if job.chunk is None or block is None:
-                raise DataError(LineTooLong.CAUSE, name, line + 1)
-            for fault, fault_line, _, start in faults.tolist():
-                cause = explain(Fault(fault), job.chunk, start, job.dialect)
-                self.bad_rows.add(DataError(cause, name, line + fault_line + 1))
-            line += lines
-            rows += block.rows
+        for block in parse_lines(
+            self.inputs, self, self.bad_rows, self._threads, self._chunk_bytes
+        ):
             if block.rows or len(block.skipped):
                 yield block
-        self.bad_rows.report()
-        if not rows:
-            cause = "every row is bad." if self.bad_rows.count else "it is empty: it has no rows."
-            raise NoRowsError(cause, self.name)
 
-    def _jobs(self) -> Iterator[_Job]:
-        for place, each in enumerate(self.inputs):
-            dialect = self._dialect(each.head())
-            with each.open() as stream:
-                try:
-                    for chunk in line_chunks(stream, self._chunk_bytes):
-                        yield _Job(place, dialect, chunk)
-                except LineTooLong:
-                    yield _Job(place, dialect, None)
-                    return
-
-    def _dialect(self, head: bytes) -> Dialect:
-        """What a file's first rows show, the rest must keep to."""
+    def form_of(self, head: bytes) -> Dialect:
         options = self._options
         rows = _first_rows(head)
         priced = [_PRICED_ROW.match(row) for row in rows]
@@ -107,13 +73,11 @@ class LibsvmSource:
             positive_label=self._positive_label,
         )
 
-    def _parse(self, job: _Job) -> tuple[_Job, Block | None, int, Array]:
-        if job.chunk is None:
-            return job, None, 0, np.empty((0, 4), np.int64)
-        text, end = job.chunk
-        with_fields = self._needs.fields and job.dialect.fielded
+    def parse(self, chunk: Chunk, form: Dialect) -> tuple[Block, Counts]:
+        text, end = chunk
+        with_fields = self._needs.fields and form.fielded
         out = self._workspace(end, with_fields)
-        rows, lines, faults, valued = parse_chunk(text, end, job.dialect, out)
+        rows, lines, faults, valued = parse_chunk(text, end, form, out)
         entries = out.offsets[rows]
         weights, groups = out.weights[:rows], out.groups[:rows]
         block = Block(
@@ -121,12 +85,16 @@ class LibsvmSource:
             indices=out.indices[:entries],
             labels=out.labels[:rows].copy(),
             values=out.values[:entries].copy() if valued else None,
-            weights=weights.copy() if job.dialect.weighted else None,
+            weights=weights.copy() if form.weighted else None,
             fields=out.fields[:entries].copy() if with_fields else None,
             groups=groups.copy() if rows and groups.min() != NO_GROUP else None,
             skipped=out.faults[:faults, 2].copy(),
         )
-        return job, block, lines, out.faults[:faults].copy()
+        causes = (
+            (line, explain(Fault(fault), chunk, start, form))
+            for fault, line, _, start in out.faults[:faults].tolist()
+        )
+        return block, Counts(rows, lines, causes)
 
     def _workspace(self, size: int, with_fields: bool) -> Parsed:
         """Room for the most that `size` bytes can hold. Only the pages written cost memory."""
@@ -173,16 +141,3 @@ def looks_like_libsvm(head: bytes) -> bool:
     starts = filter(None, map(row_form.match, rows))
     matching = sum(bool(pairs.fullmatch(start.string, start.end())) for start in starts)
     return 2 * matching >= len(rows)
-
-
-def _positive_label(options: ReadOptions, needs: Needs) -> float:
-    if options.positive_label is None or needs.labels is not Labels.BINARY:
-        return math.nan
-    try:
-        label = float(options.positive_label)
-    except ValueError:
-        label = math.nan
-    if not math.isfinite(label):
-        shown = quoted(options.positive_label)
-        raise UsageError(f"--positive-label: LibSVM labels are numbers, and {shown} is not one.")
-    return label

@@ -1,21 +1,21 @@
 """Rows that are scored already, read from lines of `label score [weight]`."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ctrlr.config.common import ReadOptions
 from ctrlr.dataset.block import BadRows
-from ctrlr.dataset.chunks import CHUNK_BYTES, Chunk, LineTooLong, line_chunks
-from ctrlr.dataset.inputs import HEAD_BYTES, Input, name_of
+from ctrlr.dataset.chunks import CHUNK_BYTES, Chunk
+from ctrlr.dataset.inputs import Input
+from ctrlr.dataset.lines import Counts, parse_lines, positive_number
 from ctrlr.dataset.scores_parser import LARGEST, SMALLEST_WEIGHT, Fault, ScoreForm, parse_scores
-from ctrlr.errors import DataError, UsageError, quoted
+from ctrlr.errors import DataError, quoted
 from ctrlr.runtime.jit import Array
-from ctrlr.runtime.threads import ordered_map
 
 _FORM = "Lines must be `label score [weight]`"
 _FOR_A_TABLE = "For a table, name its columns with --label and --score."
@@ -43,13 +43,6 @@ class Scored:
     keys: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class _Job:
-    place: int  # of its input
-    form: ScoreForm
-    chunk: Chunk | None  # None in place of a line that is too long
-
-
 class ScoreLines:
     def __init__(
         self,
@@ -62,49 +55,48 @@ class ScoreLines:
         self._inputs, self._probabilities = inputs, probabilities
         self._threads, self._chunk_bytes = threads, chunk_bytes
         self._bad_rows = BadRows(options.skip_bad_rows)
-        self._positive_label = _positive_label(options.positive_label)
+        self._positive_label = positive_number(options.positive_label, _FOR_A_TABLE)
 
     def __iter__(self) -> Iterator[Scored]:
-        place = line = rows = 0
-        for job, scored, lines, faults in ordered_map(self._parse, self._jobs(), self._threads):
-            if job.place != place:
-                place, line = job.place, 0
-            name = self._inputs[place].name
-            if job.chunk is None or scored is None:
-                raise DataError(LineTooLong.CAUSE, name, line + 1)
-            for fault, fault_line, *places in faults.tolist():
-                cause = _explain(Fault(fault), job.chunk, *places)
-                self._bad_rows.add(DataError(cause, name, line + fault_line + 1))
-            line += lines
-            rows += len(scored.labels)
-            yield scored
-        self._bad_rows.report()
-        if not rows:
-            cause = "every row is bad." if self._bad_rows.count else "it is empty: it has no rows."
-            raise DataError(cause, name_of(self._inputs))
+        return parse_lines(self._inputs, self, self._bad_rows, self._threads, self._chunk_bytes)
 
-    def _jobs(self) -> Iterator[_Job]:
-        for place, each in enumerate(self._inputs):
-            with each.open() as stream:
-                separator = _separator(stream.peek(HEAD_BYTES))
-                form = ScoreForm(separator, self._probabilities, self._positive_label)
-                try:
-                    for chunk in line_chunks(stream, self._chunk_bytes):
-                        yield _Job(place, form, chunk)
-                except LineTooLong:
-                    yield _Job(place, form, None)
-                    return
+    def form_of(self, head: bytes) -> ScoreForm:
+        return ScoreForm(_separator(head), self._probabilities, self._positive_label)
 
-    def _parse(self, job: _Job) -> tuple[_Job, Scored | None, int, Array]:
-        if job.chunk is None:
-            return job, None, 0, np.empty((0, 5), np.int64)
-        text, end = job.chunk
+    def parse(self, chunk: Chunk, form: ScoreForm) -> tuple[Scored, Counts]:
+        text, end = chunk
         most_rows = int(np.count_nonzero(text[:end] == ord("\n")))
         cells = np.empty((most_rows, 3))
         faults = np.empty((min(most_rows, self._bad_rows.allowed + 1), 5), np.int64)
-        rows, lines, bad, weighted = parse_scores(text, end, job.form, cells, faults)
+        rows, lines, bad, weighted = parse_scores(text, end, form, cells, faults)
         labels, scores, weights = cells[:rows].T
-        return job, Scored(labels, scores, weights if weighted else None), lines, faults[:bad]
+        causes = (
+            (line, _explain(Fault(fault), chunk, *places))
+            for fault, line, *places in faults[:bad].tolist()
+        )
+        return Scored(labels, scores, weights if weighted else None), Counts(rows, lines, causes)
+
+
+def checked_arrays(
+    labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None, probabilities: bool
+) -> Scored:
+    """Rows from Python, refused for whatever a file's would be."""
+    try:
+        columns = [np.asarray(each, np.float64) for each in (labels, scores)]
+        columns += [] if weights is None else [np.asarray(weights, np.float64)]
+    except (TypeError, ValueError) as error:
+        raise DataError(f"Labels, scores and weights must be numbers: {error}") from None
+    if any(each.shape != (columns[0].size,) for each in columns) or not columns[0].size:
+        shapes = ", ".join(str(each.shape) for each in columns)
+        raise DataError(f"Labels, scores and weights need one value a row, not shapes {shapes}.")
+    scored = Scored(columns[0], columns[1], None if weights is None else columns[2])
+    faults = faults_among(scored.labels, scored.scores, scored.weights, probabilities)
+    if faults.any():
+        row = int(np.flatnonzero(faults)[0])
+        fault = Fault(faults[row])
+        column = columns[{Fault.NOT_BINARY: 0, Fault.WEIGHT: 2}.get(fault, 1)]
+        raise DataError(CAUSES[fault].format(cell=column[row]), f"row {row}")
+    return scored
 
 
 def faults_among(labels: Array, scores: Array, weights: Array | None, probabilities: bool) -> Array:
@@ -124,19 +116,6 @@ def _separator(head: bytes) -> int:
     first = re.search(rb'(?:\A|[\r\n])[ \t]*[-+.0-9eE"]+([ \t]*[,;|]|[ \t]+)', head)
     gap = first[1] if first else b" "
     return gap[-1] if gap.strip() or gap == b"\t" else ord(" ")
-
-
-def _positive_label(label: str | None) -> float:
-    if label is None:
-        return math.nan
-    try:
-        if math.isfinite(number := float(label)):
-            return number
-    except ValueError:
-        pass
-    raise UsageError(
-        f"--positive-label: {quoted(label)} is not a number, as these labels are. {_FOR_A_TABLE}"
-    )
 
 
 def _explain(fault: Fault, chunk: Chunk, line_start: int, start: int, end: int) -> str:

@@ -7,8 +7,8 @@ import pytest
 from pytest import approx
 from sklearn import metrics as peer
 
-from ctrlr import limits
-from ctrlr.analysis.evaluation import evaluate_model, evaluate_scores
+from ctrlr import evaluate, limits
+from ctrlr.analysis.evaluation import evaluate_model
 from ctrlr.errors import DataError
 from ctrlr.store.model_file import load_model
 from tests.scored import click_log, libsvm_rows, predictions
@@ -58,8 +58,8 @@ def test_lines_a_table_and_arrays_give_the_same_figures(judge):
     lines = judge("1 .4 2\n0 .4 3\n1 .7 1\n0 .1 1\n", "--at", 2).json
     table = "P;w;Click\n0,4;2;yes\n0,4;3;no\n0,7;1;yes\n0,1;1;no\n"
     assert judge(table, *TABLE, "--weight", "w", "--at", 2).json == lines
-    arrays = evaluate_scores([1, -1, 1, 0], [0.4, 0.4, 0.7, 0.1], [2, 3, 1, 1], at=2)
-    assert arrays.figures == lines
+    arrays = evaluate([1, -1, 1, 0], [0.4, 0.4, 0.7, 0.1], [2, 3, 1, 1], at=2)
+    assert arrays == lines
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_bad_row_of_a_table_is_named_or_skipped(judge, row, cause):
 )
 def test_bad_arrays_are_refused(arrays):
     with pytest.raises(DataError):
-        evaluate_scores(*arrays)
+        evaluate(*arrays)
 
 
 def scored_table(rows):
