@@ -215,7 +215,8 @@ def _unnamed_header(rows: Sequence[_Row], guess: bool) -> int | None:
     below = (row.cells for row in rows[place + 1 :] if len(row.cells) == len(first.cells))
     columns = list(zip(first.cells, *below, strict=True))
     for name, *cells in columns:
-        if name and any(cells) and all(map(_VALUE.fullmatch, filter(None, cells))):
+        values = [cell for cell in cells if cell not in ("", name)]  # a header may be repeated
+        if name and values and all(map(_VALUE.fullmatch, values)):
             return place
     distinct = len(set(first.cells)) == len(first.cells)
     return (

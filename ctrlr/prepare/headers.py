@@ -24,6 +24,8 @@ class HeaderFinder:
         self._probes = {place: key for key, place in self.columns.items()}
         self._names = [name.strip().lower() for name in names]
         self._is_word = np.array([any(map(str.isalpha, name)) for name in names])
+        # pandas names columns 0, 1, 2 …, which a row of data may equal.
+        self._can_tell = bool(names) and self._is_word[list(self._probes)].any()
         self._may_start = np.zeros(256, bool)
         for name in (*self._names, " ", "\ufeff"):
             self._may_start[[*name.encode()[:1], *name.upper().encode()[:1]]] = True
@@ -48,8 +50,7 @@ class HeaderFinder:
 
     def _candidates(self, batch: Batch) -> Array:
         """A look at first letters rules out nearly every row within a column or two."""
-        # pandas names columns 0, 1, 2 …, which a row of data may equal.
-        rows = np.arange(batch.rows if self._is_word[list(self._probes)].any() else 0)
+        rows = np.arange(batch.rows if self._can_tell else 0)
         for place, key in self._probes.items():
             if len(rows) and self._names[place]:
                 rows = rows[self._may_start[_first_bytes(batch.columns[key], rows)]]

@@ -21,6 +21,7 @@ from ctrlr.prepare.batch import Batch, take, text_array
 from ctrlr.prepare.columnar import ParquetTable
 from ctrlr.prepare.delimited import ChunkParser
 from ctrlr.prepare.dialect import Dialect, detect_dialect, is_parquet, open_text
+from ctrlr.prepare.headers import HeaderFinder
 from ctrlr.prepare.records import Text, count_lines, find_records, record_chunks
 from ctrlr.prepare.replay import copied
 from ctrlr.prepare.tables import Wanted, find_columns, typed_batch
@@ -137,10 +138,17 @@ class _Delimited:
         places |= {f"\0{place}": place for place in rewritten}
         # With no column parsed, a spreadsheet's empty row could not be told.
         places = places or {"\0": _fullest_column(dialect)}
-        parser = ChunkParser(source.name, dialect, places, skip_empty_rows=True)
+        every = places | {f"\0{place}": place for place in range(dialect.width)}
+        finders = [HeaderFinder(dialect.names, each) for each in (places, every)]
+        parsers = [ChunkParser(source.name, dialect, each.columns, True) for each in finders]
 
         def piece(text: Text, line: int) -> Piece:
-            batch = parser.parse(text, line, self._reading.skip_bad_rows + 1)
+            # A few columns show that there is a header, but only all of them show its order.
+            for finder, parser in zip(finders, parsers, strict=True):
+                parsed = parser.parse(text, line, self._reading.skip_bad_rows + 1)
+                parsed.most_faults = self._reading.skip_bad_rows + 1
+                if (batch := finder.without_headers(parsed)) is parsed:
+                    break
             if rewritten:
                 return Piece(self._joined([batch.columns[f"\0{p}"] for p in rewritten]), batch)
             return Piece(self._records(text, dialect.delimiter, line, batch), batch)

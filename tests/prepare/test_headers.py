@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from ctrlr.dataset.inputs import Input
@@ -51,3 +53,18 @@ def test_predict_keeps_its_lines_in_step_and_train_does_not_learn_a_header(ctrlr
     assert skipping.out == f"{clean}\tnan\n\tnan\n{clean}\tnan\n"
     training = ("train", "two.csv", "--label", "click", "--positive-label", 1, "-o", "m")
     assert "header is repeated" in ctrlr(*training, status=1).err
+
+
+@pytest.mark.parametrize("time", [(), ("--time", "id")])
+def test_split_leaves_out_a_repeated_header_unless_the_order_changes(ctrlr, write, time):
+    header = "click,id,site,ad\n"
+    first, second = ("".join(f"{n % 2},{n},x,p\n" for n in range(at, at + 10)) for at in (0, 10))
+    joined = write("joined.csv", header + first + header + second)
+    assert "line 12: the header is" in ctrlr("split", joined, *time, "-o", "a", status=1).err
+    ctrlr("split", joined, *time, "--skip-bad-rows", 1, "-o", "a")
+    ctrlr("split", write("clean.csv", header + first + second), *time, "-o", "b")
+    for part in ("train.csv", "valid.csv", "test.csv"):
+        assert Path("a", part).read_text() == Path("b", part).read_text()
+    moved = write("moved.csv", f"{header}{first}click,id,ad,site\n{second}")
+    refused = ctrlr("split", moved, *time, "--skip-bad-rows", 1, "-o", "c", status=1)
+    assert "another order" in refused.err
