@@ -45,11 +45,14 @@ class _Value(click.ParamType):  # type: ignore[type-arg]
         self.name = kind.metavar
         self._kind = kind
 
+    def parse(self, value: Any) -> Any:
+        # Each use of a flag that repeats gives a tuple, and the tuples are then joined.
+        nested = self._kind.repeats and not isinstance(value, str)
+        return self._kind.parse([value] if nested else value)
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            # Each use of a flag that repeats gives a tuple, and the tuples are then joined.
-            nested = self._kind.repeats and not isinstance(value, str)
-            return self._kind.parse([value] if nested else value)
+            return self.parse(value)
         except ValueError as error:
             self.fail(str(error), param, ctx)
 
@@ -84,12 +87,15 @@ class _General(click.Option):
 def _as_default(param: click.Parameter, value: Any, place: str) -> Any:
     """A config's value for a flag. click would take any type for a switch or a file's name."""
     items = value if param.multiple and isinstance(value, list) else [value]
-    if not isinstance(param.type, _Value):
-        kind = SWITCH if getattr(param, "is_flag", False) else text("FILE")
-        try:
+    try:
+        if isinstance(param.type, _Value):
+            for item in items:  # click does so again, but would blame the flag
+                param.type.parse(item)
+        else:
+            kind = SWITCH if getattr(param, "is_flag", False) else text("FILE")
             items = [kind.parse(item) for item in items]
-        except ValueError as error:
-            raise UsageError(f"{place}: {error}.") from None
+    except ValueError as error:
+        raise UsageError(f"{place}: {error}.") from None
     return items if param.multiple else items[0]
 
 

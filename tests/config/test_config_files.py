@@ -15,7 +15,7 @@ from ctrlr.errors import UsageError
         ("[trian]\n", "Did you mean 'train'?"),
         ("lr = 2\n", "under a table"),
         ("[train]\nlr = 0,1\n", "line 2"),
-        ("[train]\nlr = 'fast'\n", "--lr"),
+        ("[train]\nlr = 'fast'\n", "c.toml: [train] lr: 'fast'"),
         ("[train]\nshuffle = true\nno-shuffle = true\n", "twice"),
         (b"[train]\n# caf\xe9\n", "line 2: not UTF-8"),
         ("#" * (limits.CONFIG_BYTES + 1), "at most"),
