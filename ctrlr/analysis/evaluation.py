@@ -15,7 +15,7 @@ from ctrlr.config.eval import EvalOptions, ScoreOptions
 from ctrlr.config.options import build, flag_of, select
 from ctrlr.dataset.inputs import Input, fraction_read
 from ctrlr.dataset.scores import Scored, ScoreLines
-from ctrlr.errors import UsageError
+from ctrlr.errors import UsageError, quoted
 from ctrlr.metrics.columns import part
 from ctrlr.metrics.figures import Figures, settled
 from ctrlr.metrics.pairs import group_auc
@@ -47,6 +47,7 @@ def evaluate_model(
     options = options_for(model, given)
     scores = ModelScores(model, inputs, given, (options.by, options.group), progress=progress)
     found = _evaluate(scores, lambda: tally_for(model, options), options)
+    _warn_if_unmet(given.get("positive_label") or model.positive_label, found)
     found.figures["unseen_entries"] = scores.unseen
     if unknown := found.figures.get("unknown_label_rows"):
         log.warning(
@@ -98,7 +99,19 @@ def evaluate_score_files(
             progress("reading", rows, fraction_read(inputs))
             yield batch
 
-    return evaluate_clicks(watched(), scoring.margin, options)
+    found = evaluate_clicks(watched(), scoring.margin, options)
+    _warn_if_unmet(reading.positive_label, found)
+    return found
+
+
+def _warn_if_unmet(positive_label: str | None, found: Evaluation) -> None:
+    """With a named click, every other label passes as a non-click, a mistyped one too."""
+    if positive_label is not None and found.figures.get("positives") == 0:
+        log.warning(
+            "no row has the label %s, which marks a click. If these rows use another, name it "
+            "with --positive-label.",
+            quoted(positive_label),
+        )
 
 
 def _check_threshold(options: EvalOptions) -> None:

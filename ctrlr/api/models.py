@@ -124,7 +124,9 @@ class Model:
         if (inputs := examples.files_or_table()) is not None:
             return iter(Scorer(model, inputs, given, labelled))
         kind = store.needs_of(model.options).labels if labelled else Labels.IGNORED
-        matrix = examples.as_matrix(kind, {"positive_label": model.positive_label, **given})
+        # The rows that `encode` wrote have had the encoder's label applied.
+        label = None if model.encoder and model.encoder.positive_label else model.positive_label
+        matrix = examples.as_matrix(kind, {"positive_label": label, **given})
         return ordered_map(
             lambda block: (block, score_block(model, block, matrix.name)[0]),
             matrix.blocks(),

@@ -179,7 +179,8 @@ def _survey(
         else:
             # What is in doubt goes to the reader that is expected, which can best explain it.
             signs = not looks_like_libsvm(head), _DELIMITED.match(head)
-            raw = any(signs) if takes_logs else all(signs)
+            # Without a single pair, numbers alone are a log of one column, not rows of labels.
+            raw = any(signs) or b":" not in head if takes_logs else all(signs)
         if raw and not takes_logs and not any(sidecars):
             raise DataError(f"it looks like a table, not LibSVM rows. {advice}", each.name, 1)
         files.append(_File(each, raw, sidecar))
@@ -192,6 +193,9 @@ def _open(
 ) -> Data:
     _check_alike(files, needs, encoder)
     reading = build(ReadOptions, select(ReadOptions, given))
+    if encoder is not None and encoder.positive_label == reading.positive_label:
+        # Only `encode` writes rows for this encoder, and it has applied the label already.
+        reading = dataclasses.replace(reading, positive_label=None)
     threads = build(Resources, select(Resources, given)).thread_count
     bad_rows = BadRows(reading.skip_bad_rows)
     sources: list[LibsvmSource | LogSource] = []

@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 from sklearn import metrics as peer
 
-from ctrlr import evaluate, limits
+from ctrlr import evaluate, limits, load, read_libsvm
 from ctrlr.analysis.evaluation import evaluate_model
 from ctrlr.errors import DataError
 from ctrlr.store.model_file import load_model
@@ -217,3 +217,23 @@ def test_plain_evaluation_imports_nothing_heavy(ctrlr, ctrlr_process, write, mon
     imported = ctrlr_process("eval", "model", "data").err
     assert "ctrlr.metrics.tally" in imported
     assert not [name for name in ("pyarrow", "matplotlib", "scipy.special") if name in imported]
+
+
+@pytest.mark.parametrize(("click", "other"), [("0", "1"), ("clicked", "ignored")])
+def test_a_named_click_is_applied_once_to_encoded_rows(ctrlr, write, click, other):
+    log = write("log.csv", "y,site\n" + f"{click},a\n{other},b\n{other},b\n" * 20)
+    ctrlr("train", log, "--label", "y", "--positive-label", click, "-o", "m")
+    piped = write("piped.svm", ctrlr("encode", log, "--encoder", "m", "-o", "-").out)
+    expected = ctrlr("eval", "m", log, "--json").json
+    assert expected["auc"] == 1 and ctrlr("eval", "m", piped, "--json").json == expected
+    assert load("m").evaluate(*read_libsvm(piped))["auc"] == 1
+
+
+def test_a_named_click_that_no_row_has_gets_a_warning(ctrlr, write):
+    ctrlr("train", write("a.svm", "2 1:1\n1 2:1\n"), "--positive-label", 2, "-o", "m")
+    assert "no row has" not in ctrlr("eval", "m", "a.svm").err
+    assert "no row has the label '2'" in ctrlr("eval", "m", write("b.svm", "1 1:1\n0 2:1\n")).err
+    swapped = write("scores", "0.3 1\n0.4 0\n")
+    assert (
+        "no row has the label '1'" in ctrlr("eval", "--scores", swapped, "--positive-label", 1).err
+    )

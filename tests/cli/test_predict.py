@@ -60,3 +60,11 @@ def test_kept_cells_pass_through_and_stay_one_cell(ctrlr, write):
     lines = ctrlr("predict", "m", bids, "--keep", "id", "--skip-bad-rows", 1).out.splitlines()
     assert [line.rpartition("\t")[0] for line in lines] == ["007", "=1+1", "", '"a\tb"']
     assert lines[2] == "\tnan"
+
+
+@pytest.mark.parametrize("header", ["", "site\n"])
+def test_a_log_of_one_column_of_numbers_is_not_taken_for_labels(ctrlr, write, header):
+    log = write("log.csv", "y,site\n" + "1,10\n0,20\n" * 20)
+    ctrlr("train", log, "--label", "y", "-o", "m")
+    scores = table(ctrlr("predict", "m", write("bids.csv", header + "10\n20\n")))
+    assert np.array_equal(scores, table(ctrlr("predict", "m", log))[:2])
