@@ -1,6 +1,7 @@
 """Training, loading and using a model from Python."""
 
 import dataclasses
+import logging
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from ctrlr.analysis import evaluation, inspection
 from ctrlr.analysis.model_scores import tally_for
 from ctrlr.analysis.prediction import scores_of
 from ctrlr.api.arguments import Path, checked
+from ctrlr.api.matrices import MatrixSource
 from ctrlr.api.training import Examples, duplicate, train
 from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import EncodeOptions, SamplingOptions, TableOptions
@@ -31,6 +33,8 @@ from ctrlr.runtime.threads import ordered_map
 from ctrlr.store import model as store
 from ctrlr.store.model_file import load_model, save_model
 from ctrlr.train.scoring import Scorer, score_block
+
+log = logging.getLogger(__name__)
 
 _READING = (ReadOptions, TableOptions, Resources)
 _TRAINING = (TrainOptions, SamplingOptions, EncodeOptions, RunOptions, *_READING)
@@ -127,10 +131,24 @@ class Model:
         # The rows that `encode` wrote have had the encoder's label applied.
         label = None if model.encoder and model.encoder.positive_label else model.positive_label
         matrix = examples.as_matrix(kind, {"positive_label": label, **given})
-        return ordered_map(
-            lambda block: (block, score_block(model, block, matrix.name)[0]),
-            matrix.blocks(),
-            build(Resources, select(Resources, given)).thread_count,
+        threads = build(Resources, select(Resources, given)).thread_count
+        return _scored_matrix(model, matrix, threads)
+
+
+def _scored_matrix(
+    model: store.Model, matrix: MatrixSource, threads: int
+) -> Iterator[tuple[Block, Array]]:
+    entries = known = 0
+    for block, margins, rows in ordered_map(
+        lambda block: (block, *score_block(model, block, matrix.name)), matrix.blocks(), threads
+    ):
+        entries += len(rows.slots)
+        known += int(np.count_nonzero(rows.slots))
+        yield block, margins
+    if model.encoder is not None and known < entries / 10:
+        log.warning(
+            "the model knows under a tenth of the matrix's features. It was trained on a table or "
+            "a raw log, so give it one."
         )
 
 

@@ -197,3 +197,12 @@ def test_the_examples_in_the_docs_run():
     write_log("clicks.csv", 300, 0)
     names = run_examples("python.md")
     assert api.load("best.ctrlr").evaluate(names["X"], names["y"])["auc"] > 0.8
+
+
+def test_a_tables_numbers_as_a_matrix_get_a_warning(caplog):
+    table = {"click": [1, 0] * 20, "site": [10, 20] * 20}
+    model = api.fit(table, label="click")
+    model.predict(table)
+    assert "under a tenth" not in caplog.text
+    model.predict([[10], [20]])
+    assert "under a tenth" in caplog.text
