@@ -1,6 +1,7 @@
 """Training, loading and using a model from Python."""
 
 import dataclasses
+import logging
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -10,9 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ctrlr.analysis import evaluation, inspection
-from ctrlr.analysis.model_scores import predicts_clicks, tally_for
+from ctrlr.analysis.model_scores import tally_for
 from ctrlr.analysis.prediction import scores_of
 from ctrlr.api.arguments import Path, checked
+from ctrlr.api.matrices import MatrixSource
 from ctrlr.api.training import Examples, duplicate, train
 from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import EncodeOptions, SamplingOptions, TableOptions
@@ -22,6 +24,7 @@ from ctrlr.config.inspect import InspectOptions
 from ctrlr.config.options import build, select
 from ctrlr.config.train import RunOptions, TrainOptions
 from ctrlr.dataset.block import Block, Labels
+from ctrlr.dataset.scores import checked_arrays
 from ctrlr.errors import UsageError
 from ctrlr.export.formats import export_model, format_for
 from ctrlr.runtime.files import check_output
@@ -30,6 +33,8 @@ from ctrlr.runtime.threads import ordered_map
 from ctrlr.store import model as store
 from ctrlr.store.model_file import load_model, save_model
 from ctrlr.train.scoring import Scorer, score_block
+
+log = logging.getLogger(__name__)
 
 _READING = (ReadOptions, TableOptions, Resources)
 _TRAINING = (TrainOptions, SamplingOptions, EncodeOptions, RunOptions, *_READING)
@@ -66,7 +71,9 @@ class Model:
         given, examples = checked(options, EvalOptions, *_READING), Examples(data, labels, weights)
         if (inputs := examples.files_or_table()) is not None:
             return dict(evaluation.evaluate_model(self._stored, inputs, given).figures)
-        tally = tally_for(self._stored, _for_a_matrix(self._stored, given))
+        if given.get("by") or given.get("group"):
+            raise UsageError("by= and group= name columns of a table or a log, not of a matrix.")
+        tally = tally_for(self._stored, evaluation.options_for(self._stored, given))
         for block, margins in self._scored(examples, given, labelled=True):
             tally.add(block.labels, margins, block.weights)
         return dict(tally.figures())
@@ -121,23 +128,28 @@ class Model:
         if (inputs := examples.files_or_table()) is not None:
             return iter(Scorer(model, inputs, given, labelled))
         kind = store.needs_of(model.options).labels if labelled else Labels.IGNORED
-        matrix = examples.as_matrix(kind, {"positive_label": model.positive_label, **given})
-        return ordered_map(
-            lambda block: (block, score_block(model, block, matrix.name)[0]),
-            matrix.blocks(),
-            build(Resources, select(Resources, given)).thread_count,
+        # The rows that `encode` wrote have had the encoder's label applied.
+        label = None if model.encoder and model.encoder.positive_label else model.positive_label
+        matrix = examples.as_matrix(kind, {"positive_label": label, **given})
+        threads = build(Resources, select(Resources, given)).thread_count
+        return _scored_matrix(model, matrix, threads)
+
+
+def _scored_matrix(
+    model: store.Model, matrix: MatrixSource, threads: int
+) -> Iterator[tuple[Block, Array]]:
+    entries = known = 0
+    for block, margins, rows in ordered_map(
+        lambda block: (block, *score_block(model, block, matrix.name)), matrix.blocks(), threads
+    ):
+        entries += len(rows.slots)
+        known += int(np.count_nonzero(rows.slots))
+        yield block, margins
+    if model.encoder is not None and known < entries / 10:
+        log.warning(
+            "the model knows under a tenth of the matrix's features. It was trained on a table or "
+            "a raw log, so give it one."
         )
-
-
-def _for_a_matrix(model: store.Model, given: Mapping[str, Any]) -> EvalOptions:
-    options = build(EvalOptions, select(EvalOptions, given))
-    if options.by or options.group:
-        raise UsageError("by= and group= name columns of a table or a log, not of a matrix.")
-    if select(EvalOptions, given) and not predicts_clicks(model):
-        raise UsageError(f"threshold= and at= are for click models, not {model.options.loss} loss.")
-    if model.gives_probabilities and not 0 <= (options.threshold or 0) <= 1:
-        raise UsageError(f"threshold= is a probability from 0 to 1, not {options.threshold:g}.")
-    return options
 
 
 def fit(
@@ -184,7 +196,6 @@ def evaluate(
     at: int | None = None,
 ) -> dict[str, Any]:
     """What `ctrlr eval --scores --json` prints, for probabilities or, with `margin`, logits."""
-    found = evaluation.evaluate_scores(
-        labels, scores, weights, margin=margin, threshold=threshold, at=at
-    )
-    return dict(found.figures)
+    options = build(EvalOptions, {"threshold": threshold, "at": at})
+    scored = checked_arrays(labels, scores, weights, probabilities=not margin)
+    return dict(evaluation.evaluate_clicks([scored], margin, options).figures)
