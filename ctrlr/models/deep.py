@@ -25,8 +25,8 @@ class Deep(NamedTuple):
     with_fm: bool
     input_size: int
     inputs: Array  # written by `forward`, unless it is empty
-    input_gradients: Array  # read by `backward`, as are the slopes; row weights are in both
-    slopes: Array
+    input_gradients: Array  # read by `backward`; row weights are in them
+    layer_margins: Array  # what the layers gave; read by `forward` if there are no inputs to write
 
     def forward(self, row: Row, scratch: Scratch) -> None:
         self.vectors.fetch(row, scratch)
@@ -35,6 +35,8 @@ class Deep(NamedTuple):
             self.linear.forward(row, scratch)
             scratch.margins[0] += pair_sum(self.vectors, row, scratch)
         if len(self.inputs) == 0:
+            # The FM gets a fresh slope for each row: a batch of stale ones would make it swing.
+            scratch.margins[0] += self.layer_margins[row.position]
             return
         for part in range(0, self.input_size, LANES):
             store(self.inputs, row.position * self.input_size + part, splat(0.0))
@@ -45,10 +47,9 @@ class Deep(NamedTuple):
                 store(self.inputs, place + part, pooled)
 
     def backward(self, row: Row, weight: float, scratch: Scratch) -> None:
-        scratch.slopes[0] = self.slopes[row.position]
         if self.with_fm:
-            self.linear.backward(row, f32(1), scratch)
-        slope, size = f32(scratch.slopes[0]), self.vectors.size
+            self.linear.backward(row, weight, scratch)
+        slope, size = f32(weight * scratch.slopes[0]), self.vectors.size
         for entry in range(row.entries):
             place = self.place_of(row, entry)
             start = scratch.starts[u64(entry)] = (1 + entry) * size

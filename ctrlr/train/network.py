@@ -85,7 +85,7 @@ class NetworkSteps:
         scratches = [parameters.scratch_for(rows) for _ in range(self._shards)]
         model = model._replace(
             input_gradients=np.empty(size * model.input_size, np.float32),
-            slopes=np.empty(size, np.float32),
+            layer_margins=np.empty(size, np.float32),
         )
         loss, propagated = LOSSES[parameters.options.loss], threading.Semaphore(0)
 
@@ -134,10 +134,10 @@ class NetworkSteps:
             self._layers, inputs, options.activation, dropout if options.dropout else None
         )
         margins += outputs[-1]
+        model.layer_margins[part] = outputs[-1][:, 0]
         loss, exact = LOSSES[options.loss], np.empty_like(margins)
         summed = assess_rows(loss, margins, rows.labels[order], rows.weights[order], exact)
-        slopes = model.slopes[part, None]
-        slopes[:] = exact
+        slopes = exact.astype(np.float32)
         deltas = layers.backward(self._layers, outputs, slopes, options.activation, options.dropout)
         input_gradients = model.input_gradients.reshape(-1, model.input_size)[part]
         np.matmul(deltas[0], self._layers[0].weights.T, out=input_gradients)
