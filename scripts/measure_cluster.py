@@ -20,10 +20,10 @@ from distributed import Client, LocalCluster, get_task_stream
 
 from ctrlr.analysis.evaluation import evaluate_model
 from ctrlr.dataset.inputs import find_inputs
-from ctrlr.distributed import job as on_cluster
 from ctrlr.distributed.excerpts import Excerpt
+from ctrlr.distributed.job import ClusterJob
 from ctrlr.distributed.online import round_count
-from ctrlr.train import job as on_one_machine
+from ctrlr.train.job import train
 
 MACHINES, ROWS, NETWORK_BYTES_PER_SECOND = 32, 4_000_000_000, 10e9 / 8
 
@@ -43,7 +43,7 @@ def measure(client, path, given):
         return excerpt
 
     with get_task_stream(client) as stream, mock.patch.object(Excerpt, "of", counted):
-        model = on_cluster.train(find_inputs([path]), given, on_epoch=epochs.append)
+        model = train(find_inputs([path]), given, on_epoch=epochs.append, job_class=ClusterJob)
     for task in stream.data:
         kind = task["key"].rpartition("-")[0]
         sizes[kind] += task["nbytes"]
@@ -102,7 +102,7 @@ def main():
     arguments = parser.parse_args()
 
     given = {"model": arguments.model}
-    alone = on_one_machine.train(find_inputs([arguments.train]), given)
+    alone = train(find_inputs([arguments.train]), given)
     losses = [["one machine, 1 pass", f"{held_out_loss(alone, arguments.test):.4f}"]]
     with (
         LocalCluster(

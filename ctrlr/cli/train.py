@@ -60,17 +60,19 @@ def main(
 
     from ctrlr.dataset.inputs import find_inputs
     from ctrlr.store.model_file import load_model
+    from ctrlr.train.job import Job, train
 
+    job_class = Job
     if call.options(ClusterOptions).wanted:
-        from ctrlr.distributed.job import train
-    else:
-        from ctrlr.train.job import train
+        from ctrlr.distributed.job import ClusterJob
+
+        job_class = ClusterJob
 
     inputs, held_out = find_inputs(data), find_inputs(valid) if valid else []
     resumed = None if resume is None else load_model(resume)
     epochs = EpochPrinter(call.console)
     with call.console.progress() as progress:
-        model = train(inputs, call.given, held_out, resumed, output, progress, epochs)
+        model = train(inputs, call.given, held_out, resumed, output, progress, epochs, job_class)
     summarise(call.console, model, epochs.seen, output)
 
 

@@ -27,36 +27,18 @@ from ctrlr.models.parameters import Parameters
 from ctrlr.prepare.encoder import Encoder
 from ctrlr.prepare.opening import is_raw, open_for_scoring, open_for_training
 from ctrlr.rules import CELL
-from ctrlr.runtime.progress import Progress, silent
+from ctrlr.runtime.progress import Progress
 from ctrlr.store.model import Checkpoint, Model, needs_of
 from ctrlr.store.model_file import save_model
 from ctrlr.train import resuming
 from ctrlr.train.checkpoints import checkpoint_path
 from ctrlr.train.epochs import EpochListener, repeat_epochs
-from ctrlr.train.job import Job, check_paths, new_model
+from ctrlr.train.job import Job, new_model
 from ctrlr.train.learner import add_classes
 from ctrlr.train.validation import Validation
 from ctrlr.train.watch import Watch
 
 log = logging.getLogger(__name__)
-
-Judge = Callable[[Model], dict[str, Any]]
-
-
-def train(
-    inputs: Sequence[Input],
-    given: Mapping[str, Any],
-    valid: Sequence[Input] = (),
-    resumed: Model | None = None,
-    output: str | None = None,
-    progress: Progress = silent,
-    on_epoch: EpochListener = lambda figures: None,
-) -> Model:
-    """As `ctrlr.train.job.train`, on the cluster that `given` names."""
-    check_paths(inputs, valid, output)
-    job = ClusterJob(inputs, given, valid, resumed, output)
-    with connect(job.place, job.resources) as cluster:
-        return job.run_on(cluster, progress, on_epoch)
 
 
 class Opening(NamedTuple):
@@ -94,29 +76,25 @@ def open_data(
     return Opening(options, picked, data.encoder, data.negatives_kept, notes)
 
 
+class _Fit(NamedTuple):
+    """All that a way of training on a cluster is given."""
+
+    model: Model
+    data: ShardedData
+    judge: Callable[[Model], dict[str, Any]] | None
+    progress: Progress
+    on_epoch: EpochListener
+
+
 class ClusterJob(Job):
-    """Refuses what a cluster cannot do when made, and so before one is started."""
+    """For `train`'s `job_class`. What a cluster cannot do is refused before one is started."""
 
     def __init__(
-        self,
-        inputs: Sequence[Input],
-        given: Mapping[str, Any],
-        valid: Sequence[Input],
-        resumed: Model | None,
-        output: str | None,
+        self, given: Mapping[str, Any], validated: bool, resumed: Model | None, output: str | None
     ) -> None:
         self.place = build(ClusterOptions, select(ClusterOptions, given))
-        self._inputs, self._valid = inputs, valid
-        self._files, self._valid_files = list(map(Part.of, inputs)), list(map(Part.of, valid))
-        super().__init__(given, bool(valid), resumed, output)
+        super().__init__(given, validated, resumed, output)
         self.place.check(self.options, self._how)
-        encoder = resumed and resumed.encoder
-        one_hot = encoder.options.one_hot if encoder else given.get("one_hot")
-        if one_hot and all(is_raw(each, given) for each in inputs):
-            raise UsageError(
-                f"--one-hot on a raw log does not go with {self.place.flag}, as one machine must "
-                "count the values. Use hashing, or run `ctrlr encode --one-hot` first."
-            )
         self._notes = Notes()
 
     def _check_place(self, at: Checkpoint) -> None:
@@ -125,7 +103,26 @@ class ClusterJob(Job):
         if self.place.shards not in (None, at.shards):
             raise UsageError(f"--shards cannot change: the checkpoint has --shards {at.shards}.")
 
-    def run_on(self, cluster: Cluster, progress: Progress, on_epoch: EpochListener) -> Model:
+    def run_on_files(
+        self,
+        inputs: Sequence[Input],
+        valid: Sequence[Input],
+        progress: Progress,
+        on_epoch: EpochListener,
+    ) -> Model:
+        self._inputs, self._valid = inputs, valid
+        self._files, self._valid_files = list(map(Part.of, inputs)), list(map(Part.of, valid))
+        encoder = self._resumed and self._resumed.encoder
+        one_hot = encoder.options.one_hot if encoder else self.given.get("one_hot")
+        if one_hot and all(is_raw(each, self.given) for each in inputs):
+            raise UsageError(
+                f"--one-hot on a raw log does not go with {self.place.flag}, as one machine must "
+                "count the values. Use hashing, or run `ctrlr encode --one-hot` first."
+            )
+        with connect(self.place, self.resources) as cluster:
+            return self._run_on(cluster, progress, on_epoch)
+
+    def _run_on(self, cluster: Cluster, progress: Progress, on_epoch: EpochListener) -> Model:
         progress("reading", 0, None)
         model = self._open(cluster)
         saved = model.checkpoint
@@ -145,12 +142,12 @@ class ClusterJob(Job):
             model.history.positives += data.seen.clicks
         model.parameters.settle()
         if model.options.optimizer == "lbfgs":
-            fit = self._solve
+            way = self._solve
         else:
             fresh = Checkpoint(digest=data.digest, validated=bool(self._valid), shards=count)
-            fit, model.checkpoint = self._learn, saved or fresh
+            way, model.checkpoint = self._learn, saved or fresh
         with self._saving_on_signal(model):
-            fit(model, data, judge, progress, on_epoch)
+            way(_Fit(model, data, judge, progress, on_epoch))
             self._finish(model, watch, self._inputs)
         return model
 
@@ -196,32 +193,20 @@ class ClusterJob(Job):
         recipes = [Recipe(shard, given, self.needs, model.encoder) for shard in shards]
         return ShardedData(cluster, recipes, name_of(self._valid), self._notes)
 
-    def _learn(
-        self,
-        model: Model,
-        data: ShardedData,
-        judge: Judge | None,
-        progress: Progress,
-        on_epoch: EpochListener,
-    ) -> None:
-        rounds = Rounds(model, data, self._checkpoints, progress)
+    def _learn(self, fit: _Fit) -> None:
+        model = fit.model
+        rounds = Rounds(model, fit.data, self._checkpoints, fit.progress)
         try:
-            repeat_epochs(model, rounds.learn_epoch, judge, on_epoch)
+            repeat_epochs(model, rounds.learn_epoch, fit.judge, fit.on_epoch)
         except ClusterLostError as error:
             rounds.rewind()
             raise self._salvaged(model, error, model.parameters.steps > 0) from None
         model.checkpoint = None
 
-    def _solve(
-        self,
-        model: Model,
-        data: ShardedData,
-        judge: Judge | None,
-        progress: Progress,
-        on_epoch: EpochListener,
-    ) -> None:
+    def _solve(self, fit: _Fit) -> None:
         from ctrlr.train.solving import fit_lbfgs  # scipy is slow to import
 
+        model, data, judge, progress, on_epoch = fit
         history, started = model.history, time.perf_counter()
         objective = ShardedObjective(model, data)
         history.rows += data.seen.rows

@@ -42,16 +42,16 @@ def train(
     output: str | None = None,
     progress: Progress = silent,
     on_epoch: EpochListener = lambda figures: None,
+    job_class: "type[Job] | None" = None,
 ) -> Model:
     """Train on files or pipes, and save the model if `output` is given.
 
     `given` holds options by name. A model that is resumed is changed in place.
+    `job_class` says where to train, if not on this machine.
     """
     check_paths(inputs, valid, output)
-    job = Job(given, bool(valid), resumed, output)
-    data = open_for_training(inputs, job.given, job.needs, resumed.encoder if resumed else None)
-    held_out = open_for_scoring(valid, job.given, job.needs, data.encoder) if valid else None
-    return job.run(data, held_out, inputs, progress, on_epoch)
+    job = (job_class or Job)(given, bool(valid), resumed, output)
+    return job.run_on_files(inputs, valid, progress, on_epoch)
 
 
 def check_paths(inputs: Sequence[Input], valid: Sequence[Input], output: str | None) -> None:
@@ -122,6 +122,21 @@ class Job:
                     f"--checkpoint-every does not go with {flag}. Drop one of them: a linear "
                     "model has checkpoints when it learns row by row."
                 )
+
+    def run_on_files(
+        self,
+        inputs: Sequence[Input],
+        valid: Sequence[Input],
+        progress: Progress,
+        on_epoch: EpochListener,
+    ) -> Model:
+        return self.run(*self._opened(inputs, valid), inputs, progress, on_epoch)
+
+    def _opened(self, inputs: Sequence[Input], valid: Sequence[Input]) -> tuple[Data, Data | None]:
+        encoder = self._resumed.encoder if self._resumed else None
+        data = open_for_training(inputs, self.given, self.needs, encoder)
+        held_out = open_for_scoring(valid, self.given, self.needs, data.encoder) if valid else None
+        return data, held_out
 
     def run(
         self,

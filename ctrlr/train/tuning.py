@@ -25,7 +25,7 @@ from ctrlr.dataset.windows import windows
 from ctrlr.errors import ModelError, UsageError
 from ctrlr.models.layout import Layout
 from ctrlr.models.parameters import Parameters
-from ctrlr.prepare.opening import Data, open_for_scoring, open_for_training
+from ctrlr.prepare.opening import Data
 from ctrlr.runtime.files import atomic_output, check_output
 from ctrlr.runtime.muting import muted
 from ctrlr.runtime.progress import Progress, silent
@@ -116,8 +116,7 @@ class _Tuning(Job):
         super().__init__(others | reader.candidate, how.folds is None, output=output)
 
     def search(self, inputs: Sequence[Input], valid: Sequence[Input]) -> Outcome:
-        data = open_for_training(inputs, self.given, self.needs)
-        held_out = open_for_scoring(valid, self.given, self.needs, data.encoder) if valid else None
+        data, held_out = self._opened(inputs, valid)
         # The solvers set and restore BLAS's thread count, which is the whole process's.
         with contextlib.ExitStack() as stack, threadpool_limits(1):
             arena, seen = self._read(data, held_out, stack)

@@ -1,3 +1,4 @@
+import functools
 import gzip
 import os
 import signal
@@ -7,14 +8,17 @@ import pytest
 
 from ctrlr.dataset.inputs import find_inputs
 from ctrlr.distributed.cluster import ClusterLostError
-from ctrlr.distributed.job import train
+from ctrlr.distributed.job import ClusterJob
 from ctrlr.errors import DataError
 from ctrlr.store.model_file import load_model
+from ctrlr.train import job
 from tests import planted
 from tests.clusters import log_loss, predictions, same_bytes
 
 pytest.importorskip("distributed")
 pytestmark = pytest.mark.usefixtures("few_rounds", "data_files")
+
+train = functools.partial(job.train, job_class=ClusterJob)
 
 
 def after_steps(count, action):
