@@ -51,6 +51,8 @@ def train(
     """
     check_paths(inputs, valid, output)
     job = (job_class or Job)(given, bool(valid), resumed, output)
+    if resumed is not None:
+        resuming.check_format(resumed, inputs[0], job.given)
     return job.run_on_files(inputs, valid, progress, on_epoch)
 
 

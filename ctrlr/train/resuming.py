@@ -8,8 +8,10 @@ from typing import Any
 from ctrlr.config.options import as_flags, changed, flag_of, parse_all, select
 from ctrlr.config.train import SOLVERS, TrainOptions
 from ctrlr.dataset.inputs import Input
+from ctrlr.dataset.libsvm import looks_like_libsvm
 from ctrlr.errors import DataError, ModelError, UsageError
 from ctrlr.prepare.encoder import Encoder
+from ctrlr.prepare.opening import is_raw
 from ctrlr.store.model import Model
 
 log = logging.getLogger(__name__)
@@ -21,6 +23,10 @@ _FIXED = (
 )  # fmt: skip
 # Giving one of these retires the picked or stored values that would contradict or shadow it.
 _REPLACES = {"l2": ("l2_sum",), "l2_sum": ("l2",), "l1": ("l1_sum",), "l1_sum": ("l1",)}
+_NO_ENCODER = (
+    "the model was trained on plain LibSVM, which is a different encoding. "
+    "Resume with such rows, or start afresh."
+)
 
 
 def resumed_options(model: Model, given: Mapping[str, Any]) -> TrainOptions:
@@ -76,14 +82,16 @@ def warn_if_learned(opened: Input, learned: Collection[str]) -> None:
         log.warning("%s: the model has already learned from this input.", opened.name)
 
 
+def check_format(model: Model, first: Input, given: Mapping[str, Any]) -> None:
+    """Opening a raw log would advise --label, or count its values, and both would be in vain."""
+    if model.encoder is None and not looks_like_libsvm(first.head()) and is_raw(first, given):
+        raise DataError(f"it is not LibSVM, and {_NO_ENCODER}", first.name)
+
+
 def check_data(model: Model, negatives_kept: float, encoder: Encoder | None, name: str) -> None:
     """Two encoders are compared where the data is opened."""
     if model.encoder is None and encoder is not None:
-        raise DataError(
-            "the model was trained on plain LibSVM, which is a different encoding. "
-            "Resume with such rows, or start afresh.",
-            name,
-        )
+        raise DataError(_NO_ENCODER, name)
     if abs(negatives_kept - model.negatives_kept) > 1e-9 * model.negatives_kept:
         raise ModelError(
             f"The model was trained with negatives kept at {model.negatives_kept:g}, but this data "

@@ -65,6 +65,17 @@ def test_resuming_takes_new_rates_but_no_new_shape(ctrlr):
     assert "--model cannot change" in error
 
 
+@pytest.mark.parametrize("data", ["log.csv", "log.csv --label click --one-hot", "encoded.svm"])
+def test_a_model_of_plain_libsvm_cannot_resume_on_a_raw_log(ctrlr, write, data):
+    ctrlr("train", write_rows("rows", *click_rows(100)), "-o", "m")
+    write("log.csv", "click,site\n" + "1,a\n0,b\n" * 20)
+    ctrlr("encode", "log.csv", "--label", "click", "-o", "encoded.svm")
+    error = ctrlr("train", *data.split(), "--resume", "m", "-o", "n", status=1).err
+    assert error.startswith(f"Error: {data.split()[0]}: ")
+    assert "the model was trained on plain LibSVM" in error and "start afresh" in error
+    assert not os.path.exists("n")
+
+
 def test_a_class_may_first_appear_after_a_resume(write):
     model = fit(write("first", "5 1:1\n9 2:1\n" * 30), loss="softmax")
     fit(write("second", "7 3:1\n5 1:1\n9 2:1\n" * 30), resumed=model)
