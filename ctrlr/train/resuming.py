@@ -23,6 +23,12 @@ _FIXED = (
 )  # fmt: skip
 # Giving one of these retires the picked or stored values that would contradict or shadow it.
 _REPLACES = {"l2": ("l2_sum",), "l2_sum": ("l2",), "l1": ("l1_sum",), "l1_sum": ("l1",)}
+# In a new run these follow a given rate or penalty, so what was picked for them gives way too.
+_FOLLOWERS = {
+    "lr": ("factor_lr", "layer_lr"),
+    "l2": ("factor_l2_sum",),
+    "l2_sum": ("factor_l2_sum",),
+}
 _NO_ENCODER = (
     "the model was trained on plain LibSVM, which is a different encoding. "
     "Resume with such rows, or start afresh."
@@ -40,7 +46,10 @@ def resumed_options(model: Model, given: Mapping[str, Any]) -> TrainOptions:
             value = getattr(stored, name)
             was = f"no {flag_of(name)}" if value is None else as_flags({name: value})
             raise UsageError(f"{flag_of(name)} cannot change on --resume: the {kind} has {was}.")
-    retired = {other for name in anew for other in _REPLACES.get(name, ())} - set(asked)
+    retired = {other for name in anew for other in _FOLLOWERS.get(name, ())}
+    retired &= set(model.history.picked)
+    retired |= {other for name in anew for other in _REPLACES.get(name, ())}
+    retired -= set(asked)
     kept = {name: value for name, value in changed(stored).items() if name not in retired}
     return TrainOptions(**{**kept, **anew})
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ctrlr.dataset.windows import WINDOW_ROWS
+from ctrlr.store.model_file import load_model
 from ctrlr.train import learner
 from tests.rows import click_rows, fit, log_loss, margins, write_rows
 
@@ -74,6 +75,15 @@ def test_a_model_of_plain_libsvm_cannot_resume_on_a_raw_log(ctrlr, write, data):
     assert error.startswith(f"Error: {data.split()[0]}: ")
     assert "the model was trained on plain LibSVM" in error and "start afresh" in error
     assert not os.path.exists("n")
+
+
+def test_a_rate_or_penalty_given_on_resume_reaches_the_parts_that_were_picked(ctrlr):
+    rows, anew = write_rows("rows", *click_rows(100)), ("--lr", 1e-4, "--l2", 0.01)
+    for own, expected in (((), 1e-4), (("--factor-lr", 0.3), 0.3)):
+        ctrlr("train", rows, "--model", "dnn", *own, "-o", "m")
+        ctrlr("train", rows, "--resume", "m", *anew, "-o", "n")
+        rates = load_model("n").parameters.rates
+        assert (rates.factor_lr, rates.layer_lr, rates.factor_l2) == (expected, 1e-5, 0.01)
 
 
 def test_a_class_may_first_appear_after_a_resume(write):
