@@ -9,7 +9,14 @@ from typing import Any
 
 from ctrlr.config.common import Resources
 from ctrlr.config.options import as_flags, build, select
-from ctrlr.config.train import NETWORKS, SOLVERS, RunOptions, TrainOptions, train_options
+from ctrlr.config.train import (
+    BINARY_LOSSES,
+    NETWORKS,
+    SOLVERS,
+    RunOptions,
+    TrainOptions,
+    train_options,
+)
 from ctrlr.dataset.feature_map import FeatureMap
 from ctrlr.dataset.inputs import Input
 from ctrlr.dataset.spool import Spool
@@ -95,6 +102,7 @@ class Job:
             if resumed.checkpoint is not None:
                 self._check_place(resumed.checkpoint)
             resuming.continue_with(resumed, self.options, validated)
+            resuming.warn_if_relabelled(resumed, given.get("positive_label"))
         self._checkpoints = None
         if self._how.checkpoint_every is not None:
             self._checkpoints = Checkpoints(str(output), self._how.checkpoint_every)
@@ -109,6 +117,11 @@ class Job:
         at_once = options.optimizer in SOLVERS
         if self._resumed is not None and options.model == "kernel":
             raise UsageError("A kernel model cannot --resume. Train it anew, on all the rows.")
+        if self.given["positive_label"] is not None and options.loss not in BINARY_LOSSES:
+            raise UsageError(
+                f"--positive-label does not go with --loss {options.loss}, which learns labels "
+                "as they are. Use --loss logistic, hinge or perceptron, or drop it."
+            )
         if how.hogwild and (at_once or options.in_batches or options.model in NETWORKS):
             raise UsageError(
                 "--hogwild is for linear, fm and ffm models that learn row by row. Drop it: "

@@ -9,7 +9,7 @@ from ctrlr.config.options import as_flags, changed, flag_of, parse_all, select
 from ctrlr.config.train import SOLVERS, TrainOptions
 from ctrlr.dataset.inputs import Input
 from ctrlr.dataset.libsvm import looks_like_libsvm
-from ctrlr.errors import DataError, ModelError, UsageError
+from ctrlr.errors import DataError, ModelError, UsageError, quoted
 from ctrlr.prepare.encoder import Encoder
 from ctrlr.prepare.opening import is_raw
 from ctrlr.store.model import Model
@@ -74,6 +74,18 @@ def continue_with(model: Model, options: TrainOptions, validated: bool) -> None:
     model.parameters.options = options
     if options.forget:
         model.parameters.table[:, 1] *= 1 - options.forget  # the precision gained
+
+
+def warn_if_relabelled(model: Model, positive_label: str | None) -> None:
+    """A later log may spell its clicks in another way, but so would one with its classes swapped."""
+    stored = model.positive_label or (model.encoder and model.encoder.positive_label) or "1"
+    if positive_label is not None and positive_label != stored:
+        log.warning(
+            "the model's clicks had the label %s, and from now on they have %s. "
+            "If these are different events, start afresh.",
+            quoted(stored),
+            quoted(positive_label),
+        )
 
 
 def check_rows(same: bool, name: str) -> None:

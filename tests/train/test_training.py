@@ -86,6 +86,13 @@ def test_a_rate_or_penalty_given_on_resume_reaches_the_parts_that_were_picked(ct
         assert (rates.factor_lr, rates.layer_lr, rates.factor_l2) == (expected, 1e-5, 0.01)
 
 
+def test_another_click_label_on_resume_gets_a_warning(ctrlr, write):
+    ctrlr("train", write("first", "2 1:1\n1 2:1\n" * 9), "--positive-label", 2, "-o", "m")
+    resume = write("second", "1 2:1\n2 1:1\n" * 9), "--resume", "m", "-o", "n"
+    assert "Warning" not in ctrlr("train", *resume, "--positive-label", 2).err
+    assert "had the label '2'" in ctrlr("train", *resume, "--positive-label", 1).err
+
+
 def test_a_class_may_first_appear_after_a_resume(write):
     model = fit(write("first", "5 1:1\n9 2:1\n" * 30), loss="softmax")
     fit(write("second", "7 3:1\n5 1:1\n9 2:1\n" * 30), resumed=model)
@@ -198,6 +205,7 @@ def test_forgetting_follows_drift(write):
         ("--model dnn --hogwild", "Drop it"),
         ("--hidden 8", "--model dnn"),
         ("--loss squared --positive-weight 2", "--loss logistic"),
+        ("--loss softmax --positive-label 2", "--loss logistic"),
         ("--lr -1", "above 0"),
     ],
 )
