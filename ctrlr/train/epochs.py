@@ -16,7 +16,7 @@ from ctrlr.runtime.progress import Progress
 from ctrlr.store.model import Checkpoint, Model
 from ctrlr.train.checkpoints import Checkpoints
 from ctrlr.train.learner import Learner, take_in
-from ctrlr.train.resuming import check_rows
+from ctrlr.train.resuming import check_judge, check_rows
 from ctrlr.train.validation import MOST_EPOCHS, Validation, standing
 
 EpochListener = Callable[[dict[str, Any]], None]
@@ -79,6 +79,8 @@ def _repeat_with_pauses(
 ) -> Iterator[None]:
     at, history = model.checkpoint, model.history
     assert at is not None
+    if judge is not None and at.best is not None:
+        check_judge(model, judge(dataclasses.replace(model, parameters=at.best)))
     best_passes = history.passes - (at.epoch - 1 - history.best_epoch)
     while True:
         started = time.perf_counter()

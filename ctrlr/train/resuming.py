@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from ctrlr.errors import DataError, ModelError, UsageError, quoted
 from ctrlr.prepare.encoder import Encoder
 from ctrlr.prepare.opening import is_raw
 from ctrlr.store.model import Model
+from ctrlr.train.validation import watched
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +96,19 @@ def check_rows(same: bool, name: str) -> None:
             "these are not the rows that the checkpoint was learning. Give the same data "
             "and options, or start afresh without --resume.",
             name,
+        )
+
+
+def check_judge(model: Model, figures: Mapping[str, Any]) -> None:
+    """`figures` are those of a checkpoint's best epoch, judged again. Epochs that were judged on
+    different rows cannot be compared."""
+    then = model.history.epochs[model.history.best_epoch - 1]
+    if not math.isclose(
+        watched(model.options, then) or 0, watched(model.options, figures) or 0, rel_tol=1e-5
+    ):
+        raise DataError(
+            "--valid does not hold the rows that judged the checkpoint's epochs. Give the same "
+            "rows, or start afresh without --resume."
         )
 
 

@@ -133,7 +133,7 @@ def test_a_signal_is_obeyed_while_a_pipe_is_silent(ctrlr, unbroken, write, threa
 def stop_at(monkeypatch):
     """Train in this process, and leave m.ckpt as of that many steps."""
 
-    def call(steps, path, resumed=None, **given):
+    def call(steps, path, resumed=None, valid=(), **given):
         after, calls = Checkpoints.after, iter(range(1, 1000))
 
         def stopping(self, rows, model):
@@ -144,7 +144,7 @@ def stop_at(monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(Checkpoints, "after", stopping)
             given = {"checkpoint_every": 500, **given}
-            train(find_inputs([path]), given, resumed=resumed, output="m")
+            train(find_inputs([path]), given, valid, resumed, "m")
 
     return call
 
@@ -195,6 +195,15 @@ def test_a_checkpoint_refuses_another_run(ctrlr, stop_at, data):
             named in ctrlr("train", path, "--resume", "m.ckpt", *options, "-o", "m", status=2).err
         )
     assert "use --resume m.ckpt" in ctrlr("train", path, *EVERY, "-o", "m").err
+
+
+def test_a_checkpoint_refuses_other_held_out_rows(ctrlr, stop_at, write, data):
+    path, same = data / "valid.svm", write("same.svm", planted.libsvm(500, seed=3))
+    stop_at(5, path, valid=find_inputs([same]))
+    resume = path, "--resume", "m.ckpt", "-o", "m", "--valid"
+    other = write("other.svm", planted.libsvm(500, seed=4))
+    assert "--valid does not hold the rows" in ctrlr("train", *resume, other, status=1).err
+    ctrlr("train", *resume, same)
 
 
 def test_checkpoints_by_the_clock_come_between_windows(data):
