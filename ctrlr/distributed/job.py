@@ -227,8 +227,8 @@ class ClusterJob(Job):
         on_epoch({**figures, "seconds": seconds})
 
     def _salvaged(self, model: Model, error: ClusterLostError, learned: bool) -> ClusterLostError:
-        if not learned or self._output in (None, "-"):
+        if not learned or self._model_file is None:
             return error
-        path = checkpoint_path(str(self._output))
+        path = checkpoint_path(self._model_file)
         save_model(model, path)
         return ClusterLostError(f"{error} To go on, run the same command with --resume {path}")

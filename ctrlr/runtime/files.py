@@ -18,7 +18,7 @@ _PARTIAL, _LOCK = ".ctrlr-partial", "lock"
 
 def check_output(path: str, inputs: Iterable[str | None] = ()) -> None:
     """Refuse, before any work, an output that cannot be written or that is one of the inputs."""
-    if path == "-" or _is_stream(path):
+    if is_stream(path):
         return
     if os.path.isdir(path) or path.endswith(("/", os.sep)) or not path:
         raise CtrlrError(f"{path}: is a folder. Name a file to write.")
@@ -36,7 +36,7 @@ def atomic_output(path: str) -> Iterator[BinaryIO]:
     if path == "-":
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
-    elif _is_stream(path):
+    elif is_stream(path):
         with writing(path), open(path, "wb") as stream:
             yield stream
     else:
@@ -47,7 +47,7 @@ def atomic_output(path: str) -> Iterator[BinaryIO]:
 @contextlib.contextmanager
 def atomic_path(path: str) -> Iterator[str]:
     """Like `atomic_output`, for a library that wants a file's name."""
-    if path == "-" or _is_stream(path):
+    if is_stream(path):
         folder = tempfile.gettempdir()
         with _partial_file(os.path.join(folder, "ctrlr"), f"a temporary file in {folder}") as whole:
             os.chmod(os.path.dirname(whole), 0o700)  # others use that folder too
@@ -91,9 +91,9 @@ def writing(name: str, advice: str = "") -> Iterator[None]:
         raise CtrlrError(f"Cannot write {name}: {cause or error}.{advice}") from error
 
 
-def _is_stream(path: str) -> bool:
-    """Whether it is a device or a pipe, which must be written to and never replaced."""
-    if path.startswith(("/dev/std", "/dev/fd/")):
+def is_stream(path: str) -> bool:
+    """Whether it is `-`, a device or a pipe, which must be written to and never replaced."""
+    if path == "-" or path.startswith(("/dev/std", "/dev/fd/")):
         return True
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 

@@ -25,7 +25,7 @@ from ctrlr.errors import UsageError
 from ctrlr.models.layout import Layout
 from ctrlr.models.parameters import Parameters
 from ctrlr.prepare.opening import Data, open_for_scoring, open_for_training
-from ctrlr.runtime.files import check_output, temporary_file
+from ctrlr.runtime.files import check_output, is_stream, temporary_file
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.runtime.threads import in_background
 from ctrlr.store.model import Checkpoint, Model, needs_of
@@ -65,9 +65,19 @@ def train(
 
 def check_paths(inputs: Sequence[Input], valid: Sequence[Input], output: str | None) -> None:
     if output is not None:
-        check_output(output, [each.path for each in (*inputs, *valid)])
+        check_output(output, paths_of([*inputs, *valid]))
     if any(each.path is None for each in inputs) and any(each.path is None for each in valid):
         raise UsageError("Standard input (-) cannot be both the data and --valid.")
+
+
+def paths_of(inputs: Sequence[Input]) -> list[str]:
+    """With the .json beside each, which may be the only record of its encoder."""
+    return [each.path + suffix for each in inputs if each.path for suffix in ("", ".json")]
+
+
+def file_of(output: str | None) -> str | None:
+    """The output, if other files can go beside it."""
+    return None if output is None or is_stream(output) else output
 
 
 class Job:
@@ -81,6 +91,7 @@ class Job:
         output: str | None = None,
     ) -> None:
         self._resumed, self._output = resumed, output
+        self._model_file = file_of(output)
         self.resources = build(Resources, select(Resources, given))
         self._how = build(RunOptions, select(RunOptions, given))
         if resumed is None:
@@ -128,8 +139,8 @@ class Job:
                 "solvers, networks and large batches use all threads without it."
             )
         if how.checkpoint_every is not None:
-            if self._output in (None, "-"):
-                raise UsageError("--checkpoint-every writes MODEL.ckpt, so it needs -o MODEL.")
+            if self._model_file is None:
+                raise UsageError("--checkpoint-every writes MODEL.ckpt, so -o must name a file.")
             if at_once or options.in_batches:
                 name = "optimizer" if at_once else "batch_size"
                 flag = as_flags({name: getattr(options, name)})

@@ -32,7 +32,7 @@ from ctrlr.runtime.progress import Progress, silent
 from ctrlr.store.model import Model
 from ctrlr.train.contest import Arena, Trial, hold_contest, train_in
 from ctrlr.train.folds import Folds, HeldRows
-from ctrlr.train.job import Job, check_paths
+from ctrlr.train.job import Job, check_paths, file_of, paths_of
 from ctrlr.train.validation import Validation
 from ctrlr.train.watch import Seen, Watch
 
@@ -89,10 +89,10 @@ def tune(
         raise UsageError("Give either --valid DATA or --folds K to judge the candidates by.")
     check_paths(inputs, valid, output)
     path = how.save_config
-    if path is None and output not in (None, "-", os.devnull):
+    if path is None and file_of(output) is not None:
         path = f"{output}.toml"
     if path is not None:
-        check_output(path, [each.path for each in (*inputs, *valid)])
+        check_output(path, paths_of([*inputs, *valid]))
         if output is not None and os.path.realpath(path) == os.path.realpath(output):
             raise UsageError("--save-config and -o name the same file.")
     outcome = _Tuning(given, how, output, progress).search(inputs, valid)

@@ -206,6 +206,12 @@ def test_a_checkpoint_refuses_other_held_out_rows(ctrlr, stop_at, write, data):
     ctrlr("train", *resume, same)
 
 
+@pytest.mark.parametrize("output", ["-", os.devnull])
+def test_checkpoints_need_a_file_to_go_beside(ctrlr, data, output):
+    error = ctrlr("train", data / "valid.svm", *EVERY, "-o", output, status=2).err
+    assert "-o must name a file" in error
+
+
 def test_checkpoints_by_the_clock_come_between_windows(data):
     saved = []
 

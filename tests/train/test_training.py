@@ -181,6 +181,11 @@ def test_sampled_negatives_are_corrected_exactly_once(ctrlr, write, model):
     assert "--negatives-kept" in ctrlr("train", rows, "--resume", "m", "-o", "n", status=1).err
 
 
+def test_a_model_never_replaces_the_encoder_of_its_data(ctrlr, write):
+    ctrlr("encode", write("log.csv", "click,site\n1,a\n0,b\n"), "--label", "click", "-o", "a.svm")
+    assert "also an input" in ctrlr("train", "a.svm", "-o", "a.svm.json", status=2).err
+
+
 def test_the_positive_weight_points_to_calibrate(ctrlr):
     rows = write_rows("rows", *click_rows(100))
     assert "calibrate" in ctrlr("train", rows, "--positive-weight", 5, "-o", "m").err

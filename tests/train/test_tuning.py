@@ -77,6 +77,14 @@ def test_a_raw_log_keeps_its_encoding_in_the_model_and_the_config(ctrlr):
     assert_reproduced(ctrlr, "log.csv")
 
 
+@pytest.mark.skipif(not Path("/dev/fd").is_dir(), reason="needs /dev/fd")
+def test_no_config_is_written_beside_a_stream(ctrlr):
+    with open("piped", "wb") as stream:
+        output = f"/dev/fd/{stream.fileno()}"
+        assert ctrlr("tune", "a.svm", "--folds", 2, "-o", output, "--json").json["config"] is None
+    assert len(ctrlr("predict", "piped", "v.svm").out.split()) == 300
+
+
 def test_a_candidate_that_diverges_comes_last(ctrlr):
     flags = "--valid v.svm --optimizer sgd --loss squared --l2 0"
     assert tuned(ctrlr, f"{flags} --lr 50,0.01")["candidates"][1]["status"] == "failed"
