@@ -103,6 +103,9 @@ class ClusterJob(Job):
         if self.place.shards not in (None, at.shards):
             raise UsageError(f"--shards cannot change: the checkpoint has --shards {at.shards}.")
 
+    def _has_checkpoints(self) -> bool:
+        return True  # a lost cluster leaves one unasked
+
     def run_on_files(
         self,
         inputs: Sequence[Input],

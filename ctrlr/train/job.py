@@ -178,7 +178,7 @@ class Job:
             resuming.check_data(resumed, data.negatives_kept, data.encoder, data.source.name)
         self._warn_of_bias(data.negatives_kept)
         features = FeatureMap() if resumed is None else resumed.features
-        stream = windows(data.source.blocks(), features, self._resumes_midway or bool(checkpoints))
+        stream = windows(data.source.blocks(), features, self._has_checkpoints())
         with contextlib.ExitStack() as until_saved, contextlib.ExitStack() as stack:
             validation = None
             if held_out is not None:
@@ -215,8 +215,11 @@ class Job:
         model.history.inputs = remembered[-_REMEMBERED_INPUTS:]
         if self._output is not None:
             save_model(model, self._output)
-            if self._checkpoints is not None or self._resumes_midway:
-                discard_checkpoint(self._output)
+        if self._model_file is not None and self._has_checkpoints():
+            discard_checkpoint(self._model_file)
+
+    def _has_checkpoints(self) -> bool:
+        return self._checkpoints is not None or self._resumes_midway
 
     def _warn_of_bias(self, negatives_kept: float) -> None:
         if self.options.positive_weight != 1 and self.options.loss == "logistic":

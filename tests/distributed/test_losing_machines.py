@@ -100,6 +100,7 @@ def test_lbfgs_outlasts_a_worker_and_then_resumes_after_the_scheduler(ctrlr, on_
     ctrlr("train", *options, *on_cluster, "--resume", "n.ckpt", "-o", "n")
     assert predictions(ctrlr, "n") == pytest.approx(predictions(ctrlr, "unbroken"), abs=1e-4)
     assert load_model("n").history.rows == 3000
+    assert not Path("n.ckpt").exists()
 
 
 def test_a_signal_saves_the_rounds_that_are_done(ctrlr, cluster, on_cluster):
