@@ -83,6 +83,8 @@ def candidates_of(given: Mapping[str, Any]) -> list[Candidate]:
         raise UsageError(f"That is more than {limits.CANDIDATES:,} candidates. Give fewer values.")
     if len({loss in BINARY_LOSSES or loss for loss in lists.get("loss", ())}) > 1:
         raise UsageError("Those losses read labels differently. Tune each in a run of its own.")
+    if "kernel" in lists.get("model", ()) and len(lists["model"]) > 1 and "loss" not in lists:
+        raise UsageError("--model kernel has squared loss. Give --loss squared for the others too.")
     if len(lists.get("seed", ())) > 1 and (given.get("keep_negatives") or 1) < 1:
         raise UsageError("--keep-negatives samples the rows once, so give one --seed.")
     combinations = [

@@ -144,6 +144,7 @@ def test_no_fold_trains_on_its_future_or_on_its_own_rows(shuffled):
         ("--folds 2 --factors 4,8", "Use --model fm"),
         ("--folds 2 --optimizer adagrad,exact", "Use --loss squared"),
         ("--folds 2 --loss logistic,squared", "labels differently"),
+        ("--folds 2 --model linear,kernel", "Give --loss squared"),
         ("--folds 2 --seed 1,2 --keep-negatives 0.5", "one --seed"),
         ("--folds 2 --save-config m", "same file"),
         ("--folds 2 --seed " + ",".join(map(str, range(1001))), "1,000 candidates"),
