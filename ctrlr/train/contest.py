@@ -105,6 +105,8 @@ def _rounds(trial: Trial, arena: Arena, threads: int) -> Generator[None, None, N
             run = _new_run(arena, options, threads, arena.spool)
             model = run.model
             for _ in epoch_by_epoch(run):
+                if options.batch_size == "all":
+                    continue  # an epoch is a single step, and tells little of the end
                 note(model)
                 losses = [arena.loss_in(figures) for figures in model.history.epochs[-2:]]
                 gain = max(_LATER_GAINS * (losses[0] - losses[-1]), 0)

@@ -85,6 +85,12 @@ def test_no_config_is_written_beside_a_stream(ctrlr):
     assert len(ctrlr("predict", "piped", "v.svm").out.split()) == 300
 
 
+def test_full_batch_descent_is_not_dropped_after_its_first_step(ctrlr):
+    ranking = tuned(ctrlr, "--valid v.svm --batch-size 1,all")["candidates"]
+    (full,) = (entry for entry in ranking if entry["options"] == {"batch_size": "all"})
+    assert full["status"] == "finished" and full["best_epoch"] > 1
+
+
 def test_a_candidate_that_diverges_comes_last(ctrlr):
     flags = "--valid v.svm --optimizer sgd --loss squared --l2 0"
     assert tuned(ctrlr, f"{flags} --lr 50,0.01")["candidates"][1]["status"] == "failed"
