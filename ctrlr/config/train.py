@@ -52,7 +52,9 @@ class TrainOptions:
     )
     optimizer: str = option("adagrad", choice(*_ONLINE, *SOLVERS), "How to minimise it.")
     lr: float | None = option(None, _RATE, "The learning rate. Default: picked.")
-    lr_decay: float = option(0.0, number(least=0), "The rate becomes lr / (1 + X · epoch).")
+    lr_decay: float = option(
+        0.0, number(least=0, most=1e6), "The rate becomes lr / (1 + X · epoch)."
+    )
     l2: float | None = option(None, _PENALTY, "λ in mean loss + λ/2 · |w|². Default: picked.")
     l2_sum: float | None = option(
         None, _PENALTY, "Instead of --l2: λ is X over the rows read so far. LIBLINEAR's 1/C."

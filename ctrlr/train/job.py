@@ -285,7 +285,7 @@ def new_model(
     if is_all:
         # λ is known for good and can be shown as it is.
         picked = dict(
-            (name.removesuffix("_sum"), value / len(first))
+            (name.removesuffix("_sum"), float(f"{value / len(first):.12g}"))
             if name in ("l1_sum", "l2_sum")
             else (name, value)
             for name, value in picked.items()

@@ -64,7 +64,10 @@ def continue_with(model: Model, options: TrainOptions, validated: bool) -> None:
             raise UsageError(f"The checkpoint's run went {had} --valid, and so must this one.")
         return
     if options.optimizer in SOLVERS:
-        log.warning("%s starts from the model, but fits the new rows alone.", options.optimizer)
+        log.warning(
+            "%s fits the new rows alone, so what the model learned before is lost.",
+            options.optimizer,
+        )
     if model.calibration is not None:
         log.warning("the calibration is dropped, as it fits the old weights. Calibrate again.")
         model.calibration = None

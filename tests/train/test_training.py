@@ -211,6 +211,7 @@ def test_forgetting_follows_drift(write):
         ("--hidden 8", "--model dnn"),
         ("--loss squared --positive-weight 2", "--loss logistic"),
         ("--loss softmax --positive-label 2", "--loss logistic"),
+        ("--lr-decay 1e308", "at most"),
         ("--lr -1", "above 0"),
     ],
 )
