@@ -62,7 +62,7 @@ def main(
     from ctrlr.store.model_file import load_model
     from ctrlr.train.job import Job, train
 
-    job_class = Job
+    job_class: type[Job] = Job
     if call.options(ClusterOptions).wanted:
         from ctrlr.distributed.job import ClusterJob
 

@@ -82,7 +82,7 @@ def continue_with(model: Model, options: TrainOptions, validated: bool) -> None:
 
 
 def warn_if_relabelled(model: Model, positive_label: str | None) -> None:
-    """A later log may spell its clicks in another way, but so would one with its classes swapped."""
+    """Not an error, since a later log may spell its clicks in another way."""
     stored = model.positive_label or (model.encoder and model.encoder.positive_label) or "1"
     if positive_label is not None and positive_label != stored:
         log.warning(
