@@ -93,6 +93,13 @@ def test_another_click_label_on_resume_gets_a_warning(ctrlr, write):
     assert "had the label '2'" in ctrlr("train", *resume, "--positive-label", 1).err
 
 
+def test_weighted_rows_are_not_taken_for_a_raw_log_on_resume(ctrlr, write):
+    rows = write("rows", "1:3 1:1\n0:1 2:1\n" * 9)
+    ctrlr("train", rows, "--weighted", "-o", "m")
+    ctrlr("train", rows, "--weighted", "--resume", "m", "-o", "n")
+    assert "--weighted" in ctrlr("train", rows, "--resume", "m", "-o", "n", status=1).err
+
+
 def test_a_class_may_first_appear_after_a_resume(write):
     model = fit(write("first", "5 1:1\n9 2:1\n" * 30), loss="softmax")
     fit(write("second", "7 3:1\n5 1:1\n9 2:1\n" * 30), resumed=model)
