@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -191,6 +193,15 @@ def test_sampled_negatives_are_corrected_exactly_once(ctrlr, write, model):
 def test_a_model_never_replaces_the_encoder_of_its_data(ctrlr, write):
     ctrlr("encode", write("log.csv", "click,site\n1,a\n0,b\n"), "--label", "click", "-o", "a.svm")
     assert "also an input" in ctrlr("train", "a.svm", "-o", "a.svm.json", status=2).err
+
+
+def test_the_model_is_saved_though_nobody_reads_the_epochs():
+    line = [sys.executable, "-m", "ctrlr", "train", write_rows("rows", *click_rows(100)), "-o", "m"]
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as closed:
+        subprocess.run([*line, "--epochs", "2"], stdout=closed, check=True, timeout=300)
+    assert load_model("m").history.passes == 2
 
 
 def test_the_positive_weight_points_to_calibrate(ctrlr):
