@@ -1,3 +1,4 @@
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -60,17 +61,19 @@ def main(
 
     from ctrlr.dataset.inputs import find_inputs
     from ctrlr.store.model_file import load_model
+    from ctrlr.train.job import Job, train
 
+    job_class: type[Job] = Job
     if call.options(ClusterOptions).wanted:
-        from ctrlr.distributed.job import train
-    else:
-        from ctrlr.train.job import train
+        from ctrlr.distributed.job import ClusterJob
+
+        job_class = ClusterJob
 
     inputs, held_out = find_inputs(data), find_inputs(valid) if valid else []
     resumed = None if resume is None else load_model(resume)
     epochs = EpochPrinter(call.console)
     with call.console.progress() as progress:
-        model = train(inputs, call.given, held_out, resumed, output, progress, epochs)
+        model = train(inputs, call.given, held_out, resumed, output, progress, epochs, job_class)
     summarise(call.console, model, epochs.seen, output)
 
 
@@ -87,7 +90,8 @@ class EpochPrinter:
             if epoch.get(name) is not None
         )
         speed = f"{epoch['rows'] / max(epoch['seconds'], 1e-9):,.0f} rows/s"
-        self._console.say("  ".join([f"epoch {epoch['epoch']:<2}", *figures, speed]))
+        with contextlib.suppress(BrokenPipeError):  # `| head` must not cost the model
+            self._console.say("  ".join([f"epoch {epoch['epoch']:<2}", *figures, speed]))
 
 
 def summarise(console: Console, model: "Model", epochs: list[dict[str, Any]], path: str) -> None:

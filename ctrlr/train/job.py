@@ -9,7 +9,14 @@ from typing import Any
 
 from ctrlr.config.common import Resources
 from ctrlr.config.options import as_flags, build, select
-from ctrlr.config.train import NETWORKS, SOLVERS, RunOptions, TrainOptions, train_options
+from ctrlr.config.train import (
+    BINARY_LOSSES,
+    NETWORKS,
+    SOLVERS,
+    RunOptions,
+    TrainOptions,
+    train_options,
+)
 from ctrlr.dataset.feature_map import FeatureMap
 from ctrlr.dataset.inputs import Input
 from ctrlr.dataset.spool import Spool
@@ -18,7 +25,7 @@ from ctrlr.errors import UsageError
 from ctrlr.models.layout import Layout
 from ctrlr.models.parameters import Parameters
 from ctrlr.prepare.opening import Data, open_for_scoring, open_for_training
-from ctrlr.runtime.files import check_output, temporary_file
+from ctrlr.runtime.files import check_output, is_stream, temporary_file
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.runtime.threads import in_background
 from ctrlr.store.model import Checkpoint, Model, needs_of
@@ -42,23 +49,35 @@ def train(
     output: str | None = None,
     progress: Progress = silent,
     on_epoch: EpochListener = lambda figures: None,
+    job_class: "type[Job] | None" = None,
 ) -> Model:
     """Train on files or pipes, and save the model if `output` is given.
 
     `given` holds options by name. A model that is resumed is changed in place.
+    `job_class` says where to train, if not on this machine.
     """
     check_paths(inputs, valid, output)
-    job = Job(given, bool(valid), resumed, output)
-    data = open_for_training(inputs, job.given, job.needs, resumed.encoder if resumed else None)
-    held_out = open_for_scoring(valid, job.given, job.needs, data.encoder) if valid else None
-    return job.run(data, held_out, inputs, progress, on_epoch)
+    job = (job_class or Job)(given, bool(valid), resumed, output)
+    if resumed is not None:
+        resuming.check_format(resumed, inputs[0], job.given)
+    return job.run_on_files(inputs, valid, progress, on_epoch)
 
 
 def check_paths(inputs: Sequence[Input], valid: Sequence[Input], output: str | None) -> None:
     if output is not None:
-        check_output(output, [each.path for each in (*inputs, *valid)])
+        check_output(output, paths_of([*inputs, *valid]))
     if any(each.path is None for each in inputs) and any(each.path is None for each in valid):
         raise UsageError("Standard input (-) cannot be both the data and --valid.")
+
+
+def paths_of(inputs: Sequence[Input]) -> list[str]:
+    """With the .json beside each, which may be the only record of its encoder."""
+    return [each.path + suffix for each in inputs if each.path for suffix in ("", ".json")]
+
+
+def file_of(output: str | None) -> str | None:
+    """The output, if other files can go beside it."""
+    return None if output is None or is_stream(output) else output
 
 
 class Job:
@@ -72,6 +91,7 @@ class Job:
         output: str | None = None,
     ) -> None:
         self._resumed, self._output = resumed, output
+        self._model_file = file_of(output)
         self.resources = build(Resources, select(Resources, given))
         self._how = build(RunOptions, select(RunOptions, given))
         if resumed is None:
@@ -93,6 +113,7 @@ class Job:
             if resumed.checkpoint is not None:
                 self._check_place(resumed.checkpoint)
             resuming.continue_with(resumed, self.options, validated)
+            resuming.warn_if_relabelled(resumed, given.get("positive_label"))
         self._checkpoints = None
         if self._how.checkpoint_every is not None:
             self._checkpoints = Checkpoints(str(output), self._how.checkpoint_every)
@@ -107,14 +128,19 @@ class Job:
         at_once = options.optimizer in SOLVERS
         if self._resumed is not None and options.model == "kernel":
             raise UsageError("A kernel model cannot --resume. Train it anew, on all the rows.")
+        if self.given["positive_label"] is not None and options.loss not in BINARY_LOSSES:
+            raise UsageError(
+                f"--positive-label does not go with --loss {options.loss}, which learns labels "
+                "as they are. Use --loss logistic, hinge or perceptron, or drop it."
+            )
         if how.hogwild and (at_once or options.in_batches or options.model in NETWORKS):
             raise UsageError(
                 "--hogwild is for linear, fm and ffm models that learn row by row. Drop it: "
                 "solvers, networks and large batches use all threads without it."
             )
         if how.checkpoint_every is not None:
-            if self._output in (None, "-"):
-                raise UsageError("--checkpoint-every writes MODEL.ckpt, so it needs -o MODEL.")
+            if self._model_file is None:
+                raise UsageError("--checkpoint-every writes MODEL.ckpt, so -o must name a file.")
             if at_once or options.in_batches:
                 name = "optimizer" if at_once else "batch_size"
                 flag = as_flags({name: getattr(options, name)})
@@ -122,6 +148,21 @@ class Job:
                     f"--checkpoint-every does not go with {flag}. Drop one of them: a linear "
                     "model has checkpoints when it learns row by row."
                 )
+
+    def run_on_files(
+        self,
+        inputs: Sequence[Input],
+        valid: Sequence[Input],
+        progress: Progress,
+        on_epoch: EpochListener,
+    ) -> Model:
+        return self.run(*self._opened(inputs, valid), inputs, progress, on_epoch)
+
+    def _opened(self, inputs: Sequence[Input], valid: Sequence[Input]) -> tuple[Data, Data | None]:
+        encoder = self._resumed.encoder if self._resumed else None
+        data = open_for_training(inputs, self.given, self.needs, encoder)
+        held_out = open_for_scoring(valid, self.given, self.needs, data.encoder) if valid else None
+        return data, held_out
 
     def run(
         self,
@@ -137,7 +178,7 @@ class Job:
             resuming.check_data(resumed, data.negatives_kept, data.encoder, data.source.name)
         self._warn_of_bias(data.negatives_kept)
         features = FeatureMap() if resumed is None else resumed.features
-        stream = windows(data.source.blocks(), features, self._resumes_midway or bool(checkpoints))
+        stream = windows(data.source.blocks(), features, self._has_checkpoints())
         with contextlib.ExitStack() as until_saved, contextlib.ExitStack() as stack:
             validation = None
             if held_out is not None:
@@ -174,8 +215,11 @@ class Job:
         model.history.inputs = remembered[-_REMEMBERED_INPUTS:]
         if self._output is not None:
             save_model(model, self._output)
-            if self._checkpoints is not None or self._resumes_midway:
-                discard_checkpoint(self._output)
+        if self._model_file is not None and self._has_checkpoints():
+            discard_checkpoint(self._model_file)
+
+    def _has_checkpoints(self) -> bool:
+        return self._checkpoints is not None or self._resumes_midway
 
     def _warn_of_bias(self, negatives_kept: float) -> None:
         if self.options.positive_weight != 1 and self.options.loss == "logistic":
@@ -241,7 +285,7 @@ def new_model(
     if is_all:
         # λ is known for good and can be shown as it is.
         picked = dict(
-            (name.removesuffix("_sum"), value / len(first))
+            (name.removesuffix("_sum"), float(f"{value / len(first):.12g}"))
             if name in ("l1_sum", "l2_sum")
             else (name, value)
             for name, value in picked.items()

@@ -25,14 +25,14 @@ from ctrlr.dataset.windows import windows
 from ctrlr.errors import ModelError, UsageError
 from ctrlr.models.layout import Layout
 from ctrlr.models.parameters import Parameters
-from ctrlr.prepare.opening import Data, open_for_scoring, open_for_training
+from ctrlr.prepare.opening import Data
 from ctrlr.runtime.files import atomic_output, check_output
 from ctrlr.runtime.muting import muted
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.store.model import Model
 from ctrlr.train.contest import Arena, Trial, hold_contest, train_in
 from ctrlr.train.folds import Folds, HeldRows
-from ctrlr.train.job import Job, check_paths
+from ctrlr.train.job import Job, check_paths, file_of, paths_of
 from ctrlr.train.validation import Validation
 from ctrlr.train.watch import Seen, Watch
 
@@ -89,10 +89,10 @@ def tune(
         raise UsageError("Give either --valid DATA or --folds K to judge the candidates by.")
     check_paths(inputs, valid, output)
     path = how.save_config
-    if path is None and output not in (None, "-", os.devnull):
+    if path is None and file_of(output) is not None:
         path = f"{output}.toml"
     if path is not None:
-        check_output(path, [each.path for each in (*inputs, *valid)])
+        check_output(path, paths_of([*inputs, *valid]))
         if output is not None and os.path.realpath(path) == os.path.realpath(output):
             raise UsageError("--save-config and -o name the same file.")
     outcome = _Tuning(given, how, output, progress).search(inputs, valid)
@@ -116,8 +116,7 @@ class _Tuning(Job):
         super().__init__(others | reader.candidate, how.folds is None, output=output)
 
     def search(self, inputs: Sequence[Input], valid: Sequence[Input]) -> Outcome:
-        data = open_for_training(inputs, self.given, self.needs)
-        held_out = open_for_scoring(valid, self.given, self.needs, data.encoder) if valid else None
+        data, held_out = self._opened(inputs, valid)
         # The solvers set and restore BLAS's thread count, which is the whole process's.
         with contextlib.ExitStack() as stack, threadpool_limits(1):
             arena, seen = self._read(data, held_out, stack)

@@ -1,3 +1,4 @@
+import functools
 import gzip
 import os
 import signal
@@ -7,14 +8,17 @@ import pytest
 
 from ctrlr.dataset.inputs import find_inputs
 from ctrlr.distributed.cluster import ClusterLostError
-from ctrlr.distributed.job import train
+from ctrlr.distributed.job import ClusterJob
 from ctrlr.errors import DataError
 from ctrlr.store.model_file import load_model
+from ctrlr.train import job
 from tests import planted
 from tests.clusters import log_loss, predictions, same_bytes
 
 pytest.importorskip("distributed")
 pytestmark = pytest.mark.usefixtures("few_rounds", "data_files")
+
+train = functools.partial(job.train, job_class=ClusterJob)
 
 
 def after_steps(count, action):
@@ -96,6 +100,7 @@ def test_lbfgs_outlasts_a_worker_and_then_resumes_after_the_scheduler(ctrlr, on_
     ctrlr("train", *options, *on_cluster, "--resume", "n.ckpt", "-o", "n")
     assert predictions(ctrlr, "n") == pytest.approx(predictions(ctrlr, "unbroken"), abs=1e-4)
     assert load_model("n").history.rows == 3000
+    assert not Path("n.ckpt").exists()
 
 
 def test_a_signal_saves_the_rounds_that_are_done(ctrlr, cluster, on_cluster):

@@ -2,12 +2,15 @@
 
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from ctrlr.dataset.windows import WINDOW_ROWS
+from ctrlr.store.model_file import load_model
 from ctrlr.train import learner
 from tests.rows import click_rows, fit, log_loss, margins, write_rows
 
@@ -63,6 +66,40 @@ def test_resuming_takes_new_rates_but_no_new_shape(ctrlr):
     assert (options["l2"], options["l2_sum"]) == (0.5, None)
     error = ctrlr("train", rows, "--resume", "m", "--model", "fm", "-o", "n", status=2).err
     assert "--model cannot change" in error
+
+
+@pytest.mark.parametrize("data", ["log.csv", "log.csv --label click --one-hot", "encoded.svm"])
+def test_a_model_of_plain_libsvm_cannot_resume_on_a_raw_log(ctrlr, write, data):
+    ctrlr("train", write_rows("rows", *click_rows(100)), "-o", "m")
+    write("log.csv", "click,site\n" + "1,a\n0,b\n" * 20)
+    ctrlr("encode", "log.csv", "--label", "click", "-o", "encoded.svm")
+    error = ctrlr("train", *data.split(), "--resume", "m", "-o", "n", status=1).err
+    assert error.startswith(f"Error: {data.split()[0]}: ")
+    assert "the model was trained on plain LibSVM" in error and "start afresh" in error
+    assert not os.path.exists("n")
+
+
+def test_a_rate_or_penalty_given_on_resume_reaches_the_parts_that_were_picked(ctrlr):
+    rows, anew = write_rows("rows", *click_rows(100)), ("--lr", 1e-4, "--l2", 0.01)
+    for own, expected in (((), 1e-4), (("--factor-lr", 0.3), 0.3)):
+        ctrlr("train", rows, "--model", "dnn", *own, "-o", "m")
+        ctrlr("train", rows, "--resume", "m", *anew, "-o", "n")
+        rates = load_model("n").parameters.rates
+        assert (rates.factor_lr, rates.layer_lr, rates.factor_l2) == (expected, 1e-5, 0.01)
+
+
+def test_another_click_label_on_resume_gets_a_warning(ctrlr, write):
+    ctrlr("train", write("first", "2 1:1\n1 2:1\n" * 9), "--positive-label", 2, "-o", "m")
+    resume = write("second", "1 2:1\n2 1:1\n" * 9), "--resume", "m", "-o", "n"
+    assert "Warning" not in ctrlr("train", *resume, "--positive-label", 2).err
+    assert "had the label '2'" in ctrlr("train", *resume, "--positive-label", 1).err
+
+
+def test_weighted_rows_are_not_taken_for_a_raw_log_on_resume(ctrlr, write):
+    rows = write("rows", "1:3 1:1\n0:1 2:1\n" * 9)
+    ctrlr("train", rows, "--weighted", "-o", "m")
+    ctrlr("train", rows, "--weighted", "--resume", "m", "-o", "n")
+    assert "--weighted" in ctrlr("train", rows, "--resume", "m", "-o", "n", status=1).err
 
 
 def test_a_class_may_first_appear_after_a_resume(write):
@@ -153,6 +190,20 @@ def test_sampled_negatives_are_corrected_exactly_once(ctrlr, write, model):
     assert "--negatives-kept" in ctrlr("train", rows, "--resume", "m", "-o", "n", status=1).err
 
 
+def test_a_model_never_replaces_the_encoder_of_its_data(ctrlr, write):
+    ctrlr("encode", write("log.csv", "click,site\n1,a\n0,b\n"), "--label", "click", "-o", "a.svm")
+    assert "also an input" in ctrlr("train", "a.svm", "-o", "a.svm.json", status=2).err
+
+
+def test_the_model_is_saved_though_nobody_reads_the_epochs():
+    line = [sys.executable, "-m", "ctrlr", "train", write_rows("rows", *click_rows(100)), "-o", "m"]
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as closed:
+        subprocess.run([*line, "--epochs", "2"], stdout=closed, check=True, timeout=300)
+    assert load_model("m").history.passes == 2
+
+
 def test_the_positive_weight_points_to_calibrate(ctrlr):
     rows = write_rows("rows", *click_rows(100))
     assert "calibrate" in ctrlr("train", rows, "--positive-weight", 5, "-o", "m").err
@@ -177,6 +228,8 @@ def test_forgetting_follows_drift(write):
         ("--model dnn --hogwild", "Drop it"),
         ("--hidden 8", "--model dnn"),
         ("--loss squared --positive-weight 2", "--loss logistic"),
+        ("--loss softmax --positive-label 2", "--loss logistic"),
+        ("--lr-decay 1e308", "at most"),
         ("--lr -1", "above 0"),
     ],
 )

@@ -77,6 +77,20 @@ def test_a_raw_log_keeps_its_encoding_in_the_model_and_the_config(ctrlr):
     assert_reproduced(ctrlr, "log.csv")
 
 
+@pytest.mark.skipif(not Path("/dev/fd").is_dir(), reason="needs /dev/fd")
+def test_no_config_is_written_beside_a_stream(ctrlr):
+    with open("piped", "wb") as stream:
+        output = f"/dev/fd/{stream.fileno()}"
+        assert ctrlr("tune", "a.svm", "--folds", 2, "-o", output, "--json").json["config"] is None
+    assert len(ctrlr("predict", "piped", "v.svm").out.split()) == 300
+
+
+def test_full_batch_descent_is_not_dropped_after_its_first_step(ctrlr):
+    ranking = tuned(ctrlr, "--valid v.svm --batch-size 1,all")["candidates"]
+    (full,) = (entry for entry in ranking if entry["options"] == {"batch_size": "all"})
+    assert full["status"] == "finished" and full["best_epoch"] > 1
+
+
 def test_a_candidate_that_diverges_comes_last(ctrlr):
     flags = "--valid v.svm --optimizer sgd --loss squared --l2 0"
     assert tuned(ctrlr, f"{flags} --lr 50,0.01")["candidates"][1]["status"] == "failed"
@@ -136,6 +150,7 @@ def test_no_fold_trains_on_its_future_or_on_its_own_rows(shuffled):
         ("--folds 2 --factors 4,8", "Use --model fm"),
         ("--folds 2 --optimizer adagrad,exact", "Use --loss squared"),
         ("--folds 2 --loss logistic,squared", "labels differently"),
+        ("--folds 2 --model linear,kernel", "Give --loss squared"),
         ("--folds 2 --seed 1,2 --keep-negatives 0.5", "one --seed"),
         ("--folds 2 --save-config m", "same file"),
         ("--folds 2 --seed " + ",".join(map(str, range(1001))), "1,000 candidates"),
