@@ -44,8 +44,9 @@ class Console(logging.Handler):
     def _write(self, stream: Any, text: str) -> None:
         if self._bar is not None:
             self._bar.clear()
-        stream.write(text + "\n")
-        stream.flush()
+        with contextlib.suppress(BrokenPipeError):  # `| head` must not cost the model
+            stream.write(text + "\n")
+            stream.flush()
 
     @contextlib.contextmanager
     def progress(self) -> Iterator[Progress]:

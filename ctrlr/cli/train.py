@@ -1,4 +1,3 @@
-import contextlib
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -90,8 +89,7 @@ class EpochPrinter:
             if epoch.get(name) is not None
         )
         speed = f"{epoch['rows'] / max(epoch['seconds'], 1e-9):,.0f} rows/s"
-        with contextlib.suppress(BrokenPipeError):  # `| head` must not cost the model
-            self._console.say("  ".join([f"epoch {epoch['epoch']:<2}", *figures, speed]))
+        self._console.say("  ".join([f"epoch {epoch['epoch']:<2}", *figures, speed]))
 
 
 def summarise(console: Console, model: "Model", epochs: list[dict[str, Any]], path: str) -> None:

@@ -135,7 +135,7 @@ def _first_rows(head: bytes, count: int = 100) -> list[bytes]:
 
 def looks_like_libsvm(head: bytes) -> bool:
     """Whether most of these first rows hold nothing but labels and `index:value` pairs."""
-    row_form = re.compile(rb"(?:[-+.0-9eE]+(?:\s+[0-9.]+(?=\s+\S+:))?|(?:qid|[-+.0-9]+):[^\s,;]*)")
+    row_form = re.compile(rb"(?:(?:qid|[-+.0-9]+):[^\s,;]*|[-+.0-9eE]+(?:\s+[0-9.]+(?=\s+\S+:))?)")
     pairs = re.compile(rb"(?:\s+(?:qid|[-+.0-9]+):[^\s,;]*)*")
     rows = _first_rows(head, 20)[:100]
     starts = filter(None, map(row_form.match, rows))

@@ -20,7 +20,7 @@ from ctrlr.config.train import (
 from ctrlr.dataset.feature_map import FeatureMap
 from ctrlr.dataset.inputs import Input
 from ctrlr.dataset.spool import Spool
-from ctrlr.dataset.windows import WINDOW_ENTRIES, WINDOW_ROWS, Window, windows
+from ctrlr.dataset.windows import WINDOW_ROWS, Window, windows
 from ctrlr.errors import UsageError
 from ctrlr.models.layout import Layout
 from ctrlr.models.parameters import Parameters
@@ -264,7 +264,7 @@ def new_model(
     name = data.source.name
     picked: dict[str, Any] = dict(picking.shape_options(options, first, data.field_count, name))
     shaped = dataclasses.replace(options, **picked)
-    is_all = len(first) < WINDOW_ROWS and len(first.rows.slots) < WINDOW_ENTRIES
+    is_all = first.is_short
     if options.optimizer in SOLVERS:
         from ctrlr.train.solving import pick_for_solver
 

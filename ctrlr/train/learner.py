@@ -47,7 +47,8 @@ class RowSteps:
         model, loss = parameters.bind(), LOSSES[parameters.options.loss]
 
         def run(thread: int) -> float:
-            share, clock = np.ascontiguousarray(order[thread::threads]), parameters.clock + thread
+            # Runs, not strides: clicks are spread evenly, so a stride could take them all.
+            share, clock = np.array_split(order, threads)[thread], parameters.clock + thread
             scratch, start = parameters.scratch_for(rows), 0.0 if thread else summed
             return learn_rows(model, loss, rows, share, clock, threads, scratch, start)
 

@@ -67,7 +67,7 @@ def pick_rates(
     by_proxy = options.model in VECTOR_MODELS and _is_scale_free(options)
     race = Race(linear_part if by_proxy else in_full, window, features, name, threads)
     penalties = picked.keys() & {"l1_sum", "l2_sum"}
-    if penalties and np.abs(window.rows.values).min(initial=1) < 0.1:
+    if penalties and _has_tiny_feature(window):
         # The usual penalty would hold down the large weights that tiny values need.
         picked = race.first_good(picked, penalties, (1e-4**rung for rung in range(6)))
     for option in ("prior_variance", "lr", *(() if by_proxy else ("factor_lr", "layer_lr"))):
@@ -75,7 +75,8 @@ def pick_rates(
             picked = race.climb(picked, option, 2)
     if by_proxy and "factor_lr" in picked:
         # Vectors pay off late, so they get the highest rate that does no clear harm early.
-        picked["factor_lr"] = min(4 * picked["lr"], 0.2)
+        summed = options.model in NETWORKS and not options.fields  # all their steps add up
+        picked["factor_lr"] = min(4 * picked["lr"], 0.1 if summed else 0.2)
         whole = Race(in_full, window, features, name, threads)
         picked = whole.first_good(picked, {"factor_lr"}, (1, 1 / 2, 1 / 4, 1 / 8))
     if held_out and options.model not in NETWORKS and options.optimizer != "bayes":
@@ -88,6 +89,17 @@ def pick_rates(
             if penalty in picked:
                 picked = race.climb(picked, penalty, 4, rungs=2, gain_to_lower=noise)
     return _stable(options, picked, len(window))
+
+
+def _has_tiny_feature(window: Window) -> bool:
+    """Whether some feature's values all stay below 0.1."""
+    rows, sizes = window.rows, np.abs(window.rows.values)
+    if sizes.min(initial=1) >= 0.1:
+        return False
+    valued = np.repeat(np.diff(rows.value_offsets) > 0, np.diff(rows.offsets))
+    large = np.zeros(window.slot_count, bool)
+    large[rows.slots[~valued]] = large[rows.slots[valued][sizes >= 0.1]] = True
+    return not large[rows.slots].all()
 
 
 def _is_scale_free(options: TrainOptions) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -32,7 +31,6 @@ _FOLLOWERS = {
     "l2": ("factor_l2_sum",),
     "l2_sum": ("factor_l2_sum",),
 }
-_WEIGHTED_ROW = re.compile(rb"^[-+.0-9]+:[-+.0-9eE]+\s", re.MULTILINE)
 _NO_ENCODER = (
     "the model was trained on plain LibSVM, which is a different encoding. "
     "Resume with such rows, or start afresh."
@@ -125,9 +123,7 @@ def warn_if_learned(opened: Input, learned: Collection[str]) -> None:
 
 def check_format(model: Model, first: Input, given: Mapping[str, Any]) -> None:
     """Opening a raw log would advise --label, or count its values, and both would be in vain."""
-    if model.encoder is not None or _WEIGHTED_ROW.search(head := first.head()):
-        return
-    if not looks_like_libsvm(head) and is_raw(first, given):
+    if model.encoder is None and not looks_like_libsvm(first.head()) and is_raw(first, given):
         raise DataError(f"it is not LibSVM, and {_NO_ENCODER}", first.name)
 
 

@@ -2,9 +2,12 @@
 
 import dataclasses
 import itertools
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ctrlr.config.train import TrainOptions
 from ctrlr.dataset.block import Source
@@ -18,6 +21,8 @@ from ctrlr.runtime.jit import Array
 from ctrlr.runtime.threads import ordered_map
 from ctrlr.store.model import Model
 from ctrlr.train.scoring import check_fields, raw_margins
+
+log = logging.getLogger(__name__)
 
 MOST_EPOCHS = 50  # with validation, unless the user says otherwise
 _CLEAR_GAIN = 2e-5  # of the figure; a smaller one is kept, but earns no more patience
@@ -44,6 +49,9 @@ class Validation:
         spool = self.read(model.features, model.parameters.layout)
         figures = figures_on(model, (window.rows for window in spool), self._threads)
         check_judges(model.options, figures, self.name)
+        known = (np.isin(window.rows.labels, model.classes).all() for window in spool)
+        if model.classes and not model.history.epochs and not all(known):
+            log.warning("%s: its log loss leaves out classes that training lacks.", self.name)
         return figures
 
 

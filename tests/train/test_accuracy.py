@@ -35,7 +35,10 @@ def test_with_validation_and_no_other_option(scored, name, model, slack):
 
 @pytest.mark.parametrize("name", PEERS)
 def test_one_pass_of_bayes(scored, name):
-    assert scored(name, "--optimizer", "bayes")["log_loss"] <= PEERS[name]["linear"] + 0.003
+    # After one pass over so few rows, their order alone moves the loss by about 0.001.
+    losses = [scored(name, "--optimizer", "bayes", "--seed", seed)["log_loss"] for seed in range(4)]
+    assert np.mean(losses) <= PEERS[name]["linear"] + 0.003
+    assert max(losses) <= PEERS[name]["linear"] + 0.004
 
 
 def test_ftrl_keeps_a_tenth_of_the_weights(scored):

@@ -165,6 +165,35 @@ def test_the_defaults_learn_large_real_labels(options):
     assert np.sqrt(np.mean(errors**2)) < labels.std() / 2
 
 
+@pytest.mark.parametrize("form", ["ffm", "libsvm"])
+def test_the_defaults_of_deepfm_stay_stable_on_few_rows(ctrlr, form):
+    ctrlr("synth", "--rows", 3000, "--format", form, "-o", "rows")
+    [epoch] = ctrlr("train", "rows", "--model", "deepfm", "-o", "m", "--json").json["epochs"]
+    assert epoch["train_loss"] < 0.58  # the base rate gives 0.56, once it is known
+
+
+def test_one_small_value_does_not_weaken_the_penalties(ctrlr, write):
+    ctrlr("synth", "--rows", 2000, "-o", "rows")
+    write("all", Path("rows").read_text() + "1 1:1\n0 1:0.01\n")
+    ctrlr("train", "all", "--optimizer", "ftrl", "-o", "m")
+    assert load_model("m").options.l1_sum == load_model("m").options.l2_sum == 2
+
+
+@pytest.mark.parametrize("threads", [2, 4])
+def test_hogwild_learns_the_base_rate(ctrlr, write, threads):
+    rows = write("rows", "1 1:1\n" * 5000 + "0 1:1\n" * 15000)
+    ctrlr("train", rows, "--hogwild", "--threads", threads, "-o", "m")
+    assert float(ctrlr("predict", "m", write("one", "0 1:1\n")).out) == pytest.approx(
+        0.25, abs=0.04
+    )
+
+
+def test_validation_says_when_it_has_classes_that_training_lacks(ctrlr, write):
+    flags = write("rows", "1 1:1\n2 2:1\n"), "--loss", "softmax", "-o", "m", "--valid"
+    assert ctrlr("train", *flags, write("more", "1 1:1\n3 2:1\n")).err.count("leaves out") == 1
+    assert "leaves out" not in ctrlr("train", *flags, "rows").err
+
+
 def test_a_diverged_run_is_an_error_and_saves_nothing(ctrlr, write):
     rows = write("rows", "3 1:1e6\n-2 1:2e6 2:1\n" * 20)
     flags = "--optimizer", "sgd", "--loss", "squared", "--lr", 0.5
@@ -200,7 +229,9 @@ def test_the_model_is_saved_though_nobody_reads_the_epochs():
     reading, writing = os.pipe()
     os.close(reading)
     with open(writing, "wb") as closed:
-        subprocess.run([*line, "--epochs", "2"], stdout=closed, check=True, timeout=300)
+        subprocess.run(
+            [*line, "--epochs", "2"], stdout=closed, stderr=closed, check=True, timeout=300
+        )
     assert load_model("m").history.passes == 2
 
 
