@@ -85,12 +85,15 @@ def _fail(message: str, status: int) -> int:
 def _keep_freed_memory() -> None:
     """Have glibc reuse the buffers of chunks and windows. It would hand them back to the system,
     which then zeroes them for each new one."""
-    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+    # numpy's huge pages would fill buffers that are only partly used. Tables ask for their own.
+    os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
+    trim_threshold, top_pad, mmap_threshold, most_arenas = -1, -2, -3, -8
     with contextlib.suppress(AttributeError, OSError, TypeError):
         set_option = ctypes.CDLL(None).mallopt
         set_option(trim_threshold, 64 << 20)
         set_option(top_pad, 16 << 20)
         set_option(mmap_threshold, 32 << 20)
+        set_option(most_arenas, 1)  # what one thread frees, another can then use
 
 
 def main() -> NoReturn:

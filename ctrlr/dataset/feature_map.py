@@ -11,7 +11,7 @@ import numpy as np
 from ctrlr import limits
 from ctrlr.errors import DataError
 from ctrlr.runtime import memory
-from ctrlr.runtime.intrinsics import prefetch
+from ctrlr.runtime.intrinsics import prefetch, trailing_zeros, words_equal
 from ctrlr.runtime.jit import Array, i64, inline, kernel, u64
 from ctrlr.runtime.randomness import scramble
 
@@ -22,7 +22,7 @@ FIRST_FEATURE = 2
 # Indices up to the default hashing's largest address an array directly. It costs 64 MiB at most.
 _DIRECT = u64((1 << 24) + 1)
 _AHEAD = u64(256)
-_RUN = 2048
+_RUN = 64  # entries, a bit for each in a word
 
 
 class _Tables(NamedTuple):
@@ -97,6 +97,20 @@ def _home(hashed: Array, index: int) -> int:
     return i64(scramble(index) & u64(len(hashed) - 1))
 
 
+@inline
+def _find_directly(direct: Array, indices: Array, slots: Array, first: int) -> int:
+    """Fill a run of slots, and return a bit for each that may be left to find."""
+    start = u64(first)
+    if first + _RUN + i64(_AHEAD) > len(indices):
+        return ~u64(0) >> u64(max(0, first + _RUN - len(indices)))
+    # Nearly always this is all, so it has a loop of its own, with no branch.
+    for step in range(_RUN):
+        entry = start + u64(step)
+        prefetch(direct, min(indices[entry + _AHEAD], _DIRECT))
+        slots[entry] = direct[min(indices[entry], _DIRECT)]
+    return words_equal(slots, first, UNSEEN)
+
+
 @kernel
 def _look_up(
     tables: _Tables, indices: Array, slots: Array, adding: bool, count: int, large: int
@@ -105,14 +119,10 @@ def _look_up(
     direct, hashed, ids = tables
     last = u64(len(indices) - 1)
     for first in range(0, len(indices), _RUN):
-        run = range(u64(first), u64(min(first + _RUN, len(indices))))
-        # Nearly always this is all, so it has a loop of its own, with no branch.
-        for entry in run:
-            prefetch(direct, min(indices[min(entry + _AHEAD, last)], _DIRECT))
-            slots[entry] = direct[min(indices[entry], _DIRECT)]
-        for entry in run:
-            if slots[entry] != UNSEEN:
-                continue
+        left = _find_directly(direct, indices, slots, first)
+        while left:
+            entry = u64(first + trailing_zeros(left))
+            left &= left - u64(1)
             index = indices[entry]
             table, place = direct, i64(index)
             if index >= _DIRECT:

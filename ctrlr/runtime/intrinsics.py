@@ -99,23 +99,24 @@ leading_zeros = _bit_counter("ctlz", cgutils.false_bit)
 count_ones = _bit_counter("ctpop")
 
 
-def _byte_matcher(comparison: str) -> Callable[..., Any]:
+def _matcher(comparison: str, kind: Any) -> Callable[..., Any]:
     def match(_: Any, text: Any, position: Any, byte: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            run = ir.VectorType(ir.IntType(8), 64)
+            run = ir.VectorType(ir.IntType(kind.bitwidth), 64)
             pointer = element_pointer(context, builder, text, values[0], values[1], 64)
             loaded = builder.load(builder.bitcast(pointer, run.as_pointer()), align=1)
             matches = builder.icmp_unsigned(comparison, loaded, broadcast(builder, values[2], 64))
             return builder.bitcast(matches, I64)
 
-        return types.uint64(text, types.int64, types.uint8), emit
+        return types.uint64(text, types.int64, kind), emit
 
     return intrinsic(match)
 
 
 # bytes_equal(text, position, byte): a bit for each of the next 64 bytes, set where it matches.
-bytes_equal = _byte_matcher("==")
-bytes_at_most = _byte_matcher("<=")
+bytes_equal = _matcher("==", types.uint8)
+bytes_at_most = _matcher("<=", types.uint8)
+words_equal = _matcher("==", types.uint32)
 
 
 def broadcast(builder: Any, scalar: Any, count: int) -> Any:
