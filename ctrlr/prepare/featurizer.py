@@ -15,6 +15,7 @@ from ctrlr.prepare.encoder import Encoder
 from ctrlr.prepare.fields import Kind, Part
 from ctrlr.prepare.indexing import Entries, Indexer, index_rows, new_scratch
 from ctrlr.prepare.numbers import LARGEST, explain_number, read_numbers
+from ctrlr.prepare.plain_rows import MOST_FIELDS, index_plain_rows
 from ctrlr.prepare.spelling import (
     FIRST_HOUR,
     FIRST_WEEKDAY,
@@ -141,16 +142,12 @@ class Featurizer:
         slots = self._encoder.dimensions if self._encoder.vocabulary is None else 0
         numbers = checked.numbers.reshape(-1)
         digests = hash_plain_fields(self._plan, checked.cells, numbers) if slots else _NO_DIGESTS
-        scratch = new_scratch(new_tokens(longest, size), new_tag_table(longest))
-        valued = index_rows(
-            self._plan,
-            checked.cells,
-            numbers,
-            rows,
-            Indexer(slots, digests, table, sketch),
-            scratch,
-            out,
-        )
+        indexer = Indexer(slots, digests, table, sketch)
+        if len(digests) == len(self._plan.field_numbers) <= MOST_FIELDS:
+            valued = index_plain_rows(self._plan.field_numbers, rows, indexer, out)
+        else:
+            scratch = new_scratch(new_tokens(longest, size), new_tag_table(longest))
+            valued = index_rows(self._plan, checked.cells, numbers, rows, indexer, scratch, out)
         entries = out.offsets[-1]
         kept = {name: batch.columns[name] for name in self._needs.columns}
         if len(rows) < batch.rows or self._encoder.options.impressions:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ctrlr.prepare.batch import Cells
-from ctrlr.runtime.intrinsics import leading_zeros, load_u32
+from ctrlr.runtime.intrinsics import leading_zeros, load_u32, load_u64
 from ctrlr.runtime.jit import Array, i64, inline, kernel, u32, u64
 
 _SKETCH_BITS = 14
@@ -25,6 +25,11 @@ def _mixed(word: int) -> int:
 
 
 @inline
+def _advanced(state: int, word: int) -> int:
+    return u32(_rotated(state ^ _mixed(word), 13) * u32(5) + u32(0xE6546B64))
+
+
+@inline
 def absorb(before: Begun, text: Array, start: int, end: int) -> Begun:
     """Go on with text[start:end]. Eight bytes past `end` must exist."""
     state, tail, length = before
@@ -33,8 +38,7 @@ def absorb(before: Begun, text: Array, start: int, end: int) -> Begun:
     word = tail | load_u32(text, start) << u64(8 * held)
     position = start
     while left >= 4:
-        state = _rotated(state ^ _mixed(word), 13)
-        state = u32(state * u32(5) + u32(0xE6546B64))
+        state = _advanced(state, word)
         position += 4
         left -= 4
         word = word >> u64(32) | load_u32(text, position) << u64(8 * held)
@@ -59,6 +63,36 @@ def finish(begun: Begun) -> int:
 @inline
 def murmur(text: Array, start: int, end: int) -> int:
     return finish(absorb(begin(), text, start, end))
+
+
+@inline
+def hash_column(before: Begun, text: Array, ends: Array, words: Array, digests: Array) -> None:
+    """The digest of each cell after the same start. `words` is scratch space, one for each.
+
+    Most cells fit in eight bytes, and without a branch or a load from the text they are hashed
+    in vector code.
+    """
+    state, tail, length = before
+    held = length & 3
+    longest = 0
+    for cell in range(len(digests)):
+        words[cell] = load_u64(text, i64(ends[cell]))
+    for cell in range(len(digests)):
+        size = i64(ends[u64(cell + 1)] - ends[cell])
+        longest = max(longest, size)
+        half = u64(4 * min(size, 8))  # a shift of 64 is void
+        word = words[cell] & ~(~u64(0) << half << half)
+        low, third = tail | word << u64(8 * held), u32(word >> u64(32) >> u64(32 - 8 * held))
+        first, second = u32(low), u32(low >> u64(32))
+        once = _advanced(state, first)
+        twice = _advanced(once, second)
+        mixed = twice if held + size >= 8 else once if held + size >= 4 else state
+        rest = third if held + size >= 8 else second if held + size >= 4 else first
+        digests[cell] = finish((mixed, rest, length + size))
+    for cell in range(len(digests) if longest > 8 else 0):
+        start, end = i64(ends[cell]), i64(ends[u64(cell + 1)])
+        if end - start > 8:
+            digests[cell] = finish(absorb(before, text, start, end))
 
 
 @inline

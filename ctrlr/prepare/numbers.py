@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ctrlr.dataset.numerals import decimal
+from ctrlr.dataset.numerals import decimal, short_integer
 from ctrlr.errors import quoted
 from ctrlr.prepare.batch import Batch, Cells
 from ctrlr.runtime.intrinsics import load_u32
@@ -65,14 +65,9 @@ def _parse_cells(cells: Cells, mark: int, numbers: Array, scratch: Array) -> Non
     text, ends = cells.text, cells.ends
     for cell in range(len(numbers)):
         start, end = i64(ends[cell]), i64(ends[cell + 1])
-        whole, plain = 0, end - start <= 15
-        if plain:
-            for position in range(start, end):
-                digit = i64(text[u64(position)]) - _ZERO
-                whole = whole * 10 + digit
-                plain &= u64(digit) <= u64(9)
-        if plain:
-            numbers[cell] = f64(whole) if end > start else math.nan
+        whole, digits = short_integer(text, max(end, 8), end - start)
+        if (digits | (end == start)) & (end - start <= 8) & (end >= 8):
+            numbers[cell] = f64(i64(whole)) if end > start else math.nan
         else:
             numbers[cell] = _parse_written(text, start, end, mark, scratch)
 

@@ -9,6 +9,7 @@ import numpy as np
 from ctrlr import limits
 from ctrlr.dataset.chunks import LineTooLong
 from ctrlr.dataset.inputs import Stream
+from ctrlr.runtime.intrinsics import bytes_equal, count_ones
 from ctrlr.runtime.jit import Array, inline, kernel, u64
 
 Text = bytes | bytearray
@@ -74,7 +75,18 @@ def record_chunks(stream: Stream, delimiter: str, size: int = CHUNK_BYTES) -> It
 def count_lines(text: Text) -> int:
     """The line endings in whole records."""
     ending = _NEWLINE if b"\n" in text else _RETURN
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ending))
+    return _count(np.frombuffer(memoryview(text).toreadonly(), np.uint8), ending)
+
+
+@kernel
+def _count(text: Array, byte: int) -> int:
+    whole = len(text) - len(text) % 64
+    found = 0
+    for start in range(0, whole, 64):
+        found += count_ones(bytes_equal(text, start, byte))
+    for position in range(whole, len(text)):
+        found += text[position] == byte
+    return found
 
 
 def _after_last_record(text: Text, delimiter: str) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ctrlr.prepare.batch import Cells, joined, text_array
 from ctrlr.prepare.fields import Field, Kind, Part
-from ctrlr.prepare.hashing import Begun, absorb, begin, finish, murmur
+from ctrlr.prepare.hashing import Begun, absorb, begin, finish, hash_column, murmur
 from ctrlr.runtime.intrinsics import load_u64, store_u64
 from ctrlr.runtime.jit import Array, i64, inline, kernel, subroutine, u64
 
@@ -123,18 +123,20 @@ def hash_plain_fields(plan: Plan, cells: Cells, numbers: Array) -> Array:
     """Their digests as [fields, rows]. Hashing by column, with no token written out and each
     prefix hashed once, is several times as fast as `spell_rows`."""
     digests = np.empty((plan.plain, cells.rows), np.uint32)
-    _hash_columns(plan, cells, numbers, digests, np.empty(_FIRST_PREFIX, np.int64))
+    known, words = np.empty(_FIRST_PREFIX, np.int64), np.empty(cells.rows, np.uint64)
+    _hash_columns(plan, cells, numbers, digests, known, words)
     return digests
 
 
 @kernel
-def _hash_columns(plan: Plan, cells: Cells, numbers: Array, digests: Array, known: Array) -> None:
+def _hash_columns(
+    plan: Plan, cells: Cells, numbers: Array, digests: Array, known: Array, words: Array
+) -> None:
     for field in range(plan.plain):
         prefix = _hash_cell(begin(), plan.words, _FIRST_PREFIX + field)
         kind, first = plan.kinds[field], plan.sources[field] * cells.rows
         if kind == _CATEGORY:
-            for row in range(cells.rows):
-                digests[field, row] = finish(_hash_cell(prefix, cells, first + row))
+            hash_column(prefix, cells.text, cells.ends[first:], words, digests[field])
             continue
         for word in range(len(known)):
             known[word] = -1

@@ -1,6 +1,7 @@
 import collections
 import math
 from pathlib import Path
+from random import Random
 
 import pyarrow as pa
 import pytest
@@ -12,6 +13,7 @@ from ctrlr import limits
 from ctrlr.dataset.block import Labels, Needs
 from ctrlr.dataset.inputs import Input
 from ctrlr.errors import DataError, UsageError
+from ctrlr.prepare import featurizer
 from ctrlr.prepare.naming import describe, name_features
 from ctrlr.prepare.opening import open_for_scoring, open_for_training
 from tests.logs import as_csv, click_log, fitted, rows_of, tokens_of
@@ -43,6 +45,30 @@ def test_the_hash_is_scikit_learns(names, cells, bits):
     table = pa.table({"click": [1], **{name: [cell] for name, cell in row.items()}})
     data = open_for_training(table, {"label": "click", "hash_bits": bits}, Needs())
     assert entries_of(data) == hashed_by_sklearn([row], bits)
+
+
+@pytest.mark.parametrize("fields", [False, True])
+@pytest.mark.parametrize("columns", [1, 2, 7, 39, 64, 65])
+def test_plain_rows_equal_those_of_the_general_path(monkeypatch, columns, fields):
+    random = Random(columns)
+    cells = {
+        "c" * place: ["".join(random.choices("abé", k=random.randrange(9))) for _ in range(150)]
+        for place in range(1, columns + 1)
+    }
+    table = pa.table({"click": [1] * 150, **cells})
+
+    def encoded():
+        data = open_for_training(table, {"label": "click", "hash_bits": 6}, Needs(fields=fields))
+        [block] = data.source.blocks()
+        parts = block.offsets, block.indices, block.values, block.fields
+        return [None if part is None else part.tolist() for part in parts]
+
+    plain = encoded()
+    if not fields:
+        expected = hashed_by_sklearn(pa.table(cells).to_pylist(), 6)
+        assert plain[1] == [index for row in expected for index in row]
+    monkeypatch.setattr(featurizer, "MOST_FIELDS", 0)
+    assert plain == encoded()
 
 
 def test_the_hash_is_pinned(write):
