@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as compute
 
 from ctrlr.dataset.numerals import decimal
 from ctrlr.errors import DataError, UsageError, quoted
@@ -193,6 +192,8 @@ class _Texts:
     def __init__(self, cells: Any) -> None:
         if isinstance(cells, pa.ChunkedArray):
             cells = cells.combine_chunks()
+        import pyarrow.compute as compute  # 40 ms, which a log without times is spared
+
         self._cells = compute.ascii_trim_whitespace(
             compute.coalesce(cells.cast(pa.string()), _EMPTY)
         )
