@@ -29,6 +29,10 @@ _WARM_UP_ROWS = 2000
 def take_turn(contestant: Contestant) -> dict[str, float]:
     if contestant.stale:
         contestant.stale.unlink(missing_ok=True)
+    # Some hosts drop idle files from the page cache, and the disk would then be what is timed.
+    for word in {word for command in contestant.commands for word in command}:
+        if isinstance(word, Path) and word.is_file():
+            seconds_to_read(word)
     runs = [run(command, contestant.feeder) for command in contestant.commands]
     return {
         "seconds": sum(map(contestant.timed, runs)),
