@@ -137,7 +137,7 @@ def test_another_tools_json_is_passed_over(write):
 
 @pytest.mark.parametrize(("name", "form"), [("hashed.svm", "libsvm"), ("one_hot.ffm", "ffm")])
 def test_version_1_encoders_load_and_encode_as_they_always_did(name, form):
-    folder = Path(__file__).parent / "encoders"
+    folder = Path(__file__).parents[1] / "fixtures" / "format1" / "encoders"
     encoder = find_sidecar(Input(str(folder / name))).encoder
     encode([Input(str(folder / "log.csv"))], "again", {"format": form}, encoder)
     assert Path("again").read_bytes() == (folder / name).read_bytes()
