@@ -68,6 +68,14 @@ def cell_lengths(column: Any) -> Array:
     return np.diff(ends[column.offset : column.offset + len(column) + 1])
 
 
+def first_bytes(column: Any, rows: Array) -> Array:
+    """An empty cell gives the next one's, or a space."""
+    _, starts, text = column.buffers()
+    letters = np.frombuffer(text or b" ", np.uint8)
+    places = np.frombuffer(starts, np.int32, len(column), 4 * column.offset)[rows]
+    return np.asarray(letters.take(places, mode="clip"))
+
+
 # pyarrow's own conversions import pandas where it is installed, which takes 0.3 s.
 def text_array(words: Sequence[str]) -> Any:
     encoded = [word.encode() for word in words]

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ctrlr.errors import DataError
-from ctrlr.prepare.batch import Batch, Fault, cell_lengths, text_array
+from ctrlr.prepare.batch import Batch, Fault, cell_lengths, first_bytes, text_array
 from ctrlr.prepare.dialect import NOT_UTF8, Dialect
 from ctrlr.prepare.records import MISQUOTED, Records, Text, find_records
 from ctrlr.runtime.jit import Array
@@ -50,7 +50,7 @@ class ChunkParser:
             except pa.ArrowInvalid:
                 pass
             else:
-                if not (self._skip_empty_rows and _has_empty_row(rows, columns)):
+                if not (self._skip_empty_rows and _may_have_empty_row(rows, columns)):
                     return Batch(
                         self._file, rows, columns, lambda row: chunk.line(chunk.filled[row])
                     )
@@ -149,12 +149,12 @@ def _is_utf8(text: Text) -> bool:
         return False
 
 
-def _has_empty_row(rows: int, columns: Mapping[str, Any]) -> bool:
-    """Spreadsheets save an empty row as its delimiters alone."""
-    empty = np.ones(rows, bool)
+def _may_have_empty_row(rows: int, columns: Mapping[str, Any]) -> bool:
+    """Spreadsheets save an empty row as its delimiters alone. Blanks may be a false alarm."""
+    empty = np.arange(rows)
     for column in columns.values():
-        empty &= cell_lengths(column) == 0
-        if not empty.any():
+        empty = empty[(cell_lengths(column)[empty] == 0) | (first_bytes(column, empty) == ord(" "))]
+        if not len(empty):
             return False
     return bool(columns)
 

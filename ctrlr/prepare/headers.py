@@ -2,11 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from ctrlr.prepare.batch import Batch, places_among, take
+from ctrlr.prepare.batch import Batch, first_bytes, places_among, take
 from ctrlr.runtime.jit import Array
 
 _ADVICE = "Pass the files themselves, not joined into one."
@@ -53,16 +52,8 @@ class HeaderFinder:
         rows = np.arange(batch.rows if self._can_tell else 0)
         for place, key in self._probes.items():
             if len(rows) and self._names[place]:
-                rows = rows[self._may_start[_first_bytes(batch.columns[key], rows)]]
+                rows = rows[self._may_start[first_bytes(batch.columns[key], rows)]]
         return rows
-
-
-def _first_bytes(column: Any, rows: Array) -> Array:
-    """An empty cell gives the next one's, or a space."""
-    _, starts, text = column.buffers()
-    letters = np.frombuffer(text or b" ", np.uint8)
-    places = np.frombuffer(starts, np.int32, len(column), 4 * column.offset)[rows]
-    return np.asarray(letters.take(places, mode="clip"))
 
 
 def _without(batch: Batch, headers: Array) -> Batch:

@@ -52,7 +52,7 @@ def comparison(name: str, title: str, rows: int, repeats: int, **more: bool) -> 
 
 
 @comparison("linear-long", "LibSVM to linear model, long", 40_000_000, 1, by_default=False)
-@comparison("linear", "LibSVM to linear model", 4_000_000, 5)
+@comparison("linear", "LibSVM to linear model", 4_000_000, 7)
 def linear(work: Workspace, rows: int) -> LineUp:
     data, test = work.synth(rows), work.held_out(rows)
     theirs = vw_model(work, ["-d", work.for_vw(data)], work.for_vw(test))
@@ -131,7 +131,7 @@ def predict(work: Workspace, rows: int) -> LineUp:
     ]
 
 
-@comparison("csr", "LibSVM to a CSR matrix, imports included", 1_000_000, 2)
+@comparison("csr", "LibSVM to a CSR matrix, imports included", 4_000_000, 2)
 def csr(work: Workspace, rows: int) -> LineUp:
     data = work.synth(rows)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ctrlr import limits
@@ -71,6 +71,7 @@ def test_reads_what_the_csv_module_writes(rows, delimiter, ending, chunk_bytes, 
     delimiter=st.sampled_from([b",", b"\t"]),
     chunk_bytes=st.integers(1, 30),
 )
+@example(pieces=[b", \na"], delimiter=b",", chunk_bytes=1)
 def test_any_bytes_read_alike_at_every_chunk_size(pieces, delimiter, chunk_bytes):
     start = b"x,y\n" + b"1,2\n" * 20
     Path("log").write_bytes(start.replace(b",", delimiter) + b"".join(pieces))
