@@ -129,9 +129,8 @@ class Featurizer:
 
     def block(self, batch: Batch, checked: Checked, table: TokenTable, sketch: Array) -> Block:
         rows, labels, weights = checked.outcomes
-        lengths = np.diff(checked.cells.ends).reshape(len(self._texts), batch.rows)
-        longest, size = room_needed(self._plan, lengths.max(axis=1, initial=0), 1)
-        most, _ = room_needed(self._plan, lengths.sum(axis=1), batch.rows)
+        column_ends = checked.cells.ends[np.arange(len(self._texts) + 1) * batch.rows]
+        most, _ = room_needed(self._plan, np.diff(column_ends).astype(np.int64), batch.rows)
         most *= 2 if self._encoder.options.impressions else 1
         out = Entries(
             offsets=np.empty(len(rows) + 1, np.int64),
@@ -146,6 +145,8 @@ class Featurizer:
         if len(digests) == len(self._plan.field_numbers) <= MOST_FIELDS:
             valued = index_plain_rows(self._plan.field_numbers, rows, indexer, out)
         else:
+            lengths = np.diff(checked.cells.ends).reshape(len(self._texts), batch.rows)
+            longest, size = room_needed(self._plan, lengths.max(axis=1, initial=0), 1)
             scratch = new_scratch(new_tokens(longest, size), new_tag_table(longest))
             valued = index_rows(self._plan, checked.cells, numbers, rows, indexer, scratch, out)
         entries = out.offsets[-1]

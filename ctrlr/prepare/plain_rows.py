@@ -16,7 +16,7 @@ _TILE = 64  # rows sorted side by side
 
 
 def index_plain_rows(field_numbers: Array, rows: Array, indexer: Indexer, out: Entries) -> bool:
-    """Returns whether any value is other than 1."""
+    """Returns whether any value is other than 1. If none is, the values are not written."""
     count = len(field_numbers)
     tile = np.zeros(count * _TILE, np.int64)
     return _index_tiles(field_numbers, rows, indexer, sorting_network(count), tile, out)
@@ -53,11 +53,12 @@ def _index_tiles(
                 if with_fields:
                     out.fields[u64(entry)] = field_numbers[u64(key & 0xFFFF)]
                 elif index == previous:
+                    for each in range(0 if valued else len(out.values)):  # mostly never needed
+                        out.values[each] = 1.0
                     out.values[u64(entry - 1)] += 1
                     valued = True
                     continue
-                out.indices[u64(entry)], out.values[u64(entry)] = index, 1.0
-                previous = index
+                out.indices[u64(entry)] = previous = index
                 entry += 1
             out.offsets[u64(first + row + 1)] = entry
     return valued
