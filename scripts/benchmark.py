@@ -4,7 +4,7 @@ Whole processes take turns on the same rows, each peer in its own best format, a
 model. The peers are the `benchmark` dependency group. Results are merged into results.json,
 results.md and results.png in the work folder, so one comparison can be run again on its own.
 
-  python scripts/benchmark.py                   # all: about 20 minutes and 30 GB of disk
+  python scripts/benchmark.py                   # all: about 25 minutes
   python scripts/benchmark.py linear predict    # some
   python scripts/benchmark.py --rows 0.01       # a hundredth of the rows
 """

@@ -83,7 +83,7 @@ def epochs(work: Workspace, rows: int) -> LineUp:
     return None, [by_last_epoch(ctrlr_model(work, data, test, "--epochs", 2)), theirs]
 
 
-@comparison("raw", "Raw Criteo-layout log to model; vw --csv", 2_000_000, 3)
+@comparison("raw", "Raw Criteo-layout log to model; vw --csv", 2_000_000, 7)
 def raw(work: Workspace, rows: int) -> LineUp:
     data, test = work.synth(rows, "criteo"), work.held_out(rows, "criteo")
     header = ",".join(["_label", *CRITEO_COLUMNS])
