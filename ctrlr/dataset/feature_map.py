@@ -108,7 +108,7 @@ def _find_directly(direct: Array, indices: Array, slots: Array, first: int) -> i
         entry = start + u64(step)
         prefetch(direct, min(indices[entry + _AHEAD], _DIRECT))
         slots[entry] = direct[min(indices[entry], _DIRECT)]
-    return words_equal(slots, first, UNSEEN)
+    return u64(words_equal(slots, first, UNSEEN))
 
 
 @kernel
