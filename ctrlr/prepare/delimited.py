@@ -52,7 +52,11 @@ class ChunkParser:
             else:
                 if not (self._skip_empty_rows and _may_have_empty_row(rows, columns)):
                     return Batch(
-                        self._file, rows, columns, lambda row: chunk.line(chunk.filled[row])
+                        self._file,
+                        rows,
+                        columns,
+                        lambda row: chunk.line(chunk.filled[row]),
+                        most_faults=most_faults,
                     )
         return self._parse_sound_records(chunk, most_faults)
 
@@ -102,6 +106,7 @@ class ChunkParser:
         places = np.flatnonzero(kept)
         batch = Batch(self._file, rows, columns, lambda row: chunk.line(places[row]))
         batch.faults, batch.skipped = faults, np.searchsorted(places, bad)
+        batch.most_faults = most_faults
         return batch
 
     def _fault_of(self, record: Text, width: int) -> str | None:

@@ -146,7 +146,6 @@ class _Delimited:
             # A few columns show that there is a header, but only all of them show its order.
             for finder, parser in zip(finders, parsers, strict=True):
                 parsed = parser.parse(text, line, self._reading.skip_bad_rows + 1)
-                parsed.most_faults = self._reading.skip_bad_rows + 1
                 if (batch := finder.without_headers(parsed)) is parsed:
                     break
             if rewritten:

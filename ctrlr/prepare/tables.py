@@ -156,7 +156,7 @@ class TableReader:
 
         def parse(text: Text, line: int) -> Batch:
             batch = parser.parse(text, line, self.bad_rows.allowed + 1)
-            batch.decimal, batch.most_faults = decimal, self.bad_rows.allowed + 1
+            batch.decimal = decimal
             return headers.without_headers(batch)
 
         line = dialect.data_line
