@@ -27,12 +27,12 @@ def main(call: Call, model: str, data: tuple[str, ...], output: str) -> None:
     """Fit a model's probabilities to held-out DATA."""
     from ctrlr.analysis import wording
     from ctrlr.analysis.calibrating import calibrate_model
-    from ctrlr.dataset.inputs import find_inputs
+    from ctrlr.dataset.inputs import find_inputs, paths_of
     from ctrlr.runtime.files import check_output
     from ctrlr.store.model_file import load_model, save_model
 
     inputs = find_inputs(data)
-    check_output(output, [each.path for each in inputs])
+    check_output(output, paths_of(inputs))
     with call.console.progress() as progress:
         calibrated, figures = calibrate_model(load_model(model), inputs, call.given, progress)
     save_model(calibrated, output)

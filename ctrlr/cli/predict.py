@@ -30,13 +30,13 @@ def main(call: Call, model_path: str, data: tuple[str, ...], output: str) -> Non
         raise UsageError("--json prints a summary, so the scores need a file: add -o FILE.")
 
     from ctrlr.analysis.prediction import check_request, prediction_lines
-    from ctrlr.dataset.inputs import find_inputs
+    from ctrlr.dataset.inputs import find_inputs, paths_of
     from ctrlr.runtime.files import atomic_output, check_output
     from ctrlr.store.model_file import load_model
     from ctrlr.train.scoring import Scorer
 
     inputs = find_inputs(data)
-    check_output(output, [model_path, *(each.path for each in inputs)])
+    check_output(output, [model_path, *paths_of(inputs)])
     model = load_model(model_path)
     check_request(model, options)
     scorer = Scorer(model, inputs, call.given, labelled=False, columns=options.keep)

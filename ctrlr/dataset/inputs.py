@@ -208,6 +208,11 @@ def _natural_order(path: str) -> tuple[list[str | int], str]:
     return [int(part) if place % 2 else part for place, part in enumerate(parts)], path
 
 
+def paths_of(inputs: Sequence[Input]) -> list[str]:
+    """With the .json beside each, which may be the only record of its encoder."""
+    return [each.path + suffix for each in inputs if each.path for suffix in ("", ".json")]
+
+
 def name_of(inputs: Sequence[Input]) -> str:
     return inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
 

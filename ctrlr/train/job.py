@@ -18,7 +18,7 @@ from ctrlr.config.train import (
     train_options,
 )
 from ctrlr.dataset.feature_map import FeatureMap
-from ctrlr.dataset.inputs import Input
+from ctrlr.dataset.inputs import Input, paths_of
 from ctrlr.dataset.spool import Spool
 from ctrlr.dataset.windows import WINDOW_ROWS, Window, windows
 from ctrlr.errors import UsageError
@@ -68,11 +68,6 @@ def check_paths(inputs: Sequence[Input], valid: Sequence[Input], output: str | N
         check_output(output, paths_of([*inputs, *valid]))
     if any(each.path is None for each in inputs) and any(each.path is None for each in valid):
         raise UsageError("Standard input (-) cannot be both the data and --valid.")
-
-
-def paths_of(inputs: Sequence[Input]) -> list[str]:
-    """With the .json beside each, which may be the only record of its encoder."""
-    return [each.path + suffix for each in inputs if each.path for suffix in ("", ".json")]
 
 
 def file_of(output: str | None) -> str | None:

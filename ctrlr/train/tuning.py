@@ -19,7 +19,7 @@ from ctrlr.config.options import build, select
 from ctrlr.config.train import NETWORKS, SOLVERS, TrainOptions, train_options
 from ctrlr.config.tune import Candidate, TuneOptions, candidates_of
 from ctrlr.dataset.feature_map import FeatureMap
-from ctrlr.dataset.inputs import Input
+from ctrlr.dataset.inputs import Input, paths_of
 from ctrlr.dataset.spool import Spool
 from ctrlr.dataset.windows import windows
 from ctrlr.errors import ModelError, UsageError
@@ -32,7 +32,7 @@ from ctrlr.runtime.progress import Progress, silent
 from ctrlr.store.model import Model
 from ctrlr.train.contest import Arena, Trial, hold_contest, train_in
 from ctrlr.train.folds import Folds, HeldRows
-from ctrlr.train.job import Job, check_paths, file_of, paths_of
+from ctrlr.train.job import Job, check_paths, file_of
 from ctrlr.train.validation import Validation
 from ctrlr.train.watch import Seen, Watch
 

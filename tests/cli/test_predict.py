@@ -68,3 +68,11 @@ def test_a_log_of_one_column_of_numbers_is_not_taken_for_labels(ctrlr, write, he
     ctrlr("train", log, "--label", "y", "-o", "m")
     scores = table(ctrlr("predict", "m", write("bids.csv", header + "10\n20\n")))
     assert np.array_equal(scores, table(ctrlr("predict", "m", log))[:2])
+
+
+@pytest.mark.parametrize("command", ["predict", "calibrate"])
+def test_an_output_never_replaces_the_encoder_of_the_data(ctrlr, write, command):
+    log = write("log.csv", "click,site\n1,a\n0,b\n")
+    ctrlr("encode", log, "--label", "click", "-o", "rows")
+    ctrlr("train", "rows", "-o", "m")
+    assert "also an input" in ctrlr(command, "m", "rows", "-o", "rows.json", status=2).err
