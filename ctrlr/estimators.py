@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from ctrlr.analysis.coefficients import Coefficients
 from ctrlr.api.arguments import checked
 from ctrlr.api.models import Model
 from ctrlr.api.training import Examples, train
@@ -14,7 +13,8 @@ from ctrlr.config.encode import SamplingOptions
 from ctrlr.config.options import select
 from ctrlr.config.train import BINARY_LOSSES, SOLVERS, TrainOptions
 from ctrlr.errors import DataError, UsageError, import_extra
-from ctrlr.runtime.jit import Array
+from ctrlr.inference.coefficients import Coefficients
+from ctrlr.runtime.arrays import Array
 
 import_extra("sklearn", "sklearn", "ctrlr.estimators")
 

@@ -3,11 +3,12 @@
 import math
 from typing import NamedTuple, Protocol
 
-from ctrlr.runtime.jit import Array, compiled, i64, kernel
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.jit import compiled, i64, kernel
 
 
 class Loss(Protocol):
-    def assess(self, margins: Array, label: float, slopes: Array) -> float:
+    def value_and_grad(self, margins: Array, label: float, grads: Array) -> float:
         """Return the loss, and write its derivative by each margin. Both arrays are float64."""
 
 
@@ -17,10 +18,10 @@ class Logistic(NamedTuple):
 
     smooth: bool = True
 
-    def assess(self, margins: Array, label: float, slopes: Array) -> float:
+    def value_and_grad(self, margins: Array, label: float, grads: Array) -> float:
         margin = margins[0]
         small = math.exp(-abs(margin))  # never overflows
-        slopes[0] = (1.0 if margin >= 0 else small) / (1 + small) - label
+        grads[0] = (1.0 if margin >= 0 else small) / (1 + small) - label
         return float(max(margin, 0.0) - label * margin + math.log(1 + small))
 
 
@@ -31,11 +32,11 @@ class Hinge(NamedTuple):
     wanted: float
     smooth: bool = False
 
-    def assess(self, margins: Array, label: float, slopes: Array) -> float:
+    def value_and_grad(self, margins: Array, label: float, grads: Array) -> float:
         sign = 2 * label - 1
         shortfall = self.wanted - sign * margins[0]
         # A tie counts as an error, or a perceptron would never leave zero.
-        slopes[0] = 0.0 if shortfall < 0 else -sign
+        grads[0] = 0.0 if shortfall < 0 else -sign
         return 0.0 if shortfall < 0 else float(shortfall)
 
 
@@ -45,8 +46,8 @@ class Squared(NamedTuple):
 
     smooth: bool = True
 
-    def assess(self, margins: Array, label: float, slopes: Array) -> float:
-        error = slopes[0] = margins[0] - label
+    def value_and_grad(self, margins: Array, label: float, grads: Array) -> float:
+        error = grads[0] = margins[0] - label
         return float(0.5 * error * error)
 
 
@@ -56,17 +57,17 @@ class Softmax(NamedTuple):
 
     smooth: bool = True
 
-    def assess(self, margins: Array, label: float, slopes: Array) -> float:
+    def value_and_grad(self, margins: Array, label: float, grads: Array) -> float:
         top = margins[0]
         for output in range(len(margins)):
             top = max(top, margins[output])
         whole = 0.0
         for output in range(len(margins)):
-            slopes[output] = math.exp(margins[output] - top)
-            whole += slopes[output]
+            grads[output] = math.exp(margins[output] - top)
+            whole += grads[output]
         for output in range(len(margins)):
-            slopes[output] /= whole
-        slopes[i64(label)] -= 1
+            grads[output] /= whole
+        grads[i64(label)] -= 1
         return float(math.log(whole) + top - margins[i64(label)])
 
 
@@ -80,11 +81,11 @@ LOSSES: dict[str, Loss] = {
 
 
 @kernel
-def assess_rows(loss: Loss, margins: Array, labels: Array, weights: Array, slopes: Array) -> float:
+def assess_rows(loss: Loss, margins: Array, labels: Array, weights: Array, grads: Array) -> float:
     """The weighted sum of losses, and the weighted slopes, for margins of [rows, outputs]."""
     summed = 0.0
     for row in range(len(labels)):
-        summed += weights[row] * loss.assess(margins[row], labels[row], slopes[row])
-        for output in range(slopes.shape[1]):
-            slopes[row, output] *= weights[row]
+        summed += weights[row] * loss.value_and_grad(margins[row], labels[row], grads[row])
+        for output in range(grads.shape[1]):
+            grads[row, output] *= weights[row]
     return summed

@@ -14,12 +14,12 @@ from ctrlr.runtime.jit import compiled, inline
 from ctrlr.runtime.lanes import (
     Lanes,
     anywhere,
+    broadcast,
     decay,
     magnitude,
     maximum,
     minimum,
-    root,
-    splat,
+    sqrt,
     where,
 )
 
@@ -50,7 +50,7 @@ class Rule(Protocol):
         """The variance of each term w·x, if the rule keeps one."""
 
     def update(
-        self, cells: Cells, x: Lanes, slope: float, curvature: float, moment: Moment
+        self, cells: Cells, x: Lanes, grad: float, curvature: float, moment: Moment
     ) -> Cells:
         """One step on recalled cells, given the loss's derivatives by the margin."""
 
@@ -74,15 +74,15 @@ def _rescaled(cells: Cells, x: Lanes) -> tuple[Lanes, Cells]:
     # A one-hot feature counts 2 now and then, by a hash collision. That is no new scale.
     scale = maximum(cells.scale, maximum(minimum(size, 1.0), 0.5 * size))
     if not anywhere(where(cells.scale > 0.0, scale, 0.0) > cells.scale):
-        return splat(1.0), Cells(cells.weight, cells.squares, cells.memo, scale)
+        return broadcast(1.0), Cells(cells.weight, cells.squares, cells.memo, scale)
     ratio = maximum(cells.scale, _SMALLEST_SCALE) / maximum(scale, _SMALLEST_SCALE)
     return ratio, Cells(cells.weight * ratio, cells.squares * ratio * ratio, cells.memo, scale)
 
 
 @inline
-def _descended(rule: DescentRule, cells: Cells, x: Lanes, slope: float, moment: Moment) -> Cells:
+def _descended(rule: DescentRule, cells: Cells, x: Lanes, grad: float, moment: Moment) -> Cells:
     unit = per_scale(cells)
-    gradient = slope * (x * unit)
+    gradient = grad * (x * unit)
     keep, step, after = rule.descend(cells, gradient * gradient, moment)
     weight = keep * cells.weight - step * (unit * gradient)
     return Cells(weight, after.squares, after.memo, after.scale)
@@ -102,21 +102,21 @@ class Sgd(NamedTuple):
         return Cells(weight, cells.squares, cells.memo, cells.scale)
 
     def observe(self, cells: Cells, x: Lanes) -> Cells:
-        return Cells(cells.weight, cells.squares, cells.memo, splat(1.0))
+        return Cells(cells.weight, cells.squares, cells.memo, broadcast(1.0))
 
     def variance(self, cells: Cells, x: Lanes, moment: Moment) -> Lanes:
-        return splat(0.0)
+        return broadcast(0.0)
 
     def descend(self, cells: Cells, squared: Lanes, moment: Moment) -> tuple[Lanes, Lanes, Cells]:
         # The squares steer no step here. They weigh each shard when models are merged.
         paid = maximum(cells.memo, moment.now + 1.0)
         after = Cells(cells.weight, cells.squares + squared, paid, cells.scale)
-        return 1.0 - self.shrink * moment.penalised, splat(self.rate), after
+        return 1.0 - self.shrink * moment.penalised, broadcast(self.rate), after
 
     def update(
-        self, cells: Cells, x: Lanes, slope: float, curvature: float, moment: Moment
+        self, cells: Cells, x: Lanes, grad: float, curvature: float, moment: Moment
     ) -> Cells:
-        return _descended(self, cells, x, slope, moment)
+        return _descended(self, cells, x, grad, moment)
 
 
 def sgd(rate: float, l2: float, lazy: bool) -> Sgd:
@@ -142,30 +142,30 @@ class AdaGrad(NamedTuple):
     def recall(self, cells: Cells, moment: Moment) -> Cells:
         idle = maximum(moment.now - cells.memo, 0.0) * moment.penalised
         unit = per_scale(cells)
-        amount = idle * (self.idle_l2 * self.rate) / root(cells.squares + 1.0) * unit * unit
+        amount = idle * (self.idle_l2 * self.rate) / sqrt(cells.squares + 1.0) * unit * unit
         return Cells(cells.weight * decay(amount), cells.squares, cells.memo, cells.scale)
 
     def observe(self, cells: Cells, x: Lanes) -> Cells:
         return _rescaled(cells, x)[1]
 
     def variance(self, cells: Cells, x: Lanes, moment: Moment) -> Lanes:
-        return splat(0.0)
+        return broadcast(0.0)
 
     def descend(self, cells: Cells, squared: Lanes, moment: Moment) -> tuple[Lanes, Lanes, Cells]:
         paid = maximum(cells.memo, moment.now)  # with --hogwild another thread may be ahead
         after = Cells(cells.weight, cells.squares + squared, paid, cells.scale)
-        slowing = 1.0 / root(after.squares + 1.0)
+        slowing = 1.0 / sqrt(after.squares + 1.0)
         step = self.rate * slowing * (1.0 + self.bias_boost * (1.0 - moment.penalised) * slowing)
         if self.touched_l2 == 0:
-            return splat(1.0), step, after
+            return broadcast(1.0), step, after
         unit = per_scale(cells)
         keep = decay(self.touched_l2 * moment.penalised * step * unit * unit)
         return keep, keep * step, after
 
     def update(
-        self, cells: Cells, x: Lanes, slope: float, curvature: float, moment: Moment
+        self, cells: Cells, x: Lanes, grad: float, curvature: float, moment: Moment
     ) -> Cells:
-        return _descended(self, cells, x, slope, moment)
+        return _descended(self, cells, x, grad, moment)
 
 
 def adagrad(rate: float, l2: float, lazy: bool, bias_boost: float) -> AdaGrad:
@@ -188,7 +188,7 @@ class Ftrl(NamedTuple):
         unit = per_scale(cells)
         steps = (moment.now + self.earlier_steps) * moment.penalised
         excess = maximum(magnitude(cells.memo) - steps * self.l1 * unit, 0.0)
-        stiffness = (1.0 + root(cells.squares)) / self.rate + steps * self.l2 * unit * unit
+        stiffness = (1.0 + sqrt(cells.squares)) / self.rate + steps * self.l2 * unit * unit
         weight = where(cells.memo > 0.0, 0.0 - excess, excess) / stiffness * unit
         return Cells(weight, cells.squares, cells.memo, cells.scale)
 
@@ -197,16 +197,16 @@ class Ftrl(NamedTuple):
         return Cells(after.weight, after.squares, cells.memo * ratio, after.scale)
 
     def variance(self, cells: Cells, x: Lanes, moment: Moment) -> Lanes:
-        return splat(0.0)
+        return broadcast(0.0)
 
     def update(
-        self, cells: Cells, x: Lanes, slope: float, curvature: float, moment: Moment
+        self, cells: Cells, x: Lanes, grad: float, curvature: float, moment: Moment
     ) -> Cells:
-        gradient = slope * (x * per_scale(cells))
+        gradient = grad * (x * per_scale(cells))
         squared = gradient * gradient
         squares = cells.squares + squared
         # √(n + g²) − √n, in a form that does not cancel once n is large.
-        sigma = squared / maximum(root(squares) + root(cells.squares), 1e-30) / self.rate
+        sigma = squared / maximum(sqrt(squares) + sqrt(cells.squares), 1e-30) / self.rate
         z = cells.memo + gradient - sigma * (cells.weight * cells.scale)
         return Cells(cells.weight, squares, z, cells.scale)
 
@@ -235,9 +235,9 @@ class Bayes(NamedTuple):
         return scaled * scaled / self.precision(cells, moment)
 
     def update(
-        self, cells: Cells, x: Lanes, slope: float, curvature: float, moment: Moment
+        self, cells: Cells, x: Lanes, grad: float, curvature: float, moment: Moment
     ) -> Cells:
         unit = per_scale(cells)
         scaled = x * unit
-        weight = cells.weight - slope * scaled / self.precision(cells, moment) * unit
+        weight = cells.weight - grad * scaled / self.precision(cells, moment) * unit
         return Cells(weight, cells.squares + curvature * scaled * scaled, cells.memo, cells.scale)

@@ -18,12 +18,12 @@ from unittest import mock
 from bench.results import environment, markdown_table, megabytes
 from distributed import Client, LocalCluster, get_task_stream
 
-from ctrlr.analysis.evaluation import evaluate_model
-from ctrlr.dataset.inputs import find_inputs
-from ctrlr.distributed.excerpts import Excerpt
 from ctrlr.distributed.job import ClusterJob
 from ctrlr.distributed.online import round_count
-from ctrlr.train.job import train
+from ctrlr.distributed.slices import Excerpt
+from ctrlr.evaluation.evaluate import evaluate_model
+from ctrlr.io.inputs import find_inputs
+from ctrlr.training.trainer import train
 
 MACHINES, ROWS, NETWORK_BYTES_PER_SECOND = 32, 4_000_000_000, 10e9 / 8
 

@@ -12,9 +12,9 @@ import subprocess
 import sys
 
 POINTS = {
-    "step": ("ctrlr.train.learner:Learner", "learn"),
-    "judging": ("ctrlr.train.validation:Validation", "figures"),
-    "saved": ("ctrlr.store.container", "save_file"),  # written, but not yet in its place
+    "step": ("ctrlr.training.learner:Learner", "learn"),
+    "judging": ("ctrlr.training.validation:Validation", "figures"),
+    "saved": ("ctrlr.persistence.container", "save_file"),  # written, but not yet in its place
 }
 
 
@@ -27,7 +27,7 @@ def die_at(point, count, sent, *arguments):
 
 
 def _signal_after_call(point, count, names):
-    from ctrlr.train import job
+    from ctrlr.training import trainer as job
 
     owner, name = pkgutil.resolve_name(POINTS[point][0]), POINTS[point][1]
     original, fit, calls = getattr(owner, name), job.fit, itertools.count(1)

@@ -5,9 +5,9 @@ import io
 import itertools
 import random
 
-from ctrlr.dataset.block import Needs
-from ctrlr.dataset.inputs import Input
-from ctrlr.prepare.opening import open_for_training
+from ctrlr.data.block import Needs
+from ctrlr.features.dataset import open_for_training
+from ctrlr.io.inputs import Input
 
 
 def as_csv(rows, **dialect):

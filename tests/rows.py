@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrlr.dataset.inputs import find_inputs
-from ctrlr.train.job import train
-from ctrlr.train.scoring import Scorer
+from ctrlr.inference.predictor import Scorer
+from ctrlr.io.inputs import find_inputs
+from ctrlr.training.trainer import train
 
 
 def click_rows(count, seed=0, fields=4, values=6, pairwise=0.0, real=False):

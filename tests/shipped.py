@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ctrlr.metrics.calibration import Calibration
-from ctrlr.store.model_file import load_model, save_model
+from ctrlr.persistence.model_file import load_model, save_model
 from tests.rows import write_rows as write_as_given
 
 FIELDS = 4

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ctrlr.store.model_file import load_model
+from ctrlr.persistence.model_file import load_model
 
 FOLDER = Path(__file__).parent / "fixtures" / "format1"
 STORED = json.loads((FOLDER / "scores.json").read_text())

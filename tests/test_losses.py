@@ -4,7 +4,7 @@ import pytest
 from ctrlr.losses import LOSSES, assess_rows
 
 
-def assess(name, margins, label):
+def value_and_grad(name, margins, label):
     slopes = np.empty((1, len(margins)))
     weight = np.array([2], np.float32)
     return assess_rows(LOSSES[name], margins[None], np.array([label]), weight, slopes), slopes[0]
@@ -18,10 +18,14 @@ def test_slopes_match_finite_differences(name):
         margins = random.normal(size=outputs) * 3
         label = random.normal() if name == "squared" else float(random.integers(max(2, outputs)))
         numeric = [
-            (assess(name, margins + step, label)[0] - assess(name, margins - step, label)[0]) / 2e-6
+            (
+                value_and_grad(name, margins + step, label)[0]
+                - value_and_grad(name, margins - step, label)[0]
+            )
+            / 2e-6
             for step in 1e-6 * np.eye(outputs)
         ]
-        assert assess(name, margins, label)[1] == pytest.approx(numeric, abs=1e-6)
+        assert value_and_grad(name, margins, label)[1] == pytest.approx(numeric, abs=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -36,4 +40,4 @@ def test_slopes_match_finite_differences(name):
     ],
 )
 def test_values(name, margins, label, value):
-    assert assess(name, np.array(margins), label)[0] == pytest.approx(2 * value)
+    assert value_and_grad(name, np.array(margins), label)[0] == pytest.approx(2 * value)

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ctrlr.config.options import Options, options_of, parse_all, select, suggestion
-from ctrlr.dataset.inputs import Input, find_inputs
 from ctrlr.errors import DataError, UsageError, quoted
+from ctrlr.io.inputs import Input, find_inputs
 
 Path = str | os.PathLike[str]
 Paths = Path | Sequence[Path]

@@ -10,33 +10,33 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ctrlr.analysis import evaluation, inspection
-from ctrlr.analysis.model_scores import tally_for
-from ctrlr.analysis.prediction import scores_of
 from ctrlr.api.arguments import Path, checked
-from ctrlr.api.matrices import MatrixSource
 from ctrlr.api.training import Examples, duplicate, train
 from ctrlr.config.common import ReadOptions, Resources
-from ctrlr.config.encode import EncodeOptions, SamplingOptions, TableOptions
+from ctrlr.config.encode import EncodeOptions, SamplingOptions
 from ctrlr.config.eval import EvalOptions
 from ctrlr.config.export import ExportOptions
 from ctrlr.config.inspect import InspectOptions
-from ctrlr.config.options import build, select
 from ctrlr.config.train import RunOptions, TrainOptions
-from ctrlr.dataset.block import Block, Labels
-from ctrlr.dataset.scores import checked_arrays
+from ctrlr.data.block import Block, Labels
 from ctrlr.errors import UsageError
+from ctrlr.evaluation import evaluate as evaluation
+from ctrlr.evaluation import inspect as inspection
+from ctrlr.evaluation.model_scores import accumulator_for
+from ctrlr.evaluation.predict import scores_of
 from ctrlr.export.formats import export_model, format_for
+from ctrlr.inference.predictor import Scorer, score_block
+from ctrlr.io.matrices import MatrixSource
+from ctrlr.io.scores import checked_arrays
+from ctrlr.models import trained as store
+from ctrlr.persistence.model_file import load_model, save_model
+from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import check_output
-from ctrlr.runtime.jit import Array
 from ctrlr.runtime.threads import ordered_map
-from ctrlr.store import model as store
-from ctrlr.store.model_file import load_model, save_model
-from ctrlr.train.scoring import Scorer, score_block
 
 log = logging.getLogger(__name__)
 
-_READING = (ReadOptions, TableOptions, Resources)
+_READING = (ReadOptions, Resources)
 _TRAINING = (TrainOptions, SamplingOptions, EncodeOptions, RunOptions, *_READING)
 
 
@@ -70,18 +70,18 @@ class Model:
         """What `ctrlr eval --json` prints. Only a matrix takes `labels` and `weights`."""
         given, examples = checked(options, EvalOptions, *_READING), Examples(data, labels, weights)
         if (inputs := examples.files_or_table()) is not None:
-            return dict(evaluation.evaluate_model(self._stored, inputs, given).figures)
+            return dict(evaluation.evaluate_model(self._stored, inputs, given).metrics)
         if given.get("by") or given.get("group"):
             raise UsageError("by= and group= name columns of a table or a log, not of a matrix.")
-        tally = tally_for(self._stored, evaluation.options_for(self._stored, given))
+        accumulator = accumulator_for(self._stored, evaluation.options_for(self._stored, given))
         for block, margins in self._scored(examples, given, labelled=True):
-            tally.add(block.labels, margins, block.weights)
-        return dict(tally.figures())
+            accumulator.add(block.labels, margins, block.weights)
+        return dict(accumulator.metrics())
 
     def inspect(self, top: int = 20) -> dict[str, Any]:
         """What `ctrlr inspect --json` prints, with the `top` strongest weights."""
         model = self._free_to_settle()
-        strongest = inspection.strongest_weights(model, build(InspectOptions, {"top": top}).top)
+        strongest = inspection.strongest_weights(model, InspectOptions.parse({"top": top}).top)
         return inspection.describe_model(model) | {"strongest": strongest}
 
     def save(self, path: Path) -> None:
@@ -91,7 +91,7 @@ class Model:
     def export(self, path: Path, format: str | None = None) -> None:
         """Write "onnx", "liblinear" or "tsv"; by default, what the path's extension says."""
         path = os.fspath(path)
-        chosen = format_for(path, build(ExportOptions, {"format": format}))
+        chosen = format_for(path, ExportOptions.parse({"format": format}))
         check_output(path)
         export_model(self._free_to_settle(), path, chosen)
 
@@ -131,7 +131,7 @@ class Model:
         # The rows that `encode` wrote have had the encoder's label applied.
         label = None if model.encoder and model.encoder.positive_label else model.positive_label
         matrix = examples.as_matrix(kind, {"positive_label": label, **given})
-        threads = build(Resources, select(Resources, given)).thread_count
+        threads = Resources.parse(given).thread_count
         return _scored_matrix(model, matrix, threads)
 
 
@@ -196,6 +196,6 @@ def evaluate(
     at: int | None = None,
 ) -> dict[str, Any]:
     """What `ctrlr eval --scores --json` prints, for probabilities or, with `margin`, logits."""
-    options = build(EvalOptions, {"threshold": threshold, "at": at})
+    options = EvalOptions.parse({"threshold": threshold, "at": at})
     scored = checked_arrays(labels, scores, weights, probabilities=not margin)
-    return dict(evaluation.evaluate_clicks([scored], margin, options).figures)
+    return dict(evaluation.evaluate_clicks([scored], margin, options).metrics)

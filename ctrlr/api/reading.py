@@ -8,11 +8,12 @@ from scipy import sparse
 
 from ctrlr.api.arguments import Paths, checked, inputs_of
 from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.options import integer
-from ctrlr.dataset.block import NO_GROUP, Block, Labels, Needs
+from ctrlr.data.block import NO_GROUP, Block, Labels, Needs
 from ctrlr.errors import DataError, UsageError
-from ctrlr.prepare.opening import open_for_scoring
-from ctrlr.runtime.jit import Array
+from ctrlr.features.dataset import open_for_scoring
+from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.memory import memory_limit
 
 _WIDEST = (1 << 63) - 1
@@ -38,7 +39,7 @@ def read_libsvm(
     given = checked(options, ReadOptions, Resources)
     kind = Labels.BINARY if "positive_label" in given else Labels.REAL
     needs = Needs(Labels.IGNORED if given.get("no_labels") else kind)
-    source = open_for_scoring(inputs_of(paths), given, needs).source
+    source = open_for_scoring(inputs_of(paths), DataOptions.parse(given), needs).source
     rows = _Collector(source.name, None if width is None else _checked_width(width))
     for block in source.blocks():
         if block.weights is not None and not extras:

@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ctrlr.api.arguments import files_or_table
-from ctrlr.api.matrices import MatrixSource
-from ctrlr.config.encode import EncodeOptions
+from ctrlr.config.encode import DataOptions, EncodeOptions
 from ctrlr.config.options import select
-from ctrlr.dataset.block import Labels
-from ctrlr.dataset.feature_map import FIRST_FEATURE, FeatureMap
+from ctrlr.data.block import Labels
+from ctrlr.data.feature_map import FIRST_FEATURE, FeatureMap
 from ctrlr.errors import UsageError
-from ctrlr.prepare.opening import Data, open_for_scoring, open_for_training, sampled
-from ctrlr.store.model import Model
-from ctrlr.train.job import Job
+from ctrlr.features.dataset import Dataset, open_for_scoring, open_for_training, sampled
+from ctrlr.io.inputs import Matrix
+from ctrlr.io.matrices import MatrixSource
+from ctrlr.models.trained import Model
+from ctrlr.training.trainer import Job
 
 
 class Examples(NamedTuple):
@@ -35,7 +36,9 @@ class Examples(NamedTuple):
     def as_matrix(
         self, kind: Labels, given: Mapping[str, Any], name: str = "the matrix"
     ) -> MatrixSource:
-        return MatrixSource(self.data, self.labels, self.weights, kind, given, name)
+        return MatrixSource(
+            Matrix(self.data, self.labels, self.weights, name), kind, given.get("positive_label")
+        )
 
 
 def train(
@@ -45,20 +48,24 @@ def train(
     job = Job(given, valid is not None, resumed)
     encoder = resumed.encoder if resumed else None
     if (inputs := examples.files_or_table()) is not None:
-        data = open_for_training(inputs, job.given, job.needs, encoder)
+        data = open_for_training(
+            inputs, DataOptions.parse(job.given), job.needs, encoder, job.options.seed
+        )
     elif unused := select(EncodeOptions, given):
         raise UsageError(f"{next(iter(unused))}= is for tables and raw logs, not for a matrix.")
     else:
         matrix = examples.as_matrix(job.needs.labels, job.given)
-        data = sampled(Data(matrix, encoder), job.given, job.needs)
+        data = sampled(
+            Dataset(matrix, encoder), DataOptions.parse(job.given), job.needs, job.options.seed
+        )
     held_out = None if valid is None else _open_valid(valid, job, data)
     return job.run(data, held_out, inputs if isinstance(inputs, list) else ())
 
 
-def _open_valid(valid: Examples, job: Job, training: Data) -> Data:
+def _open_valid(valid: Examples, job: Job, training: Dataset) -> Dataset:
     if (inputs := valid.files_or_table()) is None:
-        return Data(valid.as_matrix(job.needs.labels, job.given, "the validation matrix"))
-    return open_for_scoring(inputs, job.given, job.needs, training.encoder)
+        return Dataset(valid.as_matrix(job.needs.labels, job.given, "the validation matrix"))
+    return open_for_scoring(inputs, DataOptions.parse(job.given), job.needs, training.encoder)
 
 
 def duplicate(model: Model) -> Model:

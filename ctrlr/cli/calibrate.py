@@ -25,24 +25,24 @@ _SHOWN = ("rows", "ctr", "mean_prediction", "log_loss", "auc")
 @output_option("MODEL", "Where to write the calibrated model. It may replace MODEL.")
 def main(call: Call, model: str, data: tuple[str, ...], output: str) -> None:
     """Fit a model's probabilities to held-out DATA."""
-    from ctrlr.analysis import wording
-    from ctrlr.analysis.calibrating import calibrate_model
-    from ctrlr.dataset.inputs import find_inputs, paths_of
+    from ctrlr.evaluation import wording
+    from ctrlr.evaluation.calibrate import calibrate_model
+    from ctrlr.io.inputs import find_inputs, paths_of
+    from ctrlr.persistence.model_file import load_model, save_model
     from ctrlr.runtime.files import check_output
-    from ctrlr.store.model_file import load_model, save_model
 
     inputs = find_inputs(data)
     check_output(output, paths_of(inputs))
     with call.console.progress() as progress:
-        calibrated, figures = calibrate_model(load_model(model), inputs, call.given, progress)
+        calibrated, metrics = calibrate_model(load_model(model), inputs, call.given, progress)
     save_model(calibrated, output)
     rows = [
         [
             wording.NAMES[key],
-            *(wording.cell(key, figures[when][key]) for when in ("before", "after")),
+            *(wording.cell(key, metrics[when][key]) for when in ("before", "after")),
         ]
         for key in _SHOWN
     ]
     call.console.say(table([["on these rows", "before", "after"], *rows]))
-    call.console.say(f"Saved {output} with {figures['calibration']['method']} calibration.")
-    call.console.json(figures)
+    call.console.say(f"Saved {output} with {metrics['calibration']['method']} calibration.")
+    call.console.json(metrics)

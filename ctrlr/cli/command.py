@@ -18,10 +18,8 @@ from ctrlr.config.options import (
     Kind,
     Option,
     Options,
-    build,
     flag_of,
     options_of,
-    select,
     text,
 )
 from ctrlr.errors import UsageError, readable_size
@@ -37,7 +35,7 @@ class Call:
     given: Mapping[str, Any]  # the options set by a flag or by the config, checked
 
     def options(self, cls: type[AnyOptions]) -> AnyOptions:
-        return build(cls, select(cls, self.given))
+        return cls.parse(self.given)
 
 
 class _Value(click.ParamType):  # type: ignore[type-arg]

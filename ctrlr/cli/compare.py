@@ -28,11 +28,11 @@ def main(
     call: Call, baseline: str, candidate: str, data: tuple[str, ...], report: str | None
 ) -> int:
     """Tell whether CANDIDATE is better than BASELINE beyond noise, on the same rows."""
-    from ctrlr.analysis import wording
-    from ctrlr.analysis.comparison import compare_models
-    from ctrlr.dataset.inputs import find_inputs, name_of
+    from ctrlr.evaluation import wording
+    from ctrlr.evaluation.compare import compare_models
+    from ctrlr.io.inputs import find_inputs, name_of
+    from ctrlr.persistence.model_file import load_model
     from ctrlr.report.pages import check_report, write_compare_report
-    from ctrlr.store.model_file import load_model
 
     inputs = find_inputs(data)
     if report:
@@ -43,12 +43,12 @@ def main(
     if report:
         write_compare_report(report, comparison, name_of(inputs), models, (baseline, candidate))
 
-    figures = comparison.figures
-    sections = [table(wording.comparison_table(figures))]
-    if "segments" in figures:
-        shown = wording.compared_segment_table(figures, SHOWN_SEGMENTS)
-        sections.append(f"{table(shown)}\n{wording.footnote(figures, shown)}".rstrip())
-    call.console.show("\n\n".join([*sections, figures["verdict"]]))
-    call.console.json(figures)
+    metrics = comparison.metrics
+    sections = [table(wording.comparison_table(metrics))]
+    if "segments" in metrics:
+        shown = wording.compared_segment_table(metrics, SHOWN_SEGMENTS)
+        sections.append(f"{table(shown)}\n{wording.footnote(metrics, shown)}".rstrip())
+    call.console.show("\n\n".join([*sections, metrics["verdict"]]))
+    call.console.json(metrics)
     required = call.options(CompareOptions).require_better
     return NOT_BETTER if required and not comparison.better else 0

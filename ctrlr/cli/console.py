@@ -36,10 +36,10 @@ class Console(logging.Handler):
         if not self.as_json:
             self._write(self._results, text)
 
-    def json(self, figures: Mapping[str, Any]) -> None:
+    def json(self, metrics: Mapping[str, Any]) -> None:
         """The one object that --json prints."""
         if self.as_json:
-            self._write(self._results, to_json(figures))
+            self._write(self._results, to_json(metrics))
 
     def _write(self, stream: Any, text: str) -> None:
         if self._bar is not None:
@@ -77,9 +77,9 @@ class Console(logging.Handler):
             self._bar = None
 
 
-def to_json(figures: Mapping[str, Any]) -> str:
+def to_json(metrics: Mapping[str, Any]) -> str:
     """Valid JSON at full precision, with null for what is undefined."""
-    return json.dumps(_plain(figures), indent=2, allow_nan=False)
+    return json.dumps(_plain(metrics), indent=2, allow_nan=False)
 
 
 def _plain(value: Any) -> Any:

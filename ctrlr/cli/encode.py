@@ -6,13 +6,13 @@ import click
 
 from ctrlr.cli.command import Call, command, data_argument, output_option
 from ctrlr.config.common import ReadOptions, Resources
-from ctrlr.config.encode import EncodeOptions, OutputOptions, SamplingOptions, TableOptions
+from ctrlr.config.encode import DataOptions, EncodeOptions, OutputOptions, SamplingOptions
 from ctrlr.config.options import choice
 from ctrlr.errors import ModelError, UsageError
 
 if TYPE_CHECKING:
-    from ctrlr.prepare.encoder import Encoder
-    from ctrlr.prepare.encoding import Summary
+    from ctrlr.features.encoder import Encoder
+    from ctrlr.workflows.encode import Summary
 
 
 @command(
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     OutputOptions,
     EncodeOptions,
     SamplingOptions,
-    TableOptions,
     ReadOptions,
     Resources,
     without=("weighted", "memory"),
@@ -39,14 +38,16 @@ def main(call: Call, data: tuple[str, ...], output: str, encoder: str | None) ->
     if encoder is None and "label" not in call.given:
         raise UsageError("Name the column to predict with --label, or pass --encoder.")
 
-    from ctrlr.dataset.inputs import find_inputs
-    from ctrlr.prepare.encoding import encode
+    from ctrlr.io.inputs import find_inputs
     from ctrlr.runtime.files import check_output
+    from ctrlr.workflows.encode import encode
 
     check_output(output, [encoder])
     inputs, known = find_inputs(data), None if encoder is None else _load_encoder(encoder)
     with call.console.progress() as progress:
-        summary = encode(inputs, output, call.given, known, progress)
+        summary = encode(
+            inputs, output, call.options(OutputOptions), call.options(DataOptions), known, progress
+        )
     call.console.say(_in_words(summary, output))
     call.console.json(
         {
@@ -64,11 +65,11 @@ def main(call: Call, data: tuple[str, ...], output: str, encoder: str | None) ->
 
 
 def _load_encoder(path: str) -> "Encoder":
-    from ctrlr.prepare.sidecar import is_sidecar, load_sidecar
+    from ctrlr.features.sidecar import is_sidecar, load_sidecar
 
     if is_sidecar(path) or path.endswith(".json"):
         return load_sidecar(path).encoder
-    from ctrlr.store.model_file import load_model
+    from ctrlr.persistence.model_file import load_model
 
     encoder = load_model(path).encoder
     if encoder is None:

@@ -8,14 +8,13 @@ import click
 from ctrlr.cli.command import Call, command
 from ctrlr.cli.console import table
 from ctrlr.config.common import ReadOptions, Resources
-from ctrlr.config.encode import TableOptions
 from ctrlr.config.eval import EvalOptions, ScoreOptions
 from ctrlr.config.options import flag_of, select
 from ctrlr.errors import UsageError
 
 SHOWN_SEGMENTS = 20
 # What every command that reads labelled data for a model takes, and what it has no use for.
-READING = (ReadOptions, TableOptions, Resources)
+READING = (ReadOptions, Resources)
 UNUSED = ("no_labels", "memory")
 
 report_option: Callable[[Any], Any] = click.option(
@@ -59,10 +58,10 @@ def main(
         flag = flag_of(next(iter(stray)))
         raise UsageError(f"{flag} goes with --scores. A model knows how to read its data.")
 
-    from ctrlr.analysis.evaluation import evaluate_model, evaluate_score_files
-    from ctrlr.dataset.inputs import find_inputs, name_of
+    from ctrlr.evaluation.evaluate import evaluate_model, evaluate_score_files
+    from ctrlr.io.inputs import find_inputs, name_of
+    from ctrlr.persistence.model_file import load_model
     from ctrlr.report.pages import check_report, features_to_show, write_eval_report
-    from ctrlr.store.model_file import load_model
 
     inputs = find_inputs(scores or data)
     if report:
@@ -76,22 +75,22 @@ def main(
     if report:
         features = features_to_show(loaded, inputs, call.given) if loaded else []
         write_eval_report(report, evaluation, name_of(inputs), loaded, model or "", features)
-    call.console.show(describe(evaluation.figures))
-    call.console.json(evaluation.figures)
+    call.console.show(describe(evaluation.metrics))
+    call.console.json(evaluation.metrics)
 
 
-def describe(figures: Mapping[str, Any]) -> str:
+def describe(metrics: Mapping[str, Any]) -> str:
     """The figures of an evaluation as short tables."""
-    from ctrlr.analysis import wording
+    from ctrlr.evaluation import wording
 
-    rows = wording.figure_rows(figures)
+    rows = wording.figure_rows(metrics)
     lines = table([row[:2] for row in rows]).splitlines()
     sections = [
         "\n".join(f"{line}  {row[2]}".rstrip() for line, row in zip(lines, rows, strict=True))
     ]
-    if "confusion" in figures:
-        sections.append(table(wording.confusion_table(figures)))
-    if "segments" in figures:
-        shown = wording.segment_table(figures, SHOWN_SEGMENTS)
-        sections.append(f"{table(shown)}\n{wording.footnote(figures, shown)}".rstrip())
+    if "confusion" in metrics:
+        sections.append(table(wording.confusion_table(metrics)))
+    if "segments" in metrics:
+        shown = wording.segment_table(metrics, SHOWN_SEGMENTS)
+        sections.append(f"{table(shown)}\n{wording.footnote(metrics, shown)}".rstrip())
     return "\n\n".join(sections)

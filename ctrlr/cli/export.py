@@ -22,8 +22,8 @@ def main(call: Call, model_path: str, output: str) -> None:
     """Write a model for onnxruntime, LIBLINEAR or a scorer of your own."""
     chosen = format_for(output, call.options(ExportOptions))
 
+    from ctrlr.persistence.model_file import load_model
     from ctrlr.runtime.files import check_output
-    from ctrlr.store.model_file import load_model
 
     check_output(output, [model_path])
     features = export_model(load_model(model_path), output, chosen)

@@ -8,13 +8,12 @@ import click
 from ctrlr.cli.command import Call, command
 from ctrlr.cli.console import log, table
 from ctrlr.config.common import ReadOptions, Resources
-from ctrlr.config.encode import TableOptions
 from ctrlr.config.inspect import InspectOptions
-from ctrlr.config.options import as_flags, changed
+from ctrlr.config.options import as_flags
 from ctrlr.errors import UsageError
 
 if TYPE_CHECKING:
-    from ctrlr.store.model import Model
+    from ctrlr.models.trained import Model
 
 _TERMS = {
     "bias": "bias",
@@ -29,7 +28,6 @@ _TERMS = {
     "inspect",
     InspectOptions,
     ReadOptions,
-    TableOptions,
     Resources,
     without=("positive_label", "memory"),
     examples="""
@@ -49,13 +47,13 @@ def main(call: Call, model_path: str, names: tuple[str, ...], explain: tuple[str
     if "-" in names and "-" in explain:
         raise UsageError("Standard input (-) can be read only once. Drop --names.")
 
-    from ctrlr.analysis.inspection import describe_model, shown_name, strongest_weights
-    from ctrlr.dataset.inputs import find_inputs
-    from ctrlr.store.model_file import load_model
+    from ctrlr.evaluation.inspect import describe_model, shown_name, strongest_weights
+    from ctrlr.io.inputs import find_inputs
+    from ctrlr.persistence.model_file import load_model
 
     model, logs = load_model(model_path), find_inputs(names) if names else None
     if explain:
-        from ctrlr.analysis.explanation import explain_rows
+        from ctrlr.evaluation.explain import explain_rows
 
         rows = explain_rows(model, find_inputs(explain), call.given, logs)
         call.console.show("\n\n".join(_explanation(model, row) for row in rows))
@@ -81,7 +79,7 @@ def _fact_rows(model: "Model", facts: Mapping[str, Any]) -> list[tuple[str, str]
         trained += f", {history.positives:,} clicks ({history.positives / history.rows:.3%})"
     if facts["nonzero_weights"] is not None:
         features += f", with {facts['nonzero_weights']:,} non-zero weights"
-    chosen = changed(model.options)
+    chosen = model.options.changed()
     rows = {
         "model": f"{facts['model']}, {facts['loss']} loss, {facts['optimizer']}",
         "state": "a checkpoint: finish it with `ctrlr train --resume`" * facts["checkpoint"],
@@ -96,7 +94,7 @@ def _fact_rows(model: "Model", facts: Mapping[str, Any]) -> list[tuple[str, str]
         "options given": as_flags({k: v for k, v in chosen.items() if k not in history.picked}),
         "options picked": as_flags(facts["picked"]),
         "encoding": encoder and encoder.summary(),
-        "encoded with": encoder and as_flags(changed(encoder.options)),
+        "encoded with": encoder and as_flags(encoder.options.changed()),
         "calibration": model.calibration and model.calibration.method,
     }
     return [(name, text) for name, text in rows.items() if text]
@@ -106,12 +104,12 @@ def _kept_epoch(model: "Model") -> str:
     epochs, kept = model.history.epochs, model.history.best_epoch
     if not 1 <= kept <= len(epochs):
         return ""
-    figures = (
+    metrics = (
         f"{name.replace('_', ' ').replace('auc', 'AUC').replace('rmse', 'RMSE')} {figure:.5f}"
         for name, figure in epochs[kept - 1].items()
         if name.startswith(("train_", "valid_")) and figure is not None
     )
-    return f"{kept} of {len(epochs)}: {', '.join(figures)}"
+    return f"{kept} of {len(epochs)}: {', '.join(metrics)}"
 
 
 def _explanation(model: "Model", row: Mapping[str, Any]) -> str:
@@ -127,7 +125,7 @@ def _explanation(model: "Model", row: Mapping[str, Any]) -> str:
 
 
 def _term_name(term: Mapping[str, Any]) -> str:
-    from ctrlr.analysis.inspection import shown_name
+    from ctrlr.evaluation.inspect import shown_name
 
     if term["kind"] in _TERMS:
         return _TERMS[term["kind"]]

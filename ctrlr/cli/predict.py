@@ -3,7 +3,6 @@ import click
 from ctrlr.cli.command import Call, command, data_argument, output_option
 from ctrlr.cli.console import log
 from ctrlr.config.common import ReadOptions, Resources
-from ctrlr.config.encode import TableOptions
 from ctrlr.config.predict import PredictOptions
 from ctrlr.errors import UsageError
 
@@ -12,7 +11,6 @@ from ctrlr.errors import UsageError
     "predict",
     PredictOptions,
     ReadOptions,
-    TableOptions,
     Resources,
     without=("positive_label", "memory", "temp_dir"),
     examples="""
@@ -29,11 +27,11 @@ def main(call: Call, model_path: str, data: tuple[str, ...], output: str) -> Non
     if call.console.as_json and output == "-":
         raise UsageError("--json prints a summary, so the scores need a file: add -o FILE.")
 
-    from ctrlr.analysis.prediction import check_request, prediction_lines
-    from ctrlr.dataset.inputs import find_inputs, paths_of
+    from ctrlr.evaluation.predict import check_request, prediction_lines
+    from ctrlr.inference.predictor import Scorer
+    from ctrlr.io.inputs import find_inputs, paths_of
+    from ctrlr.persistence.model_file import load_model
     from ctrlr.runtime.files import atomic_output, check_output
-    from ctrlr.store.model_file import load_model
-    from ctrlr.train.scoring import Scorer
 
     inputs = find_inputs(data)
     check_output(output, [model_path, *paths_of(inputs)])

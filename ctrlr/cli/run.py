@@ -13,7 +13,7 @@ from ctrlr.cli.console import to_json
 from ctrlr.cli.main import load_command
 from ctrlr.cli.train import EpochPrinter
 from ctrlr.config.common import ReadOptions, Resources
-from ctrlr.config.encode import EncodeOptions, SamplingOptions, TableOptions
+from ctrlr.config.encode import EncodeOptions, SamplingOptions
 from ctrlr.config.eval import EvalOptions
 from ctrlr.config.files import Config, load_config
 from ctrlr.config.options import Options, parse_all, select
@@ -21,7 +21,7 @@ from ctrlr.config.split import SplitOptions
 from ctrlr.config.train import RunOptions, TrainOptions
 from ctrlr.errors import UsageError
 
-_READING = (ReadOptions, TableOptions, Resources)
+_READING = (ReadOptions, Resources)
 _TRAINING = (EncodeOptions, SamplingOptions, TrainOptions, RunOptions)
 _UNUSED = ("no_labels", "checkpoint_every")
 
@@ -62,9 +62,9 @@ def main(call: Call, config_name: str, data: tuple[str, ...], output: str) -> No
     reading = {**step(("split",)), **step(("encode", "train"))}
     judging = step(("eval",), EvalOptions)
 
-    from ctrlr import pipeline
-    from ctrlr.dataset.inputs import find_inputs
+    from ctrlr.io.inputs import find_inputs
     from ctrlr.runtime.files import atomic_output
+    from ctrlr.workflows import run as pipeline
 
     console = call.console
     with console.progress() as progress:
@@ -76,16 +76,16 @@ def main(call: Call, config_name: str, data: tuple[str, ...], output: str) -> No
             on_split=lambda summary: console.say(split_command.describe(summary) + "\n"),
             on_epoch=EpochPrinter(console),
         )
-    figures = outcome.evaluation.figures
+    metrics = outcome.evaluation.metrics
     with atomic_output(os.path.join(output, pipeline.METRICS)) as file:
-        file.write(to_json(figures).encode() + b"\n")
+        file.write(to_json(metrics).encode() + b"\n")
     written = [pipeline.MODEL, pipeline.METRICS, *[pipeline.REPORT] * outcome.reported]
     console.say(
         f"\nOn the test part, as of epoch {outcome.model.history.best_epoch}:\n"
-        f"{eval_command.describe(figures)}\n\n"
+        f"{eval_command.describe(metrics)}\n\n"
         f"Wrote {', '.join(os.path.join(output, name) for name in written)}."
     )
-    console.json(figures)
+    console.json(metrics)
 
 
 def _paths(value: Any, config: Config) -> tuple[str, ...]:

@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING
 from ctrlr.cli.command import Call, command, data_argument, output_option
 from ctrlr.cli.console import table
 from ctrlr.config.common import ReadOptions, Resources
-from ctrlr.config.encode import TableOptions
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.split import SplitOptions
 
 if TYPE_CHECKING:
-    from ctrlr.prepare.split import SplitSummary
+    from ctrlr.workflows.split.parts import SplitSummary
 
 
 @command(
     "split",
     SplitOptions,
-    TableOptions,
     ReadOptions,
     Resources,
     without=("weighted", "no_labels", "positive_label", "decimal"),
@@ -35,11 +34,17 @@ def main(call: Call, data: tuple[str, ...], output: str) -> None:
     DATA may be unsorted and larger than memory. One instant never straddles two parts, and rows
     are written as they came.
     """
-    from ctrlr.dataset.inputs import find_inputs
-    from ctrlr.prepare.split import split
+    from ctrlr.io.inputs import find_inputs
+    from ctrlr.workflows.split.parts import split
 
     with call.console.progress() as progress:
-        summary = split(find_inputs(data), output, call.given, progress)
+        summary = split(
+            find_inputs(data),
+            output,
+            call.options(SplitOptions),
+            call.options(DataOptions),
+            progress,
+        )
     call.console.say(describe(summary))
     call.console.json(dataclasses.asdict(summary))
 
@@ -48,6 +53,6 @@ def describe(summary: "SplitSummary") -> str:
     timed = summary.time_format is not None
     rows = [["part", "file", "rows", "share", *["from", "to"] * timed]]
     for name, part in summary.parts.items():
-        figures = [f"{part.rows:,}", f"{part.rows / summary.rows:.1%}"]
-        rows.append([name, part.path, *figures, *[str(part.first), str(part.last)] * timed])
+        metrics = [f"{part.rows:,}", f"{part.rows / summary.rows:.1%}"]
+        rows.append([name, part.path, *metrics, *[str(part.first), str(part.last)] * timed])
     return "\n".join([table(rows, left=2), *summary.notes()])

@@ -28,8 +28,8 @@ def main(call: Call, output: str) -> None:
     """
     options, threads = call.options(SynthOptions), call.options(Resources).thread_count
 
-    from ctrlr.prepare.synth import synthesize
     from ctrlr.runtime.files import check_output
+    from ctrlr.workflows.synth.writer import synthesize
 
     check_output(output)
     with call.console.progress() as progress:

@@ -6,11 +6,11 @@ from ctrlr.cli.command import Call, command, data_argument, output_option
 from ctrlr.cli.console import Console
 from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.common import ReadOptions, Resources
-from ctrlr.config.encode import EncodeOptions, SamplingOptions, TableOptions
+from ctrlr.config.encode import EncodeOptions, SamplingOptions
 from ctrlr.config.train import RunOptions, TrainOptions, train_options
 
 if TYPE_CHECKING:
-    from ctrlr.store.model import Model
+    from ctrlr.models.trained import Model
 
 valid_option = click.option(
     "--valid",
@@ -34,7 +34,6 @@ FIGURES = {
     SamplingOptions,
     EncodeOptions,
     ReadOptions,
-    TableOptions,
     Resources,
     RunOptions,
     ClusterOptions,
@@ -58,9 +57,9 @@ def main(
     if resume is None:
         train_options(call.given)  # a mistake here need not wait for numba
 
-    from ctrlr.dataset.inputs import find_inputs
-    from ctrlr.store.model_file import load_model
-    from ctrlr.train.job import Job, train
+    from ctrlr.io.inputs import find_inputs
+    from ctrlr.persistence.model_file import load_model
+    from ctrlr.training.trainer import Job, train
 
     job_class: type[Job] = Job
     if call.options(ClusterOptions).wanted:
@@ -83,20 +82,19 @@ class EpochPrinter:
 
     def __call__(self, epoch: dict[str, Any]) -> None:
         self.seen.append(epoch)
-        figures = (
+        metrics = (
             f"{label} {epoch[name]:.5f}"
             for name, label in FIGURES.items()
             if epoch.get(name) is not None
         )
         speed = f"{epoch['rows'] / max(epoch['seconds'], 1e-9):,.0f} rows/s"
-        self._console.say("  ".join([f"epoch {epoch['epoch']:<2}", *figures, speed]))
+        self._console.say("  ".join([f"epoch {epoch['epoch']:<2}", *metrics, speed]))
 
 
 def summarise(console: Console, model: "Model", epochs: list[dict[str, Any]], path: str) -> None:
-    import dataclasses
 
     history, options = model.history, model.options
-    figures = {
+    metrics = {
         "rows": history.epochs[-1]["rows"],
         "features": model.feature_count,
         "nonzero_weights": model.parameters.nonzero_count()
@@ -104,13 +102,13 @@ def summarise(console: Console, model: "Model", epochs: list[dict[str, Any]], pa
         else None,
         "best_epoch": history.best_epoch,
         "picked": {name: getattr(options, name) for name in history.picked},
-        "options": dataclasses.asdict(options),
+        "options": options.as_dict(),
         "epochs": epochs,
     }
-    summary = f"Saved {path}: {figures['rows']:,} rows, {model.feature_count:,} features"
-    if figures["nonzero_weights"] is not None:
-        summary += f", {figures['nonzero_weights']:,} non-zero weights"
+    summary = f"Saved {path}: {metrics['rows']:,} rows, {model.feature_count:,} features"
+    if metrics["nonzero_weights"] is not None:
+        summary += f", {metrics['nonzero_weights']:,} non-zero weights"
     if history.best_epoch != len(history.epochs):
         summary += f", as of epoch {history.best_epoch}, the best"
     console.say(summary + ".")
-    console.json(figures)
+    console.json(metrics)

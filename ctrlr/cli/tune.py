@@ -6,13 +6,13 @@ from ctrlr.cli.command import Call, command, data_argument, output_option
 from ctrlr.cli.console import table
 from ctrlr.cli.train import FIGURES
 from ctrlr.config.common import ReadOptions, Resources
-from ctrlr.config.encode import EncodeOptions, SamplingOptions, TableOptions
+from ctrlr.config.encode import EncodeOptions, SamplingOptions
 from ctrlr.config.options import as_flags
 from ctrlr.config.train import TrainOptions
 from ctrlr.config.tune import CANDIDATE_KINDS, TuneOptions
 
 if TYPE_CHECKING:
-    from ctrlr.train.tuning import Outcome
+    from ctrlr.workflows.tune import Outcome
 
 
 @command(
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     SamplingOptions,
     EncodeOptions,
     ReadOptions,
-    TableOptions,
     Resources,
     without=("no_labels",),
     also_reads=("encode", "train"),
@@ -43,8 +42,8 @@ def main(call: Call, data: tuple[str, ...], output: str, valid: tuple[str, ...])
     Give an option several values, separated by commas; --hidden repeats instead. With no such
     option, a grid that suits the model is tried.
     """
-    from ctrlr.dataset.inputs import find_inputs
-    from ctrlr.train.tuning import tune
+    from ctrlr.io.inputs import find_inputs
+    from ctrlr.workflows.tune import tune
 
     inputs, held_out = find_inputs(data), find_inputs(valid) if valid else []
     with call.console.progress() as progress:
@@ -70,7 +69,7 @@ def _ranking(outcome: "Outcome") -> list[dict[str, Any]]:
         {
             "rank": rank,
             "options": dict(item for item in entry.candidate.items() if item not in shared),
-            **entry.figures(),
+            **entry.metrics(),
             "best_epoch": entry.best_epoch,
             "status": entry.status,
         }
@@ -82,8 +81,8 @@ def _as_table(ranking: list[dict[str, Any]]) -> str:
     names = [name for name in FIGURES if any(row.get(name) is not None for row in ranking)]
     lines = [["rank", "options", *(FIGURES[name] for name in names), "best epoch", ""]]
     for row in ranking:
-        figures = ("-" if row.get(name) is None else f"{row[name]:.5f}" for name in names)
+        metrics = ("-" if row.get(name) is None else f"{row[name]:.5f}" for name in names)
         status = "" if row["status"] == "finished" else row["status"]
         epoch = str(row["best_epoch"] or "-")
-        lines.append([str(row["rank"]), as_flags(row["options"]), *figures, epoch, status])
+        lines.append([str(row["rank"]), as_flags(row["options"]), *metrics, epoch, status])
     return table(lines, left=2)

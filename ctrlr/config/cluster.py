@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from ctrlr.config.options import integer, option, text
+from ctrlr.config.options import Options, integer, option, text
 from ctrlr.config.train import RunOptions, TrainOptions
 from ctrlr.errors import UsageError
 
 
 @dataclass(frozen=True)
-class ClusterOptions:
+class ClusterOptions(Options):
     """A model stores none of this."""
 
     GROUP = "Many machines"

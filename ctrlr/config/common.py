@@ -1,16 +1,36 @@
 """Options that most commands share."""
 
+import codecs
 import os
 from dataclasses import dataclass
+from typing import Any
 
-from ctrlr.config.options import SIZE, SWITCH, choice, integer, option, text
-from ctrlr.errors import UsageError
+from ctrlr.config.options import SIZE, SWITCH, Kind, Options, choice, integer, listed, option, text
+from ctrlr.errors import UsageError, quoted
 
 DEFAULT_SEED = 0
+COLUMN = text("COLUMN")
+COLUMNS = listed(COLUMN, "A,B", repeats=True)
+DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
+
+
+def _delimiter(value: Any) -> str:
+    delimiter = DELIMITER_NAMES.get(str(value).lower(), str(value))
+    if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0':
+        raise ValueError(f"{quoted(str(value))} is not one ASCII character, or 'tab'")
+    return delimiter
+
+
+def _encoding(value: Any) -> str:
+    try:
+        "".encode(str(value))  # also refuses codecs that are not for text, such as zip
+        return codecs.lookup(str(value)).name
+    except (LookupError, ValueError):
+        raise ValueError(f"{quoted(str(value))} is not an encoding such as cp1252") from None
 
 
 @dataclass(frozen=True)
-class ReadOptions:
+class ReadOptions(Options):
     """What the content of DATA cannot settle."""
 
     GROUP = "Reading"
@@ -26,6 +46,16 @@ class ReadOptions:
         None, text("LABEL"), "The label that is a click; every other is then a non-click."
     )
     skip_bad_rows: int = option(0, integer(), "Tolerate, and report, up to N bad rows.")
+    columns: tuple[str, ...] = option((), COLUMNS, "Column names, for a log without a header.")
+    delimiter: str | None = option(
+        None, Kind("CHAR", _delimiter), "What separates cells, such as ';' or tab."
+    )
+    encoding: str | None = option(
+        None, Kind("NAME", _encoding), "The text encoding, such as cp1252, if it is not UTF-8."
+    )
+    decimal: str | None = option(
+        None, choice("point", "comma"), "The decimal mark, where numbers such as 1,234 leave doubt."
+    )
 
     def __post_init__(self) -> None:
         if self.weighted and self.no_labels:
@@ -33,7 +63,7 @@ class ReadOptions:
 
 
 @dataclass(frozen=True)
-class Resources:
+class Resources(Options):
     """What a run may use of the machine. None of it is stored in a model."""
 
     GROUP = "Resources"

@@ -1,14 +1,21 @@
-"""Options for raw logs: how a table is laid out, how it becomes features, and sampling."""
+"""Options for raw logs: how a table becomes features, and sampling."""
 
-import codecs
 from dataclasses import dataclass
 from typing import Any
 
-from ctrlr.config.common import DEFAULT_SEED
+from ctrlr.config.common import (
+    COLUMN,
+    COLUMNS,
+    DEFAULT_SEED,
+    DELIMITER_NAMES,
+    ReadOptions,
+    Resources,
+)
 from ctrlr.config.options import (
     SEED,
     SWITCH,
     Kind,
+    Options,
     choice,
     flag_of,
     integer,
@@ -21,56 +28,20 @@ from ctrlr.config.options import (
 from ctrlr.errors import UsageError, quoted
 
 DEFAULT_HASH_BITS = 24
-_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
-
-
-def _delimiter(value: Any) -> str:
-    delimiter = _DELIMITER_NAMES.get(str(value).lower(), str(value))
-    if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0':
-        raise ValueError(f"{quoted(str(value))} is not one ASCII character, or 'tab'")
-    return delimiter
-
-
-def _encoding(value: Any) -> str:
-    try:
-        "".encode(str(value))  # also refuses codecs that are not for text, such as zip
-        return codecs.lookup(str(value)).name
-    except (LookupError, ValueError):
-        raise ValueError(f"{quoted(str(value))} is not an encoding such as cp1252") from None
 
 
 def _separators(value: Any) -> str:
-    separators = _DELIMITER_NAMES.get(str(value).lower(), str(value))
+    separators = DELIMITER_NAMES.get(str(value).lower(), str(value))
     if not separators or not separators.isascii():
         raise ValueError(f"{quoted(str(value))} is not one or more ASCII characters")
     return separators
 
 
-COLUMN = text("COLUMN")
-COLUMNS = listed(COLUMN, "A,B", repeats=True)
 _RATE = number(above=0, most=1, metavar="R")
 
 
 @dataclass(frozen=True)
-class TableOptions:
-    """What the content of a raw log cannot settle."""
-
-    GROUP = "Reading"
-
-    columns: tuple[str, ...] = option((), COLUMNS, "Column names, for a log without a header.")
-    delimiter: str | None = option(
-        None, Kind("CHAR", _delimiter), "What separates cells, such as ';' or tab."
-    )
-    encoding: str | None = option(
-        None, Kind("NAME", _encoding), "The text encoding, such as cp1252, if it is not UTF-8."
-    )
-    decimal: str | None = option(
-        None, choice("point", "comma"), "The decimal mark, where numbers such as 1,234 leave doubt."
-    )
-
-
-@dataclass(frozen=True)
-class EncodeOptions:
+class EncodeOptions(Options):
     """How the columns of a raw log become features. A column not named here is categorical."""
 
     GROUP = "Encoding a raw log"
@@ -105,7 +76,8 @@ class EncodeOptions:
         None, COLUMN, "Each row stands for this many impressions, and its label counts the clicks."
     )
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        """For a new encoder. Beside one that exists, any of them may be given alone."""
         if self.one_hot and self.hash_bits is not None:
             raise UsageError("--one-hot does not hash, so drop it or --hash-bits.")
         if self.min_count > 1 and not self.one_hot:
@@ -144,7 +116,7 @@ class EncodeOptions:
 
 
 @dataclass(frozen=True)
-class SamplingOptions:
+class SamplingOptions(Options):
     GROUP = "Down-sampling"
 
     keep_negatives: float = option(
@@ -156,7 +128,21 @@ class SamplingOptions:
 
 
 @dataclass(frozen=True)
-class OutputOptions:
+class DataOptions(Options):
+    """All that decides how DATA becomes rows."""
+
+    read: ReadOptions = ReadOptions()
+    encode: EncodeOptions = EncodeOptions()
+    sampling: SamplingOptions = SamplingOptions()
+    resources: Resources = Resources()
+
+    @property
+    def threads(self) -> int:
+        return self.resources.thread_count
+
+
+@dataclass(frozen=True)
+class OutputOptions(Options):
     """What only the `encode` command takes."""
 
     GROUP = "Options"

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from ctrlr.config.encode import COLUMN
-from ctrlr.config.options import SWITCH, choice, integer, number, option
+from ctrlr.config.common import COLUMN
+from ctrlr.config.options import SWITCH, Options, choice, integer, number, option
 from ctrlr.errors import UsageError
 
 
 @dataclass(frozen=True)
-class SegmentOptions:
+class SegmentOptions(Options):
     by: str | None = option(
         None, COLUMN, "Also give the figures for each value of this column, or of qid."
     )
@@ -30,7 +30,7 @@ class EvalOptions(SegmentOptions):
 
 
 @dataclass(frozen=True)
-class ScoreOptions:
+class ScoreOptions(Options):
     """How to read rows that were scored elsewhere."""
 
     GROUP = "With --scores"
@@ -53,7 +53,7 @@ class CompareOptions(SegmentOptions):
 
 
 @dataclass(frozen=True)
-class CalibrateOptions:
+class CalibrateOptions(Options):
     method: str = option(
         "platt",
         choice("platt", "isotonic"),

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from ctrlr.config.options import choice, option
+from ctrlr.config.options import Options, choice, option
 
 
 @dataclass(frozen=True)
-class ExportOptions:
+class ExportOptions(Options):
     format: str | None = option(
         None, choice("onnx", "liblinear", "tsv"), "What to write. Default: as PATH's extension."
     )

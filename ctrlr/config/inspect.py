@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from ctrlr.config.options import integer, option
+from ctrlr.config.options import Options, integer, option
 
 
 @dataclass(frozen=True)
-class InspectOptions:
+class InspectOptions(Options):
     top: int = option(20, integer(), "List the N strongest weights, or the N largest of a row.")
     rows: int = option(1000, integer(1), "With --explain, stop after N rows.")

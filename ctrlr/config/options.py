@@ -1,6 +1,6 @@
 """How an option is declared: its default, its check and its help, each written once.
 
-Flags, TOML, Python and model files all go through `build`, so they accept the same things.
+Flags, TOML, Python and model files all go through `Options.parse`, so they accept the same things.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, Self, TypeVar
 
 from ctrlr.errors import UsageError, quoted
 
@@ -24,6 +24,12 @@ class Kind:
     parse: Callable[[Any], Any]
     repeats: bool = False
 
+    def checked(self, name: str, value: Any) -> Any:
+        try:
+            return self.parse(value)
+        except ValueError as error:
+            raise UsageError(f"{flag_of(name)}: {error}") from None
+
 
 @dataclass(frozen=True)
 class Option:
@@ -34,10 +40,40 @@ class Option:
     group: str
 
 
-class Options(Protocol):
-    """A frozen dataclass whose fields are all made by `option`."""
+@dataclass(frozen=True)
+class Options:
+    """Each field of a subclass is made by `option`, or is a further group of options."""
 
-    __dataclass_fields__: ClassVar[dict[str, Any]]
+    given: frozenset[str] = dataclasses.field(
+        default=frozenset(), kw_only=True, compare=False, repr=False
+    )  # the names that the user set
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Check the values that name options of this class. None stands for one not given."""
+        parsed, groups = {}, {}
+        for field in dataclasses.fields(cls):
+            if isinstance(field.default, Options):
+                groups[field.name] = field.default.parse(values)
+            elif field.metadata and values.get(field.name) is not None:
+                parsed[field.name] = field.metadata["kind"].checked(field.name, values[field.name])
+        return cls(**parsed, **groups, given=frozenset(parsed))
+
+    def as_dict(self) -> dict[str, Any]:
+        fields = dataclasses.fields(self)
+        return {field.name: getattr(self, field.name) for field in fields if field.metadata}
+
+    def explicit(self) -> dict[str, Any]:
+        """The values that the user set."""
+        return {name: value for name, value in self.as_dict().items() if name in self.given}
+
+    def changed(self) -> dict[str, Any]:
+        """The values that differ from their defaults."""
+        fields = self.__dataclass_fields__
+        return {name: each for name, each in self.as_dict().items() if each != fields[name].default}
+
+    def replace(self, **values: Any) -> Self:
+        return dataclasses.replace(self, **values)
 
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
@@ -45,15 +81,20 @@ AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 def option(default: Any, kind: Kind, help: str, group: str = "") -> Any:
     """A dataclass field. `group` is its heading in --help, if not the class's `GROUP`."""
-    return dataclasses.field(default=default, metadata={"declared": (kind, help, group)})
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": help, "group": group})
 
 
-def options_of(cls: type[Options]) -> dict[str, Option]:
-    found = {}
-    for field in dataclasses.fields(cls):
-        kind, help, group = field.metadata["declared"]
-        group = group or getattr(cls, "GROUP", "Options")
-        found[field.name] = Option(field.name, field.default, kind, help, group)
+def options_of(*classes: type[Options]) -> dict[str, Option]:
+    found: dict[str, Option] = {}
+    for cls in classes:
+        for field in dataclasses.fields(cls):
+            if isinstance(field.default, Options):
+                found |= options_of(type(field.default))
+            elif declared := field.metadata:
+                group = declared["group"] or getattr(cls, "GROUP", "Options")
+                found[field.name] = Option(
+                    field.name, field.default, declared["kind"], declared["help"], group
+                )
     return found
 
 
@@ -67,36 +108,21 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def parse_all(cls: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Check each given value. None stands for an option that was not given."""
-    known = options_of(cls)
-    parsed = {}
-    for name, value in given.items():
+def refuse_unknown(names: Iterable[str], *classes: type[Options]) -> None:
+    known = options_of(*classes)
+    for name in names:
         if name not in known:
             raise UsageError(f"Unknown option {quoted(name)}.{suggestion(name, known)}")
-        if value is not None:
-            try:
-                parsed[name] = known[name].kind.parse(value)
-            except ValueError as error:
-                raise UsageError(f"{flag_of(name)}: {error}") from None
-    return parsed
 
 
-def build(cls: type[AnyOptions], given: Mapping[str, Any]) -> AnyOptions:
-    """Options from the values given, with defaults for the rest."""
-    return cls(**parse_all(cls, given))
+def parse_all(cls: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
+    kinds = options_of(cls)
+    return {name: kinds[name].kind.checked(name, value) for name, value in given.items()}
 
 
 def select(cls: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The values, among options of several classes, that were given for `cls`."""
-    known = cls.__dataclass_fields__
+    known = options_of(cls)
     return {name: value for name, value in given.items() if name in known and value is not None}
-
-
-def changed(options: Options) -> dict[str, Any]:
-    """The options that differ from their defaults."""
-    values = {field: getattr(options, field.name) for field in dataclasses.fields(options)}
-    return {field.name: value for field, value in values.items() if value != field.default}
 
 
 def as_flags(values: Mapping[str, Any]) -> str:

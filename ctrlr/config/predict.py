@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from ctrlr.config.encode import COLUMN
-from ctrlr.config.options import SWITCH, listed, number, option
+from ctrlr.config.common import COLUMN
+from ctrlr.config.options import SWITCH, Options, listed, number, option
 from ctrlr.errors import UsageError
 
 
 @dataclass(frozen=True)
-class PredictOptions:
+class PredictOptions(Options):
     GROUP = "Output"
 
     margin: bool = option(False, SWITCH, "Write the margin (the logit), not the probability.")

@@ -4,9 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ctrlr.config.common import DEFAULT_SEED
-from ctrlr.config.encode import COLUMN
-from ctrlr.config.options import SEED, SWITCH, Kind, number, option, text
+from ctrlr.config.common import COLUMN, DEFAULT_SEED
+from ctrlr.config.options import SEED, SWITCH, Kind, Options, number, option, text
 from ctrlr.errors import UsageError, quoted
 
 PARTS = ("train", "valid", "test")
@@ -20,7 +19,7 @@ def _ratio(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class SplitOptions:
+class SplitOptions(Options):
     GROUP = "Splitting"
 
     time: str | None = option(

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from ctrlr.config.common import DEFAULT_SEED
-from ctrlr.config.options import SEED, choice, integer, option
+from ctrlr.config.options import SEED, Options, choice, integer, option
 
 
 @dataclass(frozen=True)
-class SynthOptions:
+class SynthOptions(Options):
     GROUP = "Synthetic data"
 
     rows: int = option(100_000, integer(1, 10**12), "How many rows to write.")

@@ -11,8 +11,7 @@ from ctrlr.config.options import (
     SEED,
     SWITCH,
     Kind,
-    build,
-    changed,
+    Options,
     choice,
     flag_of,
     integer,
@@ -36,7 +35,7 @@ _BATCH = Kind("N|all", lambda value: "all" if value == "all" else integer(1).par
 
 
 @dataclass(frozen=True)
-class TrainOptions:
+class TrainOptions(Options):
     """What is None here, training picks."""
 
     GROUP = "Learning"
@@ -137,7 +136,7 @@ class TrainOptions:
     )
 
     def __post_init__(self) -> None:
-        for name in changed(self):
+        for name in self.changed():
             for deciding, allowed, advice in _ONLY_WITH.get(name, ()):
                 self._require(flag_of(name), deciding, allowed, advice)
         for (name, value), needs in _VALUE_ONLY_WITH.items():
@@ -179,7 +178,7 @@ class TrainOptions:
 
 def train_options(given: Mapping[str, Any]) -> TrainOptions:
     """From the user's options of any class, with those that the others imply."""
-    return build(TrainOptions, _with_implied(select(TrainOptions, given)))
+    return TrainOptions.parse(_with_implied(select(TrainOptions, given)))
 
 
 def _with_implied(values: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -266,12 +265,12 @@ def _interval(value: Any) -> Interval:
 
 
 @dataclass(frozen=True)
-class RunOptions:
+class RunOptions(Options):
     """How one run of training goes about it. A model stores none of this."""
 
     GROUP = "Resources"
 
-    checkpoint_every: Interval | None = option(  # noqa: RUF009
+    checkpoint_every: Interval | None = option(
         None,
         Kind("ROWS|TIME", _interval),
         "Save MODEL.ckpt this often, as in 5000000 or 10m, and when stopped by a signal.",

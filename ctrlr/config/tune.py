@@ -11,6 +11,7 @@ from ctrlr import limits
 from ctrlr.config.options import (
     SWITCH,
     Kind,
+    Options,
     as_flags,
     flag_of,
     integer,
@@ -36,7 +37,7 @@ Candidate = dict[str, Any]  # training options by name
 
 
 @dataclass(frozen=True)
-class TuneOptions:
+class TuneOptions(Options):
     GROUP = "Tuning"
 
     folds: int | None = option(
@@ -75,7 +76,7 @@ def candidates_of(given: Mapping[str, Any]) -> list[Candidate]:
     lists = {
         name: _values_of(name, value)
         for name, value in given.items()
-        if name in TrainOptions.__dataclass_fields__ and value is not None
+        if name in options_of(TrainOptions) and value is not None
     }
     if all(len(values) == 1 for values in lists.values()):
         lists |= _grid(train_options({name: values[0] for name, values in lists.items()}))

@@ -21,7 +21,7 @@ from ctrlr import __version__
 from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.common import Resources
 from ctrlr.errors import CtrlrError, UsageError, import_extra
-from ctrlr.runtime.jit import Array
+from ctrlr.runtime.arrays import Array
 
 log = logging.getLogger(__name__)
 

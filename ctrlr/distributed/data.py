@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from ctrlr.config.common import ReadOptions
-from ctrlr.config.options import build, select
-from ctrlr.dataset.block import BadRows
+from ctrlr.data.block import BadRows
 from ctrlr.distributed.cluster import Cluster, Task
-from ctrlr.distributed.reading import Findings, HeldShard, Note, Recipe, findings_of
+from ctrlr.distributed.reading import Findings, HeldShard, Note, ShardSpec, findings_of
 from ctrlr.errors import DataError, NoRowsError
 from ctrlr.runtime.checksum import crc32
-from ctrlr.train.watch import Seen
+from ctrlr.training.monitor import Seen
 
 log = logging.getLogger(__name__)
 
@@ -35,19 +34,19 @@ class Notes:
 class ShardedData:
     """Making one has the workers read the shards, and raises the first fault in them."""
 
-    def __init__(self, cluster: Cluster, recipes: Sequence[Recipe], name: str, notes: Notes):
+    def __init__(self, cluster: Cluster, specs: Sequence[ShardSpec], name: str, notes: Notes):
         self.cluster, self.name = cluster, name
-        self._recipes = list(recipes)
-        self._first = cluster.new_shards(len(recipes))
+        self._specs = list(specs)
+        self._first = cluster.new_shards(len(specs))
         self._kept: dict[tuple[int, Callable[..., Any]], Task] = {}
         found: list[Findings] = cluster.run(
-            lambda: [self.submit(shard, findings_of) for shard in range(len(recipes))]
+            lambda: [self.submit(shard, findings_of) for shard in range(len(specs))]
         )
         notes.show(note for each in found for note in each.notes)
         self._raise_faults(found)
-        self._recipes = [
-            dataclasses.replace(recipe, digest=each.digest)
-            for recipe, each in zip(recipes, found, strict=True)
+        self._specs = [
+            dataclasses.replace(spec, digest=each.digest)
+            for spec, each in zip(specs, found, strict=True)
         ]
         # A shard without rows takes no further part.
         self.row_counts = {
@@ -61,12 +60,12 @@ class ShardedData:
 
     def submit(self, shard: int, function: Callable[..., Any], *arguments: Any) -> Task:
         """A task whose function gets the HeldShard, and then the arguments."""
-        held = self._kept_task(shard, HeldShard, self._recipes[shard])
+        held = self._kept_task(shard, HeldShard, self._specs[shard])
         return self.cluster.submit(self._first + shard, function, held, *arguments)
 
     def keep(self, shard: int, function: Callable[..., Any], *arguments: Any) -> Task:
         """The same, but it is run only once for each shard, and its result stays on the worker."""
-        held = self._kept_task(shard, HeldShard, self._recipes[shard])
+        held = self._kept_task(shard, HeldShard, self._specs[shard])
         return self._kept_task(shard, function, held, *arguments)
 
     def _kept_task(self, shard: int, function: Callable[..., Any], *arguments: Any) -> Task:
@@ -77,8 +76,8 @@ class ShardedData:
         return task
 
     def _raise_faults(self, found: Sequence[Findings]) -> None:
-        given = self._recipes[0].given
-        bad_rows = BadRows(build(ReadOptions, select(ReadOptions, given)).skip_bad_rows)
+        given = self._specs[0].given
+        bad_rows = BadRows(ReadOptions.parse(given).skip_bad_rows)
         for each in found:
             for error in each.bad_rows:
                 bad_rows.add(error)

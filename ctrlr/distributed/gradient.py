@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctrlr.dataset.feature_map import FIRST_FEATURE
+from ctrlr.data.feature_map import FIRST_FEATURE
 from ctrlr.distributed.cluster import Task, received
 from ctrlr.distributed.data import ShardedData
 from ctrlr.distributed.reading import HeldShard
-from ctrlr.runtime.jit import Array
-from ctrlr.store.model import Model
-from ctrlr.train.objective import Survey
+from ctrlr.models.trained import Model
+from ctrlr.runtime.arrays import Array
+from ctrlr.training.objective import Survey
 
 
 class Sums(NamedTuple):

@@ -7,36 +7,35 @@ from typing import Any, NamedTuple
 
 from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.common import Resources
-from ctrlr.config.encode import SamplingOptions
-from ctrlr.config.options import build, select
+from ctrlr.config.encode import DataOptions, SamplingOptions
 from ctrlr.config.train import BINARY_LOSSES, TrainOptions
-from ctrlr.dataset.feature_map import FeatureMap
-from ctrlr.dataset.inputs import Input, name_of
-from ctrlr.dataset.spool import Spool
-from ctrlr.dataset.windows import windows
+from ctrlr.data.feature_map import FeatureMap
+from ctrlr.data.spool import Spool
+from ctrlr.data.windows import windows
 from ctrlr.distributed.cluster import Cluster, ClusterLostError, connect
 from ctrlr.distributed.data import Notes, ShardedData
 from ctrlr.distributed.gradient import ShardedObjective
 from ctrlr.distributed.online import Rounds
-from ctrlr.distributed.reading import Note, Recipe, collected_notes, with_own_threads
+from ctrlr.distributed.reading import Note, ShardSpec, collected_notes, with_own_threads
 from ctrlr.distributed.shards import Part, plan_shards
 from ctrlr.distributed.validation import ShardedValidation
 from ctrlr.errors import UsageError
+from ctrlr.features.dataset import is_raw, open_for_scoring, open_for_training
+from ctrlr.features.encoder import Encoder
+from ctrlr.io.inputs import Input, name_of
 from ctrlr.models.layout import Layout
 from ctrlr.models.parameters import Parameters
-from ctrlr.prepare.encoder import Encoder
-from ctrlr.prepare.opening import is_raw, open_for_scoring, open_for_training
+from ctrlr.models.trained import Checkpoint, Model, needs_of
+from ctrlr.persistence.model_file import save_model
 from ctrlr.rules import CELL
 from ctrlr.runtime.progress import Progress
-from ctrlr.store.model import Checkpoint, Model, needs_of
-from ctrlr.store.model_file import save_model
-from ctrlr.train import resuming
-from ctrlr.train.checkpoints import checkpoint_path
-from ctrlr.train.epochs import EpochListener, repeat_epochs
-from ctrlr.train.job import Job, new_model
-from ctrlr.train.learner import add_classes
-from ctrlr.train.validation import Validation
-from ctrlr.train.watch import Watch
+from ctrlr.training import resuming
+from ctrlr.training.checkpoints import checkpoint_path
+from ctrlr.training.epochs import EpochListener, repeat_epochs
+from ctrlr.training.learner import add_classes
+from ctrlr.training.monitor import TrainingMonitor
+from ctrlr.training.trainer import Job, new_model
+from ctrlr.training.validation import Validation
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +60,16 @@ def open_data(
 ) -> Opening:
     """On a worker: check the data and pick the open options, just as one machine would."""
     given, needs, picked = with_own_threads(given), needs_of(options), []
-    resources = build(Resources, select(Resources, given))
+    resources = Resources.parse(given)
     with collected_notes([*files, *valid]) as notes, Spool(resources) as spool:
-        data = open_for_training([file.open() for file in files], given, needs, encoder)
+        data = open_for_training(
+            [file.open() for file in files], DataOptions.parse(given), needs, encoder, options.seed
+        )
         validation = None
         if valid:
-            held_out = open_for_scoring([file.open() for file in valid], given, needs, data.encoder)
+            held_out = open_for_scoring(
+                [file.open() for file in valid], DataOptions.parse(given), needs, data.encoder
+            )
             validation = Validation(held_out.source, spool, resources.thread_count)
         features = FeatureMap()
         first = next(windows(data.source.blocks(), features))
@@ -92,7 +95,7 @@ class ClusterJob(Job):
     def __init__(
         self, given: Mapping[str, Any], validated: bool, resumed: Model | None, output: str | None
     ) -> None:
-        self.place = build(ClusterOptions, select(ClusterOptions, given))
+        self.place = ClusterOptions.parse(given)
         super().__init__(given, validated, resumed, output)
         self.place.check(self.options, self._how)
         self._notes = Notes()
@@ -117,7 +120,7 @@ class ClusterJob(Job):
         self._files, self._valid_files = list(map(Part.of, inputs)), list(map(Part.of, valid))
         encoder = self._resumed and self._resumed.encoder
         one_hot = encoder.options.one_hot if encoder else self.given.get("one_hot")
-        if one_hot and all(is_raw(each, self.given) for each in inputs):
+        if one_hot and all(is_raw(each, DataOptions.parse(self.given)) for each in inputs):
             raise UsageError(
                 f"--one-hot on a raw log does not go with {self.place.flag}, as one machine must "
                 "count the values. Use hashing, or run `ctrlr encode --one-hot` first."
@@ -133,10 +136,10 @@ class ClusterJob(Job):
         data = self._read(cluster, model, count)
         judge = None
         if self._valid:
-            judge = ShardedValidation(self._read_valid(cluster, model, count)).figures
-        watch = Watch(model, data.name)
-        watch.seen = data.seen
-        watch.after_reading()
+            judge = ShardedValidation(self._read_valid(cluster, model, count)).metrics
+        monitor = TrainingMonitor(model, data.name)
+        monitor.seen = data.seen
+        monitor.after_reading()
         if saved is not None:
             resuming.check_rows(saved.digest == data.digest, data.name)
         elif model.options.loss == "softmax":
@@ -151,7 +154,7 @@ class ClusterJob(Job):
             way, model.checkpoint = self._learn, saved or fresh
         with self._saving_on_signal(model):
             way(_Fit(model, data, judge, progress, on_epoch))
-            self._finish(model, watch, self._inputs)
+            self._finish(model, monitor, self._inputs)
         return model
 
     def _open(self, cluster: Cluster) -> Model:
@@ -182,19 +185,19 @@ class ClusterJob(Job):
                 *(name, len(shards), count),
             )
         options = model.options
-        rate = build(SamplingOptions, select(SamplingOptions, self.given)).keep_negatives
+        rate = SamplingOptions.parse(self.given).keep_negatives
         solving = options if options.optimizer == "lbfgs" else None
-        recipes = [
-            Recipe(shard, self.given, self.needs, model.encoder, rate, options.seed + n, solving)
+        specs = [
+            ShardSpec(shard, self.given, self.needs, model.encoder, rate, options.seed + n, solving)
             for n, shard in enumerate(shards)
         ]
-        return ShardedData(cluster, recipes, name, self._notes)
+        return ShardedData(cluster, specs, name, self._notes)
 
     def _read_valid(self, cluster: Cluster, model: Model, count: int) -> ShardedData:
         given = {**self.given, "memory": self.resources.memory // 4}
         shards = plan_shards(self._valid, count, given)
-        recipes = [Recipe(shard, given, self.needs, model.encoder) for shard in shards]
-        return ShardedData(cluster, recipes, name_of(self._valid), self._notes)
+        specs = [ShardSpec(shard, given, self.needs, model.encoder) for shard in shards]
+        return ShardedData(cluster, specs, name_of(self._valid), self._notes)
 
     def _learn(self, fit: _Fit) -> None:
         model = fit.model
@@ -207,16 +210,16 @@ class ClusterJob(Job):
         model.checkpoint = None
 
     def _solve(self, fit: _Fit) -> None:
-        from ctrlr.train.solving import fit_lbfgs  # scipy is slow to import
+        from ctrlr.training.solving import fit_lbfgs  # scipy is slow to import
 
         model, data, judge, progress, on_epoch = fit
         history, started = model.history, time.perf_counter()
         objective = ShardedObjective(model, data)
         history.rows += data.seen.rows
         try:
-            figures = fit_lbfgs(model, objective, progress, data.seen.rows)
+            metrics = fit_lbfgs(model, objective, progress, data.seen.rows)
             seconds = time.perf_counter() - started
-            figures |= {} if judge is None else judge(model)
+            metrics |= {} if judge is None else judge(model)
         except ClusterLostError as error:
             # This is a plain model, which lbfgs takes as its start. The rows will count then.
             history.rows -= data.seen.rows
@@ -225,9 +228,9 @@ class ClusterJob(Job):
             if objective.latest is not None:
                 model.parameters.table[:, ::CELL] = objective.latest
             raise self._salvaged(model, error, objective.latest is not None) from None
-        history.epochs.append(figures)
+        history.epochs.append(metrics)
         history.best_epoch = 1
-        on_epoch({**figures, "seconds": seconds})
+        on_epoch({**metrics, "seconds": seconds})
 
     def _salvaged(self, model: Model, error: ClusterLostError, learned: bool) -> ClusterLostError:
         if not learned or self._model_file is None:

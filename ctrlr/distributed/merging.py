@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrlr.dataset.feature_map import BIAS
+from ctrlr.data.feature_map import BIAS
 from ctrlr.distributed.cluster import received
 from ctrlr.models.parameters import Parameters, Rates
 from ctrlr.models.row import VECTOR_CELL, VECTOR_START
 from ctrlr.rules import CELL
-from ctrlr.runtime.jit import Array, f64, inline, kernel
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.jit import f64, inline, kernel
 
 # The places in a cell. While it is merged, it holds the squares gained, and G as its memo.
 _WEIGHT, _SQUARES, _MEMO, _SCALE = range(CELL)
@@ -21,7 +22,7 @@ _GAINED, _MASS = _SQUARES, _MEMO
 _FIRST_SQUARES = 1.0  # as in AdaGrad; without it a shard with tiny gradients would have no say
 
 
-class Lesson(NamedTuple):
+class ModelUpdate(NamedTuple):
     """What some shards learned in a round: a row for the bias, then one for each feature."""
 
     ids: Array  # ascending, after a 0 for the bias
@@ -47,9 +48,9 @@ def _squares_in_unit(before: Array, scale: Array) -> Array:
     return squares
 
 
-def lesson_of(
+def update_of(
     learned: Parameters, start: Array, ids: Array, share: float, loss: float, weight: float
-) -> Lesson:
+) -> ModelUpdate:
     """`start` is the table, from the bias on, before the round. `learned` is used up."""
     learned.settle()
     table, count = learned.table[BIAS:], _cell_count(learned)
@@ -66,7 +67,7 @@ def lesson_of(
         cell[:, _GAINED] = np.maximum(cell[:, _SQUARES] - earlier, 0)
         cell[:, _MASS] = cell[:, _GAINED] + share * (_FIRST_SQUARES + earlier)
     keys = np.concatenate((np.zeros(1, np.uint64), ids))
-    return Lesson(keys, table, np.full(len(table), share, np.float32), count, loss, weight)
+    return ModelUpdate(keys, table, np.full(len(table), share, np.float32), count, loss, weight)
 
 
 def _scale(cell: Array) -> Array:
@@ -79,9 +80,9 @@ def _stiffness(cell: Array) -> Array:
     return stiffness
 
 
-def merge(left: Lesson, right: Lesson) -> Lesson:
+def merge(left: ModelUpdate, right: ModelUpdate) -> ModelUpdate:
     room = len(left.ids) + len(right.ids)
-    both = Lesson(
+    both = ModelUpdate(
         np.empty(room, np.uint64),
         np.empty((room, left.table.shape[1]), np.float32),
         np.empty(room, np.float32),
@@ -93,13 +94,13 @@ def merge(left: Lesson, right: Lesson) -> Lesson:
     return both._replace(ids=both.ids[:count], table=both.table[:count], shares=both.shares[:count])
 
 
-def _received(lesson: Lesson) -> Lesson:
-    ids, table, shares = (received(array) for array in lesson[:3])
-    return lesson._replace(ids=ids, table=table, shares=shares)
+def _received(update: ModelUpdate) -> ModelUpdate:
+    ids, table, shares = (received(array) for array in update[:3])
+    return update._replace(ids=ids, table=table, shares=shares)
 
 
 @kernel
-def _merge(left: Lesson, right: Lesson, both: Lesson) -> int:
+def _merge(left: ModelUpdate, right: ModelUpdate, both: ModelUpdate) -> int:
     a = b = count = 0
     while a < len(left.ids) or b < len(right.ids):
         in_left = b == len(right.ids) or (a < len(left.ids) and left.ids[a] <= right.ids[b])
@@ -131,15 +132,17 @@ def _blend(row: Array, other: Array, cells: int) -> None:
         row[column] += pull * (f64(other[column]) - row[column])
 
 
-def absorb(parameters: Parameters, slots: Array, lesson: Lesson, rows: int, shards: int) -> None:
+def absorb(
+    parameters: Parameters, slots: Array, update: ModelUpdate, rows: int, shards: int
+) -> None:
     """Move settled parameters on by a round of `rows` rows. `slots` are those of the lesson."""
-    table, optimizer = lesson.table.copy(), parameters.options.optimizer
+    table, optimizer = update.table.copy(), parameters.options.optimizer
     start = parameters.table.take(slots, axis=0)
-    touching = np.maximum(lesson.shares * shards, 1)  # how many shards, were they of one size
+    touching = np.maximum(update.shares * shards, 1)  # how many shards, were they of one size
     # A weight has paid decay only for the rows of the shards that touched it. It owes that of the
     # other rows, divided among those shards just as their gradients were.
-    owed = rows * np.maximum(1 - lesson.shares, 0) / touching
-    for cell, before in zip(_cells(table, lesson.cells), _cells(start, lesson.cells), strict=True):
+    owed = rows * np.maximum(1 - update.shares, 0) / touching
+    for cell, before in zip(_cells(table, update.cells), _cells(start, update.cells), strict=True):
         # A mean goes only as far as one shard, so steps should shrink only as one shard's do.
         gained = cell[:, _GAINED] / (1 if optimizer == "bayes" else touching)
         cell[:, _SQUARES] = _squares_in_unit(before, cell[:, _SCALE]) + gained

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from ctrlr.dataset.feature_map import FeatureMap
-from ctrlr.dataset.windows import Window
+from ctrlr.data.feature_map import FeatureMap
+from ctrlr.data.windows import Window
 from ctrlr.distributed.cluster import Task, received
 from ctrlr.distributed.data import ShardedData
-from ctrlr.distributed.excerpts import Excerpt, touched_ids, with_bias
-from ctrlr.distributed.merging import Lesson, absorb, lesson_of, merge
+from ctrlr.distributed.merging import ModelUpdate, absorb, merge, update_of
 from ctrlr.distributed.reading import HeldShard
-from ctrlr.runtime.jit import Array
+from ctrlr.distributed.slices import ParameterSlice, touched_ids, with_bias
+from ctrlr.models.trained import Checkpoint, History, Model
+from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.progress import Progress
-from ctrlr.store.model import Checkpoint, History, Model
-from ctrlr.train.checkpoints import Checkpoints
-from ctrlr.train.learner import Learner, rates_at
+from ctrlr.training.checkpoints import Checkpoints
+from ctrlr.training.learner import Learner, rates_at
 
 _ROUNDS = 16  # in an epoch, unless a shard's round would then have fewer or more rows than these:
 _FEWEST_ROWS, _MOST_ROWS = 64, 1 << 22
@@ -36,13 +36,13 @@ class Assignment:
     span: range
     share: float  # of the round's rows
     number: int  # unlike any other in the epoch; it seeds the shuffle
-    excerpt: Excerpt
+    parameter_slice: ParameterSlice
     history: History
     classes: tuple[int, ...]
 
 
-def learn(held: HeldShard, assignment: Assignment) -> Lesson:
-    parameters = assignment.excerpt.parameters()
+def learn(held: HeldShard, assignment: Assignment) -> ModelUpdate:
+    parameters = assignment.parameter_slice.parameters()
     history = dataclasses.replace(assignment.history)
     learner = Learner(Model(parameters, FeatureMap(), history, assignment.classes))
     loss = weight = 0.0
@@ -50,8 +50,8 @@ def learn(held: HeldShard, assignment: Assignment) -> Lesson:
         rows, order = learner.begin(Window(piece, 0), assignment.number << 20 | place)
         weight += float(rows.weights.sum(dtype=np.float64))
         loss = learner.learn(rows, order, loss)
-    start, ids = assignment.excerpt.table, held.touched(assignment.span).ids
-    return lesson_of(parameters, start, ids, assignment.share, loss, weight)
+    start, ids = assignment.parameter_slice.table, held.touched(assignment.span).ids
+    return update_of(parameters, start, ids, assignment.share, loss, weight)
 
 
 class Rounds:
@@ -79,13 +79,13 @@ class Rounds:
                 divisor = history.rows - at.rows + self._data.seen.rows
             model.parameters.set_rates(rates_at(model.options, history.passes, divisor))
             counted = History(rows=divisor, passes=history.passes, penalty_rows=divisor)
-            lesson, *ids = self._round(at.window, spans, ids, counted)
+            update, *ids = self._round(at.window, spans, ids, counted)
             absorb(
-                model.parameters, with_bias(self._slots(lesson.ids[1:])), lesson, rows, len(spans)
+                model.parameters, with_bias(self._slots(update.ids[1:])), update, rows, len(spans)
             )
             history.rows, history.penalty_rows = known, divisor
             at.window, at.rows = at.window + 1, at.rows + rows
-            at.loss, at.weight = at.loss + lesson.loss, at.weight + lesson.weight
+            at.loss, at.weight = at.loss + update.loss, at.weight + update.weight
             if self._checkpoints is not None:
                 self._checkpoints.after(rows, model)
             detail = f"loss {at.loss / (at.weight or 1):.4f}"
@@ -119,14 +119,19 @@ class Rounds:
         assignments = {}
         for (shard, span), touched in zip(spans.items(), ids, strict=True):
             slots = self._slots(touched)
-            excerpt = Excerpt.of(model.parameters, slots)
+            parameter_slice = ParameterSlice.of(model.parameters, slots)
             assignments[shard] = Assignment(
-                span, len(span) / rows, number << 12 | shard, excerpt, history, model.classes
+                span,
+                len(span) / rows,
+                number << 12 | shard,
+                parameter_slice,
+                history,
+                model.classes,
             )
 
         def lay_out() -> list[Task]:
-            lessons = [data.submit(shard, learn, each) for shard, each in assignments.items()]
-            return [data.cluster.reduce(merge, lessons), *self._ask_ids(number + 1)]
+            updates = [data.submit(shard, learn, each) for shard, each in assignments.items()]
+            return [data.cluster.reduce(merge, updates), *self._ask_ids(number + 1)]
 
         return self._run(lay_out)
 

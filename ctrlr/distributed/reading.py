@@ -13,29 +13,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctrlr.config.common import Resources
-from ctrlr.config.options import build, select
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.train import TrainOptions
-from ctrlr.dataset.block import BadRows, Block, Labels, Needs, Source
-from ctrlr.dataset.feature_map import FIRST_FEATURE, FeatureMap
-from ctrlr.dataset.sampling import SampledSource
-from ctrlr.dataset.spool import Spool
-from ctrlr.dataset.windows import Rows, windows
+from ctrlr.data.block import BadRows, Block, Labels, Needs, Source
+from ctrlr.data.feature_map import FIRST_FEATURE, FeatureMap
+from ctrlr.data.sampling import SampledSource
+from ctrlr.data.spool import Spool
+from ctrlr.data.windows import Rows, windows
 from ctrlr.distributed.shards import Part, Shard
 from ctrlr.errors import DataError, NoRowsError
+from ctrlr.features.dataset import open_part
+from ctrlr.features.encoder import Encoder
 from ctrlr.models.layout import Layout
 from ctrlr.models.parameters import Parameters
-from ctrlr.prepare.encoder import Encoder
-from ctrlr.prepare.opening import open_part
-from ctrlr.runtime.jit import Array
-from ctrlr.store.model import Model
-from ctrlr.train.objective import SpooledObjective
-from ctrlr.train.watch import Seen
+from ctrlr.models.trained import Model
+from ctrlr.runtime.arrays import Array
+from ctrlr.training.monitor import Seen
+from ctrlr.training.objective import SpooledObjective
 
 Note = tuple[int, str]  # a log message and its level
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ShardSpec:
     """All that decides which rows a shard has."""
 
     shard: Shard
@@ -72,25 +72,25 @@ class Touched(NamedTuple):
 class HeldShard:
     """A shard's rows, by slots of its own. If Dask moves or spills it, only the recipe goes."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, spec: ShardSpec) -> None:
+        self._spec = spec
         self._lock = threading.RLock()
         self._touched: dict[range, Touched] = {}
         self._content: _Content | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HeldShard, (self._recipe,)
+        return HeldShard, (self._spec,)
 
     @property
     def content(self) -> "_Content":
         with self._lock:
             if self._content is None:
-                content = _Content(self._recipe)
-                found, expected = content.findings, self._recipe.digest
+                content = _Content(self._spec)
+                found, expected = content.findings, self._spec.digest
                 if expected is not None and (found.failure or found.digest != expected):
-                    name = self._recipe.shard[0].name
+                    name = self._spec.shard[0].name
                     raise found.failure or DataError("it changed during training.", name)
-                self._recipe = dataclasses.replace(self._recipe, digest=found.digest)
+                self._spec = dataclasses.replace(self._spec, digest=found.digest)
                 self._content = content
             return self._content
 
@@ -143,30 +143,30 @@ def _slice(rows: Rows, first: int, last: int) -> Rows:
 
 
 class _Content:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, spec: ShardSpec) -> None:
         self.findings = found = Findings()
         self.starts = [0]  # each window's first row, and then the number of rows
-        recipe = dataclasses.replace(recipe, given=with_own_threads(recipe.given))
-        resources = build(Resources, select(Resources, recipe.given))
+        spec = dataclasses.replace(spec, given=with_own_threads(spec.given))
+        resources = Resources.parse(spec.given)
         self.spool = Spool(resources)
         weakref.finalize(self, self.spool.__exit__)
         features = FeatureMap()
         keep = self.spool.append
-        if recipe.solving is not None:
-            self.model = Model(Parameters(recipe.solving, Layout.of(recipe.solving)), features)
+        if spec.solving is not None:
+            self.model = Model(Parameters(spec.solving, Layout.of(spec.solving)), features)
             self.objective = SpooledObjective(self.model, self.spool, resources.thread_count)
             keep = self.objective.append
-        source: Source = _ShardSource(recipe, found)
-        if recipe.keep_negatives < 1:
-            source = SampledSource(source, recipe.keep_negatives, recipe.seed)
+        source: Source = _ShardSource(spec, found)
+        if spec.keep_negatives < 1:
+            source = SampledSource(source, spec.keep_negatives, spec.seed)
         try:
-            with collected_notes(recipe.shard) as found.notes:
+            with collected_notes(spec.shard) as found.notes:
                 for window in windows(source.blocks(), features, digests=True):
                     keep(window)
                     self.starts.append(self.spool.row_count)
                     found.seen.add(Seen.of(window))
                     found.digest = window.digest
-                    if recipe.needs.labels is Labels.CLASS:
+                    if spec.needs.labels is Labels.CLASS:
                         found.classes = np.union1d(found.classes, window.rows.labels)
         except NoRowsError as error:
             found.why_empty = found.why_empty or error.cause
@@ -177,17 +177,17 @@ class _Content:
 
 
 class _ShardSource:
-    def __init__(self, recipe: Recipe, findings: Findings) -> None:
-        self.name = recipe.shard[0].name
-        self._recipe, self._findings = recipe, findings
+    def __init__(self, spec: ShardSpec, findings: Findings) -> None:
+        self.name = spec.shard[0].name
+        self._spec, self._findings = spec, findings
 
     def fraction_read(self) -> float | None:
         return None
 
     def blocks(self) -> Iterator[Block]:
-        recipe, found = self._recipe, self._findings
-        for part in recipe.shard:
-            source = open_part(part.open(), recipe.given, recipe.needs, recipe.encoder)
+        spec, found = self._spec, self._findings
+        for part in spec.shard:
+            source = open_part(part.open(), DataOptions.parse(spec.given), spec.needs, spec.encoder)
             source.bad_rows = _NotedBadRows(source.bad_rows.allowed, part, found)
             try:
                 yield from source.blocks()
@@ -247,4 +247,4 @@ def collected_notes(parts: Sequence[Part]) -> Iterator[list[Note]]:
 
 
 # Bad rows are counted apart, and compiling is the worker's own affair.
-_NOT_FOR_THE_CLIENT = ("ctrlr.dataset.block", "ctrlr.runtime.cache")
+_NOT_FOR_THE_CLIENT = ("ctrlr.data.block", "ctrlr.runtime.cache")

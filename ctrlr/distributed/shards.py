@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from ctrlr.dataset.inputs import Input, Stream
+from ctrlr.config.encode import DataOptions
 from ctrlr.errors import DataError, UsageError
-from ctrlr.prepare.opening import is_raw
+from ctrlr.features.dataset import is_raw
+from ctrlr.io.inputs import Input, Stream
 
 _PIECE_BYTES = 1 << 16
 
@@ -85,7 +86,7 @@ def _can_cut(each: Input, given: Mapping[str, Any]) -> bool:
     head = each.head()
     with open(str(each.path), "rb") as file:
         on_disk = file.read(len(codecs.BOM_UTF8) + len(head)).removeprefix(codecs.BOM_UTF8)
-    return b"\n" in head and on_disk.startswith(head) and not is_raw(each, given)
+    return b"\n" in head and on_disk.startswith(head) and not is_raw(each, DataOptions.parse(given))
 
 
 def _line_start(file: BinaryIO, position: int) -> int:

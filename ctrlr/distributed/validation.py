@@ -4,16 +4,16 @@ from typing import Any
 
 from ctrlr.distributed.cluster import received
 from ctrlr.distributed.data import ShardedData
-from ctrlr.distributed.excerpts import Excerpt, touched_ids
 from ctrlr.distributed.reading import HeldShard
-from ctrlr.runtime.jit import Array
-from ctrlr.store.model import Model
-from ctrlr.train.scoring import raw_margins
-from ctrlr.train.validation import Scored, check_judges, figures_of
+from ctrlr.distributed.slices import ParameterSlice, touched_ids
+from ctrlr.inference.predictor import raw_margins
+from ctrlr.models.trained import Model
+from ctrlr.runtime.arrays import Array
+from ctrlr.training.validation import Scored, check_judges, figures_of
 
 
-def score(held: HeldShard, span: range, excerpt: Excerpt) -> list[Scored]:
-    parameters = excerpt.parameters()
+def score(held: HeldShard, span: range, parameter_slice: ParameterSlice) -> list[Scored]:
+    parameters = parameter_slice.parameters()
     return [
         Scored(rows.labels, raw_margins(parameters, rows), rows.weights) for rows in held.rows(span)
     ]
@@ -27,16 +27,16 @@ class ShardedValidation:
             lambda: [data.submit(shard, touched_ids, span) for shard, span in self._spans.items()]
         )
 
-    def figures(self, model: Model) -> dict[str, Any]:
+    def metrics(self, model: Model) -> dict[str, Any]:
         data = self._data
         slots = (model.features.find(received(ids)) for ids in self._ids)
-        excerpts = [Excerpt.of(model.parameters, each) for each in slots]
+        slices = [ParameterSlice.of(model.parameters, each) for each in slots]
         shards = data.cluster.run(
             lambda: [
-                data.submit(shard, score, span, excerpt)
-                for (shard, span), excerpt in zip(self._spans.items(), excerpts, strict=True)
+                data.submit(shard, score, span, parameter_slice)
+                for (shard, span), parameter_slice in zip(self._spans.items(), slices, strict=True)
             ]
         )
-        figures = figures_of(model, (scored for shard in shards for scored in shard))
-        check_judges(model.options, figures, data.name)
-        return figures
+        metrics = figures_of(model, (scored for shard in shards for scored in shard))
+        check_judges(model.options, metrics, data.name)
+        return metrics

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ctrlr.analysis.prediction import scores_of
-from ctrlr.dataset.block import Block
-from ctrlr.runtime.jit import Array
-from ctrlr.store.model import Model
-from ctrlr.train.scoring import score_block
+from ctrlr.data.block import Block
+from ctrlr.evaluation.predict import scores_of
+from ctrlr.inference.predictor import score_block
+from ctrlr.models.trained import Model
+from ctrlr.runtime.arrays import Array
 
 VERSION = 1
 _TEST_VALUES: list[list[float]] = [[], [1.0], [1.0, 1.0, 1.0, 1.0], [2.0, -0.5, 0.25]]
@@ -19,7 +19,7 @@ def description(model: Model, indices: Array) -> dict[str, Any]:
     link = "softmax" if model.classes else "sigmoid" if model.gives_probabilities else "none"
     encoding = None
     if model.encoder is not None:
-        from ctrlr.prepare.naming import describe
+        from ctrlr.features.naming import describe
 
         encoding = describe(model.encoder)
     return {

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from ctrlr.analysis.coefficients import Coefficients
 from ctrlr.errors import ModelError
-from ctrlr.store.model import Model
+from ctrlr.inference.coefficients import Coefficients
+from ctrlr.models.trained import Model
 
 
 def folded(model: Model) -> tuple[Coefficients, float]:

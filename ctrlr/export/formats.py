@@ -8,7 +8,7 @@ from ctrlr.config.export import ExportOptions
 from ctrlr.errors import ModelError, UsageError, import_extra
 
 if TYPE_CHECKING:
-    from ctrlr.store.model import Model
+    from ctrlr.models.trained import Model
 
 # Each format is a module here with a function `write(model, path)`.
 _MODELS = {

@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 
 from ctrlr import __version__
 from ctrlr.errors import ModelError
+from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import atomic_output
-from ctrlr.runtime.jit import Array
 
 Shape = list[str | int]
 

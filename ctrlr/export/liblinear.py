@@ -5,13 +5,13 @@ import logging
 import numpy as np
 
 from ctrlr import limits
-from ctrlr.analysis.coefficients import Coefficients
-from ctrlr.dataset.formatting import format_numbers
 from ctrlr.errors import ModelError
 from ctrlr.export.folding import folded
+from ctrlr.inference.coefficients import Coefficients
+from ctrlr.io.formatting import format_numbers
+from ctrlr.models.trained import Model
+from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import atomic_output
-from ctrlr.runtime.jit import Array
-from ctrlr.store.model import Model
 
 log = logging.getLogger(__name__)
 

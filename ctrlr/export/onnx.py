@@ -6,14 +6,14 @@ import math
 import numpy as np
 from onnx import TensorProto
 
-from ctrlr.analysis.coefficients import Coefficients
 from ctrlr.config.train import NETWORKS
 from ctrlr.export.description import description
 from ctrlr.export.graph import Graph, Shape
+from ctrlr.inference.coefficients import Coefficients
 from ctrlr.metrics.calibration import Calibration
 from ctrlr.models.layers import layers_in
-from ctrlr.runtime.jit import Array
-from ctrlr.store.model import Model
+from ctrlr.models.trained import Model
+from ctrlr.runtime.arrays import Array
 
 _ENTRIES: Shape = ["rows", "entries"]
 

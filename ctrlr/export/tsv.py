@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as compute
 
-from ctrlr.analysis.coefficients import Coefficients
-from ctrlr.dataset.formatting import format_lines
 from ctrlr.export.description import description
 from ctrlr.export.folding import folded
-from ctrlr.prepare.encoder import Encoder, Vocabulary
+from ctrlr.features.encoder import Encoder, Vocabulary
+from ctrlr.inference.coefficients import Coefficients
+from ctrlr.io.formatting import format_lines
+from ctrlr.models.trained import Model
+from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import atomic_output
-from ctrlr.runtime.jit import Array
-from ctrlr.store.model import Model
 
 _NUMBERS_AT_ONCE = 1 << 18
 _TEXT = pa.large_string()

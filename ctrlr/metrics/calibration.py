@@ -9,7 +9,7 @@ import numpy as np
 
 from ctrlr import limits
 from ctrlr.errors import ModelError
-from ctrlr.runtime.jit import Array
+from ctrlr.runtime.arrays import Array
 
 _LARGEST = 1e300
 

@@ -4,21 +4,21 @@ import math
 
 import numpy as np
 
-from ctrlr.metrics.figures import (
+from ctrlr.metrics.ranking import Levels, Ranking, run_starts
+from ctrlr.metrics.results import (
     NO_CLICK,
     NO_PROBABILITY,
     NO_WEIGHT,
     ONLY_CLICKS,
     Z_95,
-    Figures,
+    Metrics,
     Undefined,
     interval,
     ratio,
     whole_if_possible,
 )
-from ctrlr.metrics.ranking import Levels, Ranking, run_starts
 from ctrlr.metrics.scales import Scale
-from ctrlr.runtime.jit import Array
+from ctrlr.runtime.arrays import Array
 
 _TOO_FEW = Undefined("an interval needs two clicks and two non-clicks")
 _RELIABILITY_BINS = 10
@@ -41,7 +41,7 @@ class Sums:
     def add(self, levels: Levels, predictions: Array) -> None:
         raise NotImplementedError
 
-    def figures(self) -> Figures:
+    def metrics(self) -> Metrics:
         raise NotImplementedError
 
 
@@ -66,7 +66,7 @@ class Auc(Sums):
             weighted = own.squares * wrong
             self._moments[side] += weighted.sum(), (weighted * wrong).sum()
 
-    def figures(self) -> Figures:
+    def metrics(self) -> Metrics:
         if self.one_class:
             return dict.fromkeys(("auc", "auc_interval"), self.one_class)
         miss = self._wrong_pairs / (self.clicks * self.others)
@@ -94,18 +94,18 @@ class LogLoss(Sums):
             self._loss += float((levels.clicks.at * if_click + levels.others.at * if_not).sum())
             self._predicted += float(((levels.clicks.at + levels.others.at) * predictions).sum())
 
-    def figures(self) -> Figures:
+    def metrics(self) -> Metrics:
         entropy = -sum(
             part * math.log(part / self.total) for part in (self.clicks, self.others) if part
         )
-        figures = {
+        metrics = {
             "log_loss": ratio(self._loss, self.total, NO_WEIGHT),
             "normalized_entropy": ratio(self._loss, entropy, self.one_class or NO_WEIGHT),
             "mean_prediction": ratio(self._predicted, self.total, NO_WEIGHT),
             "predicted_over_actual": ratio(self._predicted, self.clicks, NO_CLICK),
         }
         return (
-            figures if self._scale.gives_probabilities else dict.fromkeys(figures, NO_PROBABILITY)
+            metrics if self._scale.gives_probabilities else dict.fromkeys(metrics, NO_PROBABILITY)
         )
 
 
@@ -116,7 +116,7 @@ class AveragePrecision(Sums):
         found = levels.clicks.down_to
         self._sum += float((levels.clicks.at * found / (found + levels.others.down_to)).sum())
 
-    def figures(self) -> Figures:
+    def metrics(self) -> Metrics:
         return {"average_precision": ratio(self._sum, self.clicks, NO_CLICK)}
 
 
@@ -138,7 +138,7 @@ class Confusion(Sums):
             others[cut:].sum(),
         )
 
-    def figures(self) -> Figures:
+    def metrics(self) -> Metrics:
         tp, fp, fn, tn = map(whole_if_possible, self._cells.tolist())
         return {
             "threshold": self._threshold,
@@ -173,7 +173,7 @@ class BestF1(Sums):
             self._best = float(f1[best]), middle if low <= middle < high else low
         self._last = float(predictions[-1])
 
-    def figures(self) -> Figures:
+    def metrics(self) -> Metrics:
         if not self.clicks:
             return dict.fromkeys(("best_f1", "best_f1_threshold"), NO_CLICK)
         f1, threshold = self._best
@@ -198,7 +198,7 @@ class TopK(Sums):
         if room[0] > 0:
             self._found += float((clicks.at * np.clip(room / (clicks.at + others.at), 0, 1)).sum())
 
-    def figures(self) -> Figures:
+    def metrics(self) -> Metrics:
         return {
             "k": self._k,
             "precision_at_k": ratio(self._found, min(self._k, self.total), NO_WEIGHT),
@@ -227,7 +227,7 @@ class Reliability(Sums):
         np.maximum.at(self._highest, bins[starts], predictions[starts])
         np.minimum.at(self._lowest, bins[starts], np.minimum.reduceat(predictions, starts))
 
-    def figures(self) -> Figures:
+    def metrics(self) -> Metrics:
         if not self._scale.gives_probabilities:
             return {"reliability": NO_PROBABILITY}
         bins = np.vstack((self._lowest, self._highest, self._sums)).T[::-1].tolist()
@@ -263,7 +263,7 @@ class Curves(Sums):
         kept |= np.roll(kept, -1)
         self._points.append(np.stack((found[kept], false[kept])))
 
-    def figures(self) -> Figures:
+    def metrics(self) -> Metrics:
         if not self._points:
             return {}
         found, false = np.hstack(self._points)

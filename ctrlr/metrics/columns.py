@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ctrlr.runtime.jit import Array
+from ctrlr.runtime.arrays import Array
 
 
 class Column:

@@ -8,7 +8,7 @@ from ctrlr import limits
 from ctrlr.metrics.calibration import Calibration
 from ctrlr.metrics.ranking import Ranking, run_starts
 from ctrlr.metrics.scales import Scale, sigmoid
-from ctrlr.runtime.jit import Array
+from ctrlr.runtime.arrays import Array
 
 _NEWTON_STEPS = 100
 _FLOAT32_REACH = 1e37

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrlr.metrics.figures import Figures, Undefined, ratio
 from ctrlr.metrics.ranking import run_starts
-from ctrlr.runtime.jit import Array
+from ctrlr.metrics.results import Metrics, Undefined, ratio
+from ctrlr.runtime.arrays import Array
 
 
 class Estimate(NamedTuple):
@@ -51,7 +51,7 @@ def auc_difference(
     return Estimate(of_clicks.value, variance, min(of_clicks.freedom, of_others.freedom))
 
 
-def group_auc(clicked: Array, scores: Array, weights: Array, groups: Array) -> Figures:
+def group_auc(clicked: Array, scores: Array, weights: Array, groups: Array) -> Metrics:
     """The mean AUC of the groups that have both classes, each weighted by its rows."""
     groups = np.unique(groups, return_inverse=True)[1]
     click_weights = weights * clicked

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrlr.metrics.columns import Column, WeightColumn, part
-from ctrlr.runtime.jit import Array
+from ctrlr.runtime.arrays import Array
 
 _PIECE_ROWS = 1 << 13
 

@@ -4,7 +4,7 @@ import enum
 
 import numpy as np
 
-from ctrlr.runtime.jit import Array
+from ctrlr.runtime.arrays import Array
 
 # A probability of exactly 0 or 1 is moved in by this much, as in scikit-learn, to keep its log.
 CLIP = float(np.finfo(np.float64).eps)

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
+from ctrlr.models.embedding import Embedding
 from ctrlr.models.fm import pair_sum, partners, term
 from ctrlr.models.linear import Linear
 from ctrlr.models.row import Row, Scratch
-from ctrlr.models.vectors import Vectors
-from ctrlr.runtime.jit import Array, compiled, f32, i64, u64
-from ctrlr.runtime.lanes import LANES, load, splat, store, total
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.jit import compiled, f32, i64, u64
+from ctrlr.runtime.lanes import LANES, broadcast, load, reduce_sum, store
 
 
 @compiled
@@ -21,7 +22,7 @@ class Deep(NamedTuple):
     table: Array
     width: int
     linear: Linear
-    vectors: Vectors
+    vectors: Embedding
     with_fm: bool
     input_size: int
     inputs: Array  # written by `forward`, unless it is empty
@@ -29,7 +30,7 @@ class Deep(NamedTuple):
     layer_margins: Array  # what the layers gave; read by `forward` if there are no inputs to write
 
     def forward(self, row: Row, scratch: Scratch) -> None:
-        self.vectors.fetch(row, scratch)
+        self.vectors.lookup(row, scratch)
         scratch.margins[0] = 0.0
         if self.with_fm:
             self.linear.forward(row, scratch)
@@ -39,7 +40,7 @@ class Deep(NamedTuple):
             scratch.margins[0] += self.layer_margins[row.position]
             return
         for part in range(0, self.input_size, LANES):
-            store(self.inputs, row.position * self.input_size + part, splat(0.0))
+            store(self.inputs, row.position * self.input_size + part, broadcast(0.0))
         for entry in range(row.entries):
             place = self.place_of(row, entry)
             for part in range(0, self.vectors.size, LANES):
@@ -49,19 +50,19 @@ class Deep(NamedTuple):
     def backward(self, row: Row, weight: float, scratch: Scratch) -> None:
         if self.with_fm:
             self.linear.backward(row, weight, scratch)
-        slope, size = f32(weight * scratch.slopes[0]), self.vectors.size
+        grad, size = f32(weight * scratch.grads[0]), self.vectors.size
         for entry in range(row.entries):
             place = self.place_of(row, entry)
             start = scratch.starts[u64(entry)] = (1 + entry) * size
-            squares = splat(0.0)
+            squares = broadcast(0.0)
             for part in range(0, size, LANES):
                 direction = load(self.input_gradients, place + part)
                 if self.with_fm:
-                    direction += slope * partners(self.vectors, scratch, entry, part)
+                    direction += grad * partners(self.vectors, scratch, entry, part)
                 store(scratch.directions, start + part, direction)
                 squares += direction * direction
-            scratch.norms[u64(entry)] = total(squares)
-        self.vectors.move(row, scratch)
+            scratch.norms[u64(entry)] = reduce_sum(squares)
+        self.vectors.update(row, scratch)
 
     def place_of(self, row: Row, entry: int) -> int:
         field = i64(row.fields[u64(entry)]) if self.input_size > self.vectors.size else 0

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from ctrlr.models.embedding import Embedding
 from ctrlr.models.linear import Linear
 from ctrlr.models.row import Row, Scratch
-from ctrlr.models.vectors import Vectors
-from ctrlr.runtime.jit import Array, compiled, f32, inline, u64
-from ctrlr.runtime.lanes import LANES, Lanes, load, splat, store, total
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.jit import compiled, f32, inline, u64
+from ctrlr.runtime.lanes import LANES, Lanes, broadcast, load, reduce_sum, store
 
 
 @compiled
@@ -14,53 +15,53 @@ class Fm(NamedTuple):
     table: Array
     width: int
     linear: Linear
-    vectors: Vectors
+    vectors: Embedding
 
     def forward(self, row: Row, scratch: Scratch) -> None:
         self.linear.forward(row, scratch)
-        self.vectors.fetch(row, scratch)
+        self.vectors.lookup(row, scratch)
         scratch.margins[0] += pair_sum(self.vectors, row, scratch)
 
     def backward(self, row: Row, weight: float, scratch: Scratch) -> None:
         self.linear.backward(row, weight, scratch)
-        slope = f32(weight * scratch.slopes[0])
+        grad = f32(weight * scratch.grads[0])
         size = self.vectors.size
         for entry in range(row.entries):
             start = scratch.starts[u64(entry)] = (1 + entry) * size
-            squares = splat(0.0)
+            squares = broadcast(0.0)
             for part in range(0, size, LANES):
-                direction = slope * partners(self.vectors, scratch, entry, part)
+                direction = grad * partners(self.vectors, scratch, entry, part)
                 store(scratch.directions, start + part, direction)
                 squares += direction * direction
-            scratch.norms[u64(entry)] = total(squares)
-        self.vectors.move(row, scratch)
+            scratch.norms[u64(entry)] = reduce_sum(squares)
+        self.vectors.update(row, scratch)
 
 
 @inline
-def term(vectors: Vectors, scratch: Scratch, entry: int, part: int) -> Lanes:
+def term(vectors: Embedding, scratch: Scratch, entry: int, part: int) -> Lanes:
     """Eight numbers of an entry's x·v."""
     start = vectors.start_of(scratch, entry)
     return scratch.coefficients[u64(entry)] * load(vectors.table, start + part)
 
 
 @inline
-def pair_sum(vectors: Vectors, row: Row, scratch: Scratch) -> float:
+def pair_sum(vectors: Embedding, row: Row, scratch: Scratch) -> float:
     """The sum over pairs, in one pass: each entry meets the sum of those before it.
 
     Unlike ½((Σ x·v)² − Σ (x·v)²), this takes no difference of large numbers.
     """
-    pairs = splat(0.0)
+    pairs = broadcast(0.0)
     for part in range(0, vectors.size, LANES):
-        earlier = splat(0.0)
+        earlier = broadcast(0.0)
         for entry in range(row.entries):
             own = term(vectors, scratch, entry, part)
             pairs += own * earlier
             earlier += own
         store(scratch.directions, part, earlier)
-    return float(total(pairs))
+    return float(reduce_sum(pairs))
 
 
 @inline
-def partners(vectors: Vectors, scratch: Scratch, entry: int, part: int) -> Lanes:
+def partners(vectors: Embedding, scratch: Scratch, entry: int, part: int) -> Lanes:
     """The derivative of `pair_sum` by an entry's x·v: the sum of all the others'."""
     return load(scratch.directions, part) - term(vectors, scratch, entry, part)

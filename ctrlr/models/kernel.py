@@ -7,11 +7,11 @@ import numpy as np
 import scipy.sparse
 
 from ctrlr.config.train import TrainOptions
-from ctrlr.dataset.feature_map import BIAS, FIRST_FEATURE
-from ctrlr.dataset.windows import Rows
+from ctrlr.data.feature_map import BIAS, FIRST_FEATURE
+from ctrlr.data.windows import Rows
 from ctrlr.models.matrices import matrix_of
 from ctrlr.models.parameters import Parameters
-from ctrlr.runtime.jit import Array
+from ctrlr.runtime.arrays import Array
 
 _CELLS_AT_ONCE = 1 << 21
 # A kernel model's own arrays: its landmarks as CSR rows by slot, and a coefficient for each.

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrlr.models.layout import Layout, padded
-from ctrlr.runtime.jit import Array, f32, i64, kernel, u64
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.jit import f32, i64, kernel, u64
 from ctrlr.runtime.lanes import LANES
 from ctrlr.runtime.randomness import random_bits, random_fraction
 
@@ -75,10 +76,10 @@ def forward(
 
 
 def backward(
-    layers: list[Layer], outputs: list[Array], slopes: Array, activation: str, dropped: float
+    layers: list[Layer], outputs: list[Array], grads: Array, activation: str, dropped: float
 ) -> list[Array]:
     """The loss's gradient by each layer's units, before their activation, from its slopes."""
-    deltas = [slopes]
+    deltas = [grads]
     for layer, below in zip(layers[:0:-1], outputs[-2:0:-1], strict=True):
         above = deltas[0]
         # BLAS is slow at an outer product.

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ctrlr.dataset.windows import Rows
-from ctrlr.runtime.jit import Array
+from ctrlr.data.windows import Rows
+from ctrlr.runtime.arrays import Array
 
 
 def values_of(rows: Rows) -> Array:

@@ -8,16 +8,17 @@ import numpy as np
 
 from ctrlr import rules
 from ctrlr.config.train import NETWORKS, TrainOptions
-from ctrlr.dataset.feature_map import BIAS, FIRST_FEATURE
-from ctrlr.dataset.windows import Rows
+from ctrlr.data.feature_map import BIAS, FIRST_FEATURE
+from ctrlr.data.windows import Rows
 from ctrlr.errors import ModelError, readable_size
 from ctrlr.models.layout import Layout
 from ctrlr.models.linear import Linear
 from ctrlr.models.row import VECTOR_CELL, VECTOR_START, RowModel, Scratch, new_scratch
 from ctrlr.rules import CELL, Cells, DescentRule, Moment, Rule
 from ctrlr.runtime import memory
-from ctrlr.runtime.jit import Array, f32, kernel
-from ctrlr.runtime.lanes import LANES, gather, load, scatter, splat
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.jit import f32, kernel
+from ctrlr.runtime.lanes import LANES, broadcast, gather, load, scatter
 
 _BIAS_BOOST = 30.0
 _FIRST_LENGTH = 0.03  # of a new vector
@@ -72,7 +73,7 @@ class Parameters:
         first = max(self.slot_count, FIRST_FEATURE)
         self.reserve(len(ids))
         if self.layout.has_vectors and first < len(ids):
-            from ctrlr.models.vectors import randomise
+            from ctrlr.models.embedding import randomise
 
             bounds = np.zeros(self.layout.vector_size, np.float32)
             self._factors_in(bounds[None])[:] = _FIRST_LENGTH * math.sqrt(3 / self.layout.factors)
@@ -123,9 +124,10 @@ class Parameters:
         if not layout.has_vectors:
             return linear
         # Imported here, so that a linear model does not wait for them.
-        from ctrlr.models import deep, ffm, fm, vectors
+        from ctrlr.models import deep, ffm, fm
+        from ctrlr.models import embedding as vectors
 
-        embeddings = vectors.Vectors(table, layout.width, layout.vector_size, self.vector_rule())
+        embeddings = vectors.Embedding(table, layout.width, layout.vector_size, self.vector_rule())
         parts = table, layout.width, linear, embeddings
         if layout.model in NETWORKS:
             unset = table[:0]
@@ -200,6 +202,6 @@ def _settle(
             slots[lane] = first + lane if first + lane < count else 0
             penalised[lane] = first + lane != BIAS
         cells = Cells(*gather(table, width, column, slots, 0))
-        cells = rule.recall(cells, Moment(splat(f32(clock)), load(penalised, 0)))
+        cells = rule.recall(cells, Moment(broadcast(f32(clock)), load(penalised, 0)))
         cells = Cells(cells.weight, cells.squares, cells.memo * memo_kept, cells.scale)
         scatter(table, width, column, slots, 0, cells)

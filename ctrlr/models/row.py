@@ -4,17 +4,18 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ctrlr.dataset.windows import Rows
+from ctrlr.data.windows import Rows
 from ctrlr.rules import CELL, Cells, Moment
 from ctrlr.runtime import memory
-from ctrlr.runtime.jit import Array, inline
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.jit import inline
 from ctrlr.runtime.lanes import (
     LANES,
+    broadcast,
     copy_slots,
     first_lanes,
     load,
     load_first,
-    splat,
     store,
     where,
 )
@@ -33,8 +34,8 @@ class Scratch(NamedTuple):
     slots: Array
     x: Array
     margins: Array  # float64, one for each output
-    slopes: Array
-    spread: Array  # [0] is the variance of the margin, if the rule keeps one
+    grads: Array
+    margin_variance: Array  # [0], if the rule keeps one
     cells: Array
     # The rest serves models with a vector for each feature.
     vector_cells: Array
@@ -42,7 +43,7 @@ class Scratch(NamedTuple):
     norms: Array
     directions: Array  # a vector of sums for each set of factors, then a vector for each entry
     starts: Array  # where each entry's direction is
-    tallies: Array  # of the entries in each field
+    field_counts: Array  # of the entries in each field
 
 
 class Row(NamedTuple):
@@ -83,10 +84,10 @@ def new_scratch(longest_row: int, outputs: int, vector_size: int, sets: int) -> 
     return Scratch(
         slots=memory.zeros(places, np.uint32),
         starts=memory.zeros(vector_places, np.int64),
-        tallies=memory.zeros(sets, np.int64),
+        field_counts=memory.zeros(sets, np.int64),
         margins=memory.zeros(outputs, np.float64),
-        slopes=memory.zeros(outputs, np.float64),
-        spread=memory.zeros(1, np.float64),
+        grads=memory.zeros(outputs, np.float64),
+        margin_variance=memory.zeros(1, np.float64),
         **{name: memory.zeros(size, np.float32) for name, size in sizes.items()},
     )
 
@@ -106,7 +107,7 @@ def stage(rows: Rows, start: int, entries: int, values: int, scratch: Scratch) -
 @inline
 def moment_of(row: Row, first: int) -> Moment:
     """For the lanes that start at entry `first`."""
-    return Moment(splat(row.now), where(first_lanes(row.entries - first), 1.0, 0.0))
+    return Moment(broadcast(row.now), where(first_lanes(row.entries - first), 1.0, 0.0))
 
 
 @inline

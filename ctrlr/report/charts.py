@@ -14,9 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from ctrlr.analysis import wording
-from ctrlr.metrics.figures import Figures
-from ctrlr.runtime.jit import Array
+from ctrlr.evaluation import wording
+from ctrlr.metrics.results import Metrics
+from ctrlr.runtime.arrays import Array
 
 BLUE, ORANGE = "#2563eb", "#d97706"  # told apart with any kind of colour blindness
 _GREY = "#64748b"
@@ -53,19 +53,19 @@ class Series:
 
     name: str  # for the legend; empty where there is one model only
     colour: str
-    figures: Figures
+    metrics: Metrics
     curves: Mapping[str, Array]
     epochs: Sequence[Mapping[str, Any]] = ()
 
     def label(self, key: str) -> str:
-        figure = f"{wording.NAMES[key]} {wording.cell(key, self.figures[key])}"
+        figure = f"{wording.NAMES[key]} {wording.cell(key, self.metrics[key])}"
         return f"{self.name}: {figure}" if self.name else figure
 
 
 def draw(series: Sequence[Series]) -> list[Chart]:
     """Each chart for which there is something to show."""
     ranked = [each for each in series if each.curves]
-    binned = [each for each in series if each.figures.get("reliability")]
+    binned = [each for each in series if each.metrics.get("reliability")]
     trained = [each for each in series if each.epochs]
     plans = [
         (_roc, ranked),
@@ -111,7 +111,7 @@ def _roc(axes: Axes, series: Sequence[Series]) -> tuple[str, str]:
 
 
 def _precision_recall(axes: Axes, series: Sequence[Series]) -> tuple[str, str]:
-    rate, highest = series[0].figures["ctr"], 0.0
+    rate, highest = series[0].metrics["ctr"], 0.0
     axes.axhline(rate, **_GUIDE)
     for each in series:
         recall, precision = (
@@ -133,7 +133,7 @@ def _calibration(axes: Axes, series: Sequence[Series]) -> tuple[str, str]:
     shown = []
     for each in series:
         predicted, actual, bounds = (
-            np.array([row[key] for row in each.figures["reliability"]])
+            np.array([row[key] for row in each.metrics["reliability"]])
             for key in ("mean_prediction", "ctr", "ctr_interval")
         )
         reach, label = np.abs(bounds.T - actual), each.label("predicted_over_actual")

@@ -5,19 +5,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ctrlr import __version__
-from ctrlr.analysis import wording
-from ctrlr.analysis.comparison import Comparison
-from ctrlr.analysis.evaluation import Evaluation
-from ctrlr.analysis.inspection import strongest_features
-from ctrlr.config.options import as_flags, changed
-from ctrlr.dataset.inputs import Input
+from ctrlr.config.encode import DataOptions
+from ctrlr.config.options import as_flags
 from ctrlr.errors import UsageError, import_extra
-from ctrlr.metrics.tally import ClickTally, Tally
-from ctrlr.prepare.opening import is_raw
+from ctrlr.evaluation import wording
+from ctrlr.evaluation.compare import Comparison
+from ctrlr.evaluation.evaluate import Evaluation
+from ctrlr.evaluation.inspect import strongest_features
+from ctrlr.features.dataset import is_raw
+from ctrlr.io.inputs import Input
+from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator
+from ctrlr.models.trained import Model
+from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import atomic_output, check_output
-from ctrlr.runtime.jit import Array
 from ctrlr.runtime.muting import muted
-from ctrlr.store.model import Model
 
 _SEGMENTS = 50
 _FEATURES = 20
@@ -42,7 +43,11 @@ def features_to_show(
     model: Model, inputs: Sequence[Input], given: Mapping[str, Any]
 ) -> list[tuple[str, float]]:
     """A hashed model's names come from the inputs, if those are logs that can be read again."""
-    logs = [each for each in inputs if model.encoder and each.size and is_raw(each, given)]
+    logs = [
+        each
+        for each in inputs
+        if model.encoder and each.size and is_raw(each, DataOptions.parse(given))
+    ]
     with muted():
         return strongest_features(model, _FEATURES, logs or None, given)
 
@@ -59,9 +64,9 @@ def write_eval_report(
     require_libraries()
     from ctrlr.report import charts
 
-    figures = evaluation.figures
+    figures = evaluation.metrics
     epochs = model.history.epochs if model else ()
-    series = charts.Series("", charts.BLUE, figures, _curves(evaluation.tally), epochs)
+    series = charts.Series("", charts.BLUE, figures, _curves(evaluation.accumulator), epochs)
     segments = (
         wording.segment_table(figures, _SEGMENTS, intervals=True) if "segments" in figures else None
     )
@@ -89,11 +94,11 @@ def write_compare_report(
     require_libraries()
     from ctrlr.report import charts
 
-    figures, roles = comparison.figures, ("baseline", "candidate")
-    sides = zip(roles, (charts.ORANGE, charts.BLUE), comparison.tallies, models, strict=True)
+    figures, roles = comparison.metrics, ("baseline", "candidate")
+    sides = zip(roles, (charts.ORANGE, charts.BLUE), comparison.accumulators, models, strict=True)
     series = [
-        charts.Series(role, colour, figures[role], _curves(tally), model.history.epochs)
-        for role, colour, tally, model in sides
+        charts.Series(role, colour, figures[role], _curves(accumulator), model.history.epochs)
+        for role, colour, accumulator, model in sides
     ]
     segments = wording.compared_segment_table(figures, _SEGMENTS) if "segments" in figures else None
     baseline, candidate = names if _base(names[0]) == _base(names[1]) else map(_base, names)
@@ -135,8 +140,8 @@ def _base(name: str) -> str:
     return os.path.basename(name)
 
 
-def _curves(tally: Tally) -> Mapping[str, Array]:
-    return tally.curves() if isinstance(tally, ClickTally) else {}
+def _curves(accumulator: MetricAccumulator) -> Mapping[str, Array]:
+    return accumulator.curves() if isinstance(accumulator, ClickAccumulator) else {}
 
 
 def _size(figures: Mapping[str, Any]) -> str:
@@ -187,6 +192,6 @@ def _facts(model: Model) -> list[tuple[str, str]]:
         else "",
         "non-clicks kept": f"{model.negatives_kept:g}" if model.negatives_kept < 1 else "",
         "calibration": model.calibration.method if model.calibration else "",
-        "options": as_flags(changed(options)),
+        "options": as_flags(options.changed()),
     }
     return [(name, fact) for name, fact in facts.items() if fact]

@@ -3,7 +3,7 @@
 numba's cache serves stale code when a callee in another file changes, fails when no folder is
 writable, crashes on a truncated file and can lose entries to a concurrent run. It also loads its
 whole compiler, and scipy.linalg, just to read a file, which doubles start-up. Here each
-compiled function is one checksummed file, in a folder named after all that the code depends on.
+compiled function is one checksummed file, named after all that its code depends on.
 """
 
 import contextlib
@@ -12,11 +12,11 @@ import hashlib
 import logging
 import os
 import pickle
-import shutil
+import re
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,21 +27,41 @@ from numba.core.serialize import dumps
 
 log = logging.getLogger(__name__)
 
+_PACKAGE = Path(__file__).parents[1]
+_NEVER_COMPILED = ("ctrlr.config", "ctrlr.errors", "ctrlr.runtime.cache")
 _DIGEST_BYTES = 32
 _UNUSED_SECONDS = 30 * 24 * 3600
 
 
-def source_digest(package: Path) -> str:
-    """Names the code that kernels can reach: files that use the compiler, and the limits."""
-    digest = hashlib.sha256(f"{sys.version} {numba.__version__}".encode())
-    for folder, subfolders, names in os.walk(package):
-        subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")
-        for name in sorted(name for name in names if name.endswith(".py")):
-            with open(os.path.join(folder, name), "rb") as file:
-                source = file.read()
-            if b"runtime.jit" in source or b"numba" in source or name == "limits.py":
-                digest.update(source)
-    return digest.hexdigest()[:24]
+@functools.cache
+def _read(module: str) -> tuple[bytes, list[str]]:
+    """A module's digest, and the modules that it may import as it loads."""
+    path = _PACKAGE.parent.joinpath(*module.split("."))
+    file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+    if module.startswith(_NEVER_COMPILED) or not file.is_file():
+        return b"", []
+    source, imported = file.read_text("utf-8"), []
+    for origin, names in re.findall(r"(?m)^from (ctrlr[.\w]*) import (.*)", source):
+        imported += [origin, *(f"{origin}.{name}" for name in re.findall(r"\b[a-z]\w*", names))]
+    return hashlib.sha256(source.encode()).digest(), imported
+
+
+def _source_digest(modules: set[str]) -> str:
+    """Names these modules, and all that they import, directly or not."""
+    waiting = list(modules)
+    while waiting:
+        new = set(_read(waiting.pop())[1]) - modules
+        modules |= new
+        waiting += new
+    return hashlib.sha256(b"".join(_read(module)[0] for module in sorted(modules))).hexdigest()
+
+
+def _modules_of(types: Iterable[Any]) -> Iterator[str]:
+    """Where the tuples among a kernel's arguments, whose methods it may call, are defined."""
+    for each in types:
+        if hasattr(each, "instance_class"):
+            yield each.instance_class.__module__
+        yield from _modules_of(getattr(each, "types", ()))
 
 
 def _roots() -> Iterator[Path]:
@@ -66,12 +86,10 @@ def _roots() -> Iterator[Path]:
 
 @functools.cache
 def cache_folder() -> Path | None:
-    name = "kernels-" + source_digest(Path(__file__).parents[1])
+    name = f"kernels-{sys.implementation.cache_tag}-{numba.__version__}"
     for root in _roots():
         with contextlib.suppress(OSError):
             (root / name).mkdir(parents=True, exist_ok=True)
-            if os.access(root / name, os.W_OK):
-                os.utime(root / name)
             return root / name
     return None
 
@@ -83,24 +101,27 @@ def _before_first_compile() -> None:
         log.warning("compiling, with no folder to keep the result in: set CTRLR_CACHE_DIR.")
         return
     log.info("Compiling for this machine; later runs start at once.")
-    for other in folder.parent.glob("kernels-*"):
+    for other in folder.parent.glob("kernels-*/*"):
         with contextlib.suppress(OSError):
             if time.time() - other.stat().st_mtime > _UNUSED_SECONDS:
-                shutil.rmtree(other)
+                other.unlink()
 
 
 class KernelCache(NullCache):  # type: ignore[misc]
     def __init__(self, function: Any) -> None:
+        self._module = function.__module__
         self._name = f"{function.__module__}.{function.__qualname__}"
 
     def _path(self, signature: Any, context: Any) -> Path | None:
         folder = cache_folder()
-        # Kernels from outside the package are not covered by the folder's digest.
+        # Kernels from outside the package are not covered by the digest.
         if folder is None or not self._name.startswith("ctrlr."):
             return None
         arguments = tuple(getattr(signature, "args", signature))
         settings = numba.config.BOUNDSCHECK, numba.config.OPT, numba.config.DEBUGINFO_DEFAULT
-        key = repr((str(arguments), context.codegen().magic_tuple(), str(settings)))
+        modules = {self._module, *_modules_of(arguments)}
+        code = sys.version, sorted(modules), _source_digest(modules)
+        key = repr((code, str(arguments), context.codegen().magic_tuple(), str(settings)))
         return folder / f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
@@ -108,7 +129,9 @@ class KernelCache(NullCache):  # type: ignore[misc]
         with contextlib.suppress(OSError):
             content = path.read_bytes() if path else b""
             payload = content[_DIGEST_BYTES:]
-            if hashlib.sha256(payload).digest() == content[:_DIGEST_BYTES]:
+            if path and hashlib.sha256(payload).digest() == content[:_DIGEST_BYTES]:
+                with contextlib.suppress(OSError):  # the cache may be read-only
+                    os.utime(path)
                 return CompileResult._rebuild(context, *pickle.loads(payload))
         _before_first_compile()
         return None

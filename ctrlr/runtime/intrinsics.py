@@ -105,7 +105,7 @@ def _matcher(comparison: str, kind: Any) -> Callable[..., Any]:
             run = ir.VectorType(ir.IntType(kind.bitwidth), 64)
             pointer = element_pointer(context, builder, text, values[0], values[1], 64)
             loaded = builder.load(builder.bitcast(pointer, run.as_pointer()), align=1)
-            matches = builder.icmp_unsigned(comparison, loaded, broadcast(builder, values[2], 64))
+            matches = builder.icmp_unsigned(comparison, loaded, repeated(builder, values[2], 64))
             return builder.bitcast(matches, I64)
 
         return types.uint64(text, types.int64, kind), emit
@@ -119,7 +119,7 @@ bytes_at_most = _matcher("<=", types.uint8)
 words_equal = _matcher("==", types.uint32)
 
 
-def broadcast(builder: Any, scalar: Any, count: int) -> Any:
+def repeated(builder: Any, scalar: Any, count: int) -> Any:
     undefined = ir.VectorType(scalar.type, count)(ir.Undefined)
     first = builder.insert_element(undefined, scalar, I32(0))
     return builder.shuffle_vector(first, undefined, ir.VectorType(I32, count)([0] * count))

@@ -18,8 +18,6 @@ from ctrlr.runtime.cache import KernelCache
 Function = TypeVar("Function", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
 
-Array = np.ndarray[Any, np.dtype[Any]]
-
 # Casts for compiled code, where numpy's scalar types are plain machine numbers. An unsigned
 # position also spares numba's test for a negative index.
 u64: Callable[[Any], int] = cast(Any, np.uint64)

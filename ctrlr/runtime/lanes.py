@@ -16,10 +16,10 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 from ctrlr.runtime.intrinsics import (
     I32,
     I64,
-    broadcast,
     call_llvm,
     element_pointer,
     intrinsic,
+    repeated,
     types,
 )
 from ctrlr.runtime.jit import inline
@@ -52,7 +52,7 @@ def _operands(context: Any, builder: Any, signature: Any, values: Any) -> list[A
     return [
         value
         if isinstance(kind, VectorType)
-        else broadcast(builder, context.cast(builder, value, kind, types.float32), LANES)
+        else repeated(builder, context.cast(builder, value, kind, types.float32), LANES)
         for kind, value in zip(signature.args, values, strict=True)
     ]
 
@@ -95,7 +95,7 @@ def _smaller(builder: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
-def splat(_: Any, number: Any) -> Any:
+def broadcast(_: Any, number: Any) -> Any:
     return _lanewise(lambda builder, a: a, _lanes, number)
 
 
@@ -121,7 +121,7 @@ def magnitude(_: Any, lanes: Any) -> Any:
 
 
 @intrinsic
-def root(_: Any, lanes: Any) -> Any:
+def sqrt(_: Any, lanes: Any) -> Any:
     return _lanewise(lambda b, a: call_llvm(b, "llvm.sqrt.v8f32", _VECTOR, a), _lanes, lanes)
 
 
@@ -174,7 +174,7 @@ def _shuffle(builder: Any, a: Any, b: Any, places: list[int]) -> Any:
 
 
 @intrinsic
-def total(_: Any, lanes: Any) -> Any:
+def reduce_sum(_: Any, lanes: Any) -> Any:
     def emit(builder: Any, sums: Any) -> Any:
         for half in (4, 2, 1):
             low, high = list(range(half)), list(range(half, 2 * half))
@@ -185,7 +185,7 @@ def total(_: Any, lanes: Any) -> Any:
 
 
 def _places_below(builder: Any, count: Any, comparison: str = "<") -> Any:
-    count = broadcast(builder, builder.trunc(count, I32), LANES)
+    count = repeated(builder, builder.trunc(count, I32), LANES)
     return builder.icmp_signed(comparison, _PLACES, count)
 
 

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ctrlr.runtime.jit import Array
+from ctrlr.runtime.arrays import Array
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64

@@ -5,7 +5,8 @@ So no result depends on threads, on chunk sizes or on the version of numpy.
 
 import numpy as np
 
-from ctrlr.runtime.jit import Array, i64, inline, kernel, u64
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.jit import i64, inline, kernel, u64
 
 _GOLDEN = u64(0x9E3779B97F4A7C15)
 

@@ -64,7 +64,7 @@ def test_paths_give_what_the_commands_give(ctrlr):
 @pytest.mark.parametrize("loss", ["logistic", "hinge", "squared", "softmax"])
 @pytest.mark.parametrize("form", [sparse.csr_matrix, sparse.coo_array, sparse.csr_array.toarray])
 def test_a_matrix_gives_what_its_file_gives(ctrlr, monkeypatch, loss, form):
-    monkeypatch.setattr("ctrlr.api.matrices._BLOCK_ENTRIES", 100)
+    monkeypatch.setattr("ctrlr.io.matrices._BLOCK_ENTRIES", 100)
     train(ctrlr, f"--loss {loss} --valid train.svm --epochs 3")
     (X, y), (test, labels) = api.read_libsvm("train.svm"), api.read_libsvm("test.svm")
     model, expected = (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ctrlr.store.model_file import load_model
+from ctrlr.persistence.model_file import load_model
 from tests import planted
 
 pytest.importorskip("distributed")

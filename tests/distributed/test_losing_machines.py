@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from ctrlr.dataset.inputs import find_inputs
 from ctrlr.distributed.cluster import ClusterLostError
 from ctrlr.distributed.job import ClusterJob
 from ctrlr.errors import DataError
-from ctrlr.store.model_file import load_model
-from ctrlr.train import job
+from ctrlr.io.inputs import find_inputs
+from ctrlr.persistence.model_file import load_model
+from ctrlr.training import trainer as job
 from tests import planted
 from tests.clusters import log_loss, predictions, same_bytes
 

@@ -8,31 +8,31 @@ from hypothesis import strategies as st
 
 from ctrlr.config.train import TrainOptions
 from ctrlr.distributed.gradient import Sums, add
-from ctrlr.distributed.merging import Lesson, absorb, merge
+from ctrlr.distributed.merging import ModelUpdate, absorb, merge
 from ctrlr.models.layout import Layout
 from ctrlr.models.parameters import Parameters, Rates
 
 ID_SETS = st.lists(st.sets(st.sampled_from([0, 1, 2, 7, 2**40, 2**64 - 1])), min_size=2, max_size=5)
 
 
-def lesson(ids, table, share=0.5):
+def update(ids, table, share=0.5):
     table = np.array(table, np.float32)
     shares, cells = np.full(len(table), share, np.float32), 1 if table.shape[1] == 4 else 2
-    return Lesson(np.array([0, *ids], np.uint64), table, shares, cells, 1.0, 2.0)
+    return ModelUpdate(np.array([0, *ids], np.uint64), table, shares, cells, 1.0, 2.0)
 
 
 @given(ID_SETS, st.integers(0, 100))
 def test_a_merge_is_the_mean_by_accumulated_gradient(id_sets, seed):
     random = np.random.default_rng(seed)
-    lessons = [lesson(sorted(ids), random.uniform(0.1, 3, (len(ids) + 1, 16))) for ids in id_sets]
-    merged = functools.reduce(merge, lessons)
+    updates = [update(sorted(ids), random.uniform(0.1, 3, (len(ids) + 1, 16))) for ids in id_sets]
+    merged = functools.reduce(merge, updates)
 
     by_feature = {}
-    for each in lessons:
+    for each in updates:
         for key, row in zip([-1, *each.ids[1:].tolist()], each.table, strict=True):
             by_feature.setdefault(key, []).append(row.astype(float))
     assert merged.ids[1:].tolist() == sorted(by_feature)[1:]
-    assert (merged.loss, merged.weight) == (len(lessons), 2 * len(lessons))
+    assert (merged.loss, merged.weight) == (len(updates), 2 * len(updates))
     for place, key in enumerate(sorted(by_feature)):
         rows = np.array(by_feature[key])
         expected = []
@@ -51,7 +51,7 @@ def test_decay_is_for_all_rows_of_a_round_whichever_shards_had_the_feature():
     parameters.reserve(5)
     parameters.table[1:] = [1, 0, 0, 1]
     # Of four shards of 25 rows, all had feature 7, one had feature 8, and none had the third.
-    learned = lesson([7, 8], [[1, 0, 1, 1]] * 3)
+    learned = update([7, 8], [[1, 0, 1, 1]] * 3)
     learned.shares[:] = 1, 1, 0.25
     absorb(parameters, np.array([1, 2, 3], np.uint32), learned, 100, 4)
     unpaid = [0, 0, 75, 100]

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctrlr.dataset.inputs import find_inputs
 from ctrlr.distributed.shards import plan_shards
 from ctrlr.errors import DataError
+from ctrlr.io.inputs import find_inputs
 from tests import planted
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ctrlr.store.model_file import load_model
+from ctrlr.persistence.model_file import load_model
 from tests import planted
 from tests.clusters import log_loss, predictions, same_bytes
 

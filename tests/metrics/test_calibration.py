@@ -12,16 +12,16 @@ from sklearn.metrics import log_loss
 
 from ctrlr import limits
 from ctrlr.errors import ModelError
+from ctrlr.metrics.accumulators import ClickAccumulator
 from ctrlr.metrics.calibration import Calibration
 from ctrlr.metrics.fitting import fit_isotonic, fit_platt
-from ctrlr.metrics.tally import ClickTally
 from tests.scored import click_rows, simulated
 
 
 def fitted(fit, labels, margins, weights=None):
-    tally = ClickTally()
-    tally.add(np.array(labels, float), np.array(margins, float), weights)
-    return fit(tally.ranking())
+    accumulator = ClickAccumulator()
+    accumulator.add(np.array(labels, float), np.array(margins, float), weights)
+    return fit(accumulator.ranking())
 
 
 def test_platt_is_logistic_regression_on_the_margin():

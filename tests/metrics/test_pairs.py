@@ -6,8 +6,8 @@ from pytest import approx
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from ctrlr.metrics.figures import Undefined
 from ctrlr.metrics.pairs import auc_difference, group_auc, weighted_mean
+from ctrlr.metrics.results import Undefined
 from ctrlr.metrics.scales import Scale
 from tests.scored import click_rows, simulated
 

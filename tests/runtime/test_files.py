@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from ctrlr.dataset.inputs import find_inputs
 from ctrlr.errors import DataError
+from ctrlr.io.inputs import find_inputs
 from ctrlr.runtime.files import atomic_output, atomic_path, check_output
-from ctrlr.train.job import train
+from ctrlr.training.trainer import train
 from tests import planted
 
 if sys.platform == "win32":

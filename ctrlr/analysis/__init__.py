@@ -1,1 +1,0 @@
-"""Judging a model on data: evaluation, comparison, calibration and inspection."""

@@ -1,0 +1,1 @@
+"""Sparse rows in memory: blocks, the feature map, windows and the spool."""

@@ -1,0 +1,99 @@
+"""The unit that every reader makes, and what a reader is asked for."""
+
+import enum
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from ctrlr.errors import DataError
+from ctrlr.runtime.arrays import Array
+
+log = logging.getLogger(__name__)
+
+
+class Labels(enum.IntEnum):
+    """What a label may be. Readers check it, because only they know the line."""
+
+    BINARY = 0  # delivered as 0 or 1
+    REAL = 1
+    CLASS = 2  # any whole number
+    IGNORED = 3  # may be absent; the values delivered mean nothing
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the consumer of a source wants of each row."""
+
+    labels: Labels = Labels.BINARY
+    fields: bool = False
+    columns: tuple[str, ...] = ()  # cells of a raw log to carry along
+    quiet: bool = False  # no notes or warnings, for data that is read a second time
+
+
+@dataclass(frozen=True)
+class Block:
+    """A run of rows in CSR form. Every array is contiguous, writable and of just this type.
+
+    A row holds no zero value, and no index twice (with fields: twice in one field). Its
+    indices need not ascend. Where blocks end depends on bytes, so no result may depend on it.
+    """
+
+    offsets: Array  # int64, one more than rows, from 0
+    indices: Array  # uint64
+    labels: Array  # float64
+    values: Array | None = None  # float32; None when all are 1
+    weights: Array | None = None  # float32; None when all are 1
+    fields: Array | None = None  # uint16; None unless both needed and in the input
+    groups: Array | None = None  # uint64: each row's qid, or NO_GROUP
+    columns: Mapping[str, Any] = field(default_factory=dict)  # pyarrow arrays of UTF-8 text
+    # For each bad row that was skipped, how many of this block's rows came before it.
+    skipped: Array = field(default_factory=lambda: np.empty(0, np.int64))
+
+    @property
+    def rows(self) -> int:
+        return len(self.labels)
+
+
+NO_GROUP = (1 << 64) - 1
+
+
+class Source(Protocol):
+    """Rows in order. A source may stand on a pipe, so it is read once."""
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+
+    def blocks(self) -> Iterator[Block]:
+        """Raises DataError for a bad row, and when there are no rows at all."""
+
+    def fraction_read(self) -> float | None:
+        """How far reading has come, from 0 to 1, if the size is known."""
+
+
+class BadRows:
+    """Counts bad rows against --skip-bad-rows."""
+
+    SHOWN = 5
+
+    def __init__(self, allowed: int) -> None:
+        self.allowed = allowed
+        self.count = 0
+
+    def add(self, error: DataError) -> None:
+        self.count += 1
+        if self.count > self.allowed:
+            raise self.too_many(error)
+        if self.count <= self.SHOWN:
+            log.warning("skipped %s", error)
+
+    def too_many(self, last: DataError) -> DataError:
+        more = f" That is more bad rows than --skip-bad-rows {self.allowed} allows."
+        return DataError(last.cause + more, last.file, last.line) if self.allowed else last
+
+    def report(self) -> None:
+        if self.count:
+            log.warning("skipped %s bad row%s in all.", f"{self.count:,}", "s" * (self.count > 1))

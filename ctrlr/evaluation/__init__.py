@@ -1,0 +1,1 @@
+"""What a model does on data: predict, evaluate, compare, calibrate and explain."""

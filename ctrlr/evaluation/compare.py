@@ -1,0 +1,200 @@
+"""Whether a candidate model is better than a baseline, beyond noise and in each segment."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ctrlr.config.eval import CompareOptions, EvalOptions
+from ctrlr.errors import ModelError
+from ctrlr.evaluation import wording
+from ctrlr.evaluation.kept_rows import segments
+from ctrlr.evaluation.model_scores import (
+    accumulator_for,
+    is_libsvm,
+    predicts_clicks,
+    weights_are_counts,
+)
+from ctrlr.evaluation.paired_rows import ROLES, PairedRows, pair_rows
+from ctrlr.io.inputs import Input
+from ctrlr.metrics.accumulators import MetricAccumulator
+from ctrlr.metrics.pairs import Estimate, auc_difference, effective_rows, weighted_mean
+from ctrlr.metrics.results import (
+    NO_CLICK,
+    NO_WEIGHT,
+    ONLY_CLICKS,
+    Metrics,
+    Undefined,
+    settled,
+)
+from ctrlr.models.trained import Model
+from ctrlr.runtime.progress import Progress, silent
+
+# With hardly any clicks, whichever model predicts less would seem to win beyond all doubt.
+_FEWEST_ROWS = 5
+_MISS = 0.05
+_JUDGED = {
+    "better": "is better than the baseline",
+    "worse": "is worse than the baseline",
+    "unclear": "is within noise of the baseline",
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metrics: Metrics  # just what `compare --json` prints
+    accumulators: tuple[
+        MetricAccumulator, ...
+    ]  # the baseline's and the candidate's, for the curves of a report
+
+    @property
+    def better(self) -> bool:
+        return bool(self.metrics["outcome"] == "better")
+
+
+def compare_models(
+    baseline: Model,
+    candidate: Model,
+    inputs: Sequence[Input],
+    given: Mapping[str, Any],
+    progress: Progress = silent,
+) -> Comparison:
+    """`given` may hold CompareOptions, ReadOptions and Resources, by name."""
+    options = CompareOptions.parse(given)
+    models = (baseline, candidate)
+    metric = _deciding_metric(models, options.require_better)
+    if is_libsvm(inputs, given) and not _read_indices_alike(baseline, candidate):
+        raise ModelError(
+            "The two models were encoded differently, so the same LibSVM indices cannot serve "
+            "both. Compare them on the raw log."
+        )
+    paired, keys = pair_rows(models, inputs, given, options.by, progress)
+    metrics, accumulators = _compare(models, paired, metric, _MISS)
+    metrics = {"metric": metric, **metrics}
+    if options.by and keys:
+        parts = list(segments(options.by, *keys, paired.weights))
+        # Bonferroni's bound: among many segments, some would otherwise differ by chance.
+        metrics["by"], miss = options.by, _MISS / len(parts)
+        metrics["segments"] = [
+            heading | _compare(models, paired.part(rows), metric, miss)[0]
+            for heading, rows in parts
+        ]
+    return Comparison({"verdict": _verdict(metrics), **metrics}, accumulators)
+
+
+def _read_indices_alike(first: Model, second: Model) -> bool:
+    if first.encoder is None or second.encoder is None:
+        return True
+    # Either may have the vocabulary that grew out of the other's.
+    return not (
+        first.encoder.difference(second.encoder) and second.encoder.difference(first.encoder)
+    )
+
+
+def _deciding_metric(models: Sequence[Model], required: bool) -> str:
+    first, second = models
+    if not all(map(predicts_clicks, models)):
+        if first.options.loss != second.options.loss:
+            raise ModelError(
+                f"A model with {first.options.loss} loss and one with {second.options.loss} loss "
+                "predict different things, and cannot be compared."
+            )
+        if first.options.loss == "squared":
+            return "mse"
+        if first.classes != second.classes:
+            raise ModelError("The two models have different classes, and cannot be compared.")
+        return "log_loss"
+    for role, model in zip(ROLES, models, strict=True):
+        if required and not model.gives_probabilities:
+            raise ModelError(
+                f"--require-better judges by log loss, but the {role} gives margins, not "
+                "probabilities. Run `ctrlr calibrate` on it first."
+            )
+    return "log_loss" if first.gives_probabilities and second.gives_probabilities else "auc"
+
+
+def _compare(
+    models: Sequence[Model], rows: PairedRows, metric: str, miss: float
+) -> tuple[Metrics, tuple[MetricAccumulator, ...]]:
+    """`miss` is the chance allowed of calling noise better or worse."""
+    accumulators = tuple(accumulator_for(model, EvalOptions()) for model in models)
+    for accumulator, outcomes in zip(accumulators, rows.outcomes, strict=True):
+        accumulator.add_outcomes(rows.labels, outcomes, rows.weights)
+    estimates, too_few = _differences(
+        models, accumulators, rows, "mse" if metric == "mse" else "log_loss"
+    )
+    difference: Metrics = {}
+    for key, estimate in estimates.items():
+        if isinstance(estimate, Undefined):
+            difference[key] = difference[f"{key}_interval"] = estimate
+        else:
+            difference[key] = estimate.value
+            difference[f"{key}_interval"] = too_few or estimate.interval()
+    outcome, deciding = "unclear", estimates[metric]
+    if isinstance(deciding, Estimate) and not too_few:
+        low, high = deciding.interval(miss)
+        if low > 0 or high < 0:
+            outcome = "better" if (low > 0) == (metric == "auc") else "worse"
+    sides = {
+        role: accumulator.metrics() for role, accumulator in zip(ROLES, accumulators, strict=True)
+    }
+    metrics = {"outcome": outcome, "rows": sides["baseline"]["rows"]}
+    return metrics | {"difference": settled(difference)} | sides, accumulators
+
+
+def _differences(
+    models: Sequence[Model],
+    accumulators: Sequence[MetricAccumulator],
+    rows: PairedRows,
+    loss_key: str,
+) -> tuple[dict[str, Estimate | Undefined], Undefined | None]:
+    """Candidate less baseline for each figure, and why they have no interval, if they have none."""
+    counts = all(map(weights_are_counts, models))
+    labels, weights = rows.labels, rows.weights
+    estimates: dict[str, Estimate | Undefined] = {}
+    if predicts_clicks(models[0]):
+        clicked = labels > 0
+        clicks, others = (effective_rows(weights[own], counts) for own in (clicked, ~clicked))
+        if clicks and others:
+            estimates["auc"] = auc_difference(clicked, *rows.outcomes, weights, counts)
+        else:
+            estimates["auc"] = ONLY_CLICKS if clicks else NO_CLICK
+        fewest, needed = min(clicks, others), "clicks and as many non-clicks"
+    else:
+        fewest, needed = effective_rows(weights, counts), "rows"
+
+    before, after = map(
+        lambda accumulator, own: accumulator.row_losses(labels, own), accumulators, rows.outcomes
+    )
+    if isinstance(before, Undefined):
+        estimates[loss_key] = before
+    elif isinstance(after, Undefined):
+        estimates[loss_key] = after
+    else:
+        changes = after - before
+        known = ~np.isnan(changes) & (weights > 0)
+        estimates[loss_key] = (
+            weighted_mean(changes[known], weights[known], counts) if known.any() else NO_WEIGHT
+        )
+        fewest = min(fewest, effective_rows(weights[known], counts))
+    too_few = Undefined(f"an interval needs {_FEWEST_ROWS} {needed}")
+    return estimates, too_few if round(fewest, 6) < _FEWEST_ROWS else None
+
+
+def _verdict(metrics: Metrics) -> str:
+    metric, difference = metrics["metric"], metrics["difference"]
+    name, bounds = wording.NAMES[metric], difference[f"{metric}_interval"]
+    if bounds is None:
+        return f"The models cannot be told apart: {difference['undefined'][f'{metric}_interval']}."
+    if bounds == [0, 0]:
+        verdict = f"The candidate is no better than the baseline: its {name} is the same"
+    else:
+        change, span = wording.change(metric, difference, difference)
+        judged = _JUDGED[metrics["outcome"]]
+        verdict = f"The candidate {judged}: {name} changes by {change} (95% interval {span})"
+    parts = metrics.get("segments", [])
+    if worse := sum(part["outcome"] == "worse" for part in parts):
+        link = "and" if metrics["outcome"] == "worse" else "but"
+        verdict += f", {link} it is worse in {worse:,} of {len(parts):,} segments"
+    return verdict + "."

@@ -1,0 +1,192 @@
+"""Every figure for scored rows: those of a model on data, of a file, or in memory."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.eval import EvalOptions, ScoreOptions
+from ctrlr.config.options import flag_of
+from ctrlr.errors import UsageError, quoted
+from ctrlr.evaluation.kept_rows import KeptRows, Keys, segments
+from ctrlr.evaluation.model_scores import QID, ModelScores, accumulator_for, predicts_clicks
+from ctrlr.io.inputs import Input, fraction_read
+from ctrlr.io.scores import Scored, ScoreLines
+from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator
+from ctrlr.metrics.columns import part
+from ctrlr.metrics.pairs import group_auc
+from ctrlr.metrics.results import Metrics, settled
+from ctrlr.metrics.scales import CLIP, Scale
+from ctrlr.models.trained import Model
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.progress import Progress, silent
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: Metrics  # just what `eval --json` prints
+    accumulator: MetricAccumulator  # of all rows, for the curves of a report
+
+
+def evaluate_model(
+    model: Model,
+    inputs: Sequence[Input] | Any,
+    given: Mapping[str, Any],
+    progress: Progress = silent,
+) -> Evaluation:
+    """`inputs` may also be a pyarrow Table.
+
+    `given` may hold EvalOptions, ReadOptions and Resources, by name.
+    """
+    options = options_for(model, given)
+    scores = ModelScores(model, inputs, given, (options.by, options.group), progress=progress)
+    found = _evaluate(scores, lambda: accumulator_for(model, options), options)
+    _warn_if_unmet(given.get("positive_label") or model.positive_label, found)
+    found.metrics["unseen_entries"] = scores.unseen
+    if unknown := found.metrics.get("unknown_label_rows"):
+        log.warning(
+            "%s rows have a label that the model does not know. They count as missed, and are "
+            "left out of the log loss.",
+            f"{unknown:,}",
+        )
+    return found
+
+
+def options_for(model: Model, given: Mapping[str, Any]) -> EvalOptions:
+    """Refuses those that make no sense for this model."""
+    options = EvalOptions.parse(given)
+    if not predicts_clicks(model):
+        for name in ("threshold", "at", "group"):
+            if getattr(options, name) is not None:
+                loss = model.options.loss
+                raise UsageError(f"{flag_of(name)} is for click models, not for {loss} loss.")
+    if model.gives_probabilities:
+        _check_threshold(options)
+    return options
+
+
+def evaluate_score_files(
+    inputs: Sequence[Input], given: Mapping[str, Any], progress: Progress = silent
+) -> Evaluation:
+    """Lines of `label score [weight]` or, with ScoreOptions that name its columns, a table."""
+    options = EvalOptions.parse(given)
+    scoring = ScoreOptions.parse(given)
+    reading = ReadOptions.parse(given)
+    keys = [name for name in (options.by, options.group) if name]
+    if reading.weighted:
+        raise UsageError("--weighted is for LibSVM rows. A third cell, or --weight, weighs scores.")
+    batches: Iterable[Scored]
+    if scoring.label:
+        from ctrlr.evaluation.score_tables import read_score_table
+
+        batches = read_score_table(inputs, given, keys)
+    elif keys:
+        raise UsageError("--by and --group need a table: name its --label and --score columns.")
+    else:
+        threads = Resources.parse(given).thread_count
+        batches = ScoreLines(inputs, reading, not scoring.margin, threads)
+
+    def watched() -> Iterator[Scored]:
+        rows = 0
+        for batch in batches:
+            rows += len(batch.labels)
+            progress("reading", rows, fraction_read(inputs))
+            yield batch
+
+    found = evaluate_clicks(watched(), scoring.margin, options)
+    _warn_if_unmet(reading.positive_label, found)
+    return found
+
+
+def _warn_if_unmet(positive_label: str | None, found: Evaluation) -> None:
+    """With a named click, every other label passes as a non-click, a mistyped one too."""
+    if positive_label is not None and found.metrics.get("positives") == 0:
+        log.warning(
+            "no row has the label %s, which marks a click. If these rows use another, name it "
+            "with --positive-label.",
+            quoted(positive_label),
+        )
+
+
+def _check_threshold(options: EvalOptions) -> None:
+    if not 0 <= (options.threshold or 0) <= 1:
+        raise UsageError(f"--threshold is a probability from 0 to 1, not {options.threshold:g}.")
+
+
+def evaluate_clicks(batches: Iterable[Scored], margin: bool, options: EvalOptions) -> Evaluation:
+    """The scores are probabilities or, given `margin`, logits."""
+    _check_threshold(options)
+    scale = Scale.LOGIT if margin else Scale.PROBABILITY
+    found = _evaluate(
+        batches, lambda: ClickAccumulator(scale, options.threshold, options.at), options
+    )
+    assert isinstance(found.accumulator, ClickAccumulator)
+    clicks, others = found.accumulator.ranking()
+    if not margin and ((clicks.scores[:1] < CLIP).any() or (others.scores[-1:] > 1 - CLIP).any()):
+        log.warning(
+            "a click has probability 0, or a non-click 1. The log loss would be infinite, so it "
+            "takes probabilities as at least %.2g from both.",
+            CLIP,
+        )
+    return found
+
+
+def _evaluate(
+    batches: Iterable[Scored],
+    new_accumulator: Callable[[], MetricAccumulator],
+    options: EvalOptions,
+) -> Evaluation:
+    """Rows are kept whole only if they are to be grouped."""
+    accumulator, kept = new_accumulator(), KeptRows()
+    by_qid = options.group is None and isinstance(accumulator, ClickAccumulator)
+    keys = {name: Keys() for name in (options.by, options.group) if name}
+    for batch in batches:
+        if by_qid and not accumulator.rows and QID in batch.keys:
+            keys[QID], options = Keys(), dataclasses.replace(options, group=QID)
+        elif QID in keys and QID not in batch.keys:  # GAUC unasked needs a qid on every row
+            del keys[QID]
+            options = dataclasses.replace(options, group=None)
+        outcomes = accumulator.outcomes(batch.labels, batch.scores)
+        accumulator.add_outcomes(batch.labels, outcomes, batch.weights)
+        if keys:
+            kept.add(batch.labels, outcomes, batch.weights)
+        for name, column in keys.items():
+            column.add(batch.keys[name])
+    metrics = accumulator.metrics()
+    if keys:
+        _add_grouped(metrics, kept, keys, new_accumulator, options)
+    return Evaluation(metrics, accumulator)
+
+
+def _add_grouped(
+    metrics: Metrics,
+    kept: KeptRows,
+    keys: Mapping[str, Keys],
+    new_accumulator: Callable[[], MetricAccumulator],
+    options: EvalOptions,
+) -> None:
+    labels, outcomes, weights = kept.arrays()
+    groups = keys[options.group].numbered()[0] if options.group else None
+
+    def add_gauc(found: Metrics, rows: Array | slice) -> None:
+        if groups is not None:
+            own_weights = np.ones(len(labels[rows])) if weights is None else weights[rows]
+            gauc = settled(group_auc(labels[rows] > 0, outcomes[rows], own_weights, groups[rows]))
+            found |= gauc | {"undefined": found["undefined"] | gauc["undefined"]}
+
+    add_gauc(metrics, slice(None))
+    if options.group:
+        metrics["group"] = options.group
+    if options.by:
+        metrics["by"], metrics["segments"] = options.by, []
+        for heading, rows in segments(options.by, *keys[options.by].numbered(), weights):
+            accumulator = new_accumulator()
+            accumulator.add_outcomes(labels[rows], outcomes[rows], part(weights, rows))
+            metrics["segments"].append(heading | accumulator.metrics())
+            add_gauc(metrics["segments"][-1], rows)

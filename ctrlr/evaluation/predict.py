@@ -1,0 +1,88 @@
+"""A model's answers as text: one line for each row of the input."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ctrlr.config.predict import PredictOptions
+from ctrlr.data.block import Block
+from ctrlr.errors import UsageError
+from ctrlr.inference.predictor import Scorer, margin_deviations
+from ctrlr.io.formatting import format_lines, format_numbers
+from ctrlr.metrics.scales import sigmoid
+from ctrlr.models.trained import Model
+from ctrlr.runtime.arrays import Array
+
+log = logging.getLogger(__name__)
+
+
+def scores_of(model: Model, margins: Array) -> Array:
+    """Probabilities if the model has any, and else its margins or predicted values."""
+    if not model.gives_probabilities:
+        return margins
+    if model.options.loss != "softmax":
+        return sigmoid(margins)
+    shares: Array = np.exp(margins - margins.max(axis=1, keepdims=True))
+    shares /= shares.sum(axis=1, keepdims=True)
+    return shares
+
+
+def check_request(model: Model, options: PredictOptions) -> None:
+    loss = model.options.loss
+    if options.uncertainty and model.options.optimizer != "bayes":
+        raise UsageError("--uncertainty needs a model trained with --optimizer bayes.")
+    if options.threshold is not None:
+        if loss == "softmax":
+            raise UsageError("--threshold needs one score a row, and softmax has one a class.")
+        if model.gives_probabilities and not options.margin and not 0 <= options.threshold <= 1:
+            raise UsageError("--threshold is a probability, from 0 to 1. For a logit add --margin.")
+    elif loss in ("hinge", "perceptron") and not (model.gives_probabilities or options.margin):
+        log.warning("these are margins, not probabilities. For those, run `ctrlr calibrate`.")
+    if loss == "softmax":
+        log.info("The columns are the classes %s.", ", ".join(map(str, model.classes)))
+
+
+def prediction_lines(model: Model, scorer: Scorer, options: PredictOptions) -> Iterator[Any]:
+    """Pieces of UTF-8 text. A bad row that is skipped still has its line, which reads nan."""
+
+    def lines(block: Block, margins: Array) -> Any:
+        answers = margins if options.margin else scores_of(model, margins)
+        if options.threshold is not None:
+            answers = (answers > options.threshold).astype(np.float64)
+        if options.uncertainty:
+            answers = np.column_stack((answers, margin_deviations(model, block)))
+        if len(block.skipped):
+            answers = np.insert(answers, block.skipped, np.nan, axis=0)
+        answers = np.ascontiguousarray(answers)
+        return (
+            _after_cells(block, options.keep, answers) if options.keep else format_numbers(answers)
+        )
+
+    return scorer.map(lines)
+
+
+def _after_cells(block: Block, names: tuple[str, ...], answers: Array) -> Any:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    text, offsets = format_lines(answers)
+    kind = pa.large_string()
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
+    parts = []
+    for name in names:
+        cells = block.columns[name].cast(kind) if block.rows else pa.array([], kind)
+        awkward = pc.match_substring_regex(cells, r'^"|[\t\r\n]')
+        if pc.any(awkward).as_py():
+            # Quoted as in CSV, so that such a cell stays one cell and reads back unchanged.
+            quote, doubled = pa.scalar('"', kind), pc.replace_substring(cells, '"', '""')
+            wrapped = pc.binary_join_element_wise(quote, doubled, quote, pa.scalar("", kind))
+            cells = pc.if_else(awkward, wrapped, cells)
+        if len(block.skipped):
+            places = np.insert(np.arange(block.rows), block.skipped, block.rows)
+            cells = pa.concat_arrays([cells, pa.array([""], kind)]).take(places)
+        parts.append(cells)
+    numbers = pa.Array.from_buffers(kind, len(answers), buffers)
+    joined = pc.binary_join_element_wise(*parts, numbers, pa.scalar("\t", kind))
+    return joined.buffers()[2][: pc.sum(pc.binary_length(joined)).as_py()]

@@ -1,0 +1,1 @@
+"""From tables to features: column kinds, tokens, hashing and the encoder."""

@@ -1,0 +1,184 @@
+"""The rules that turn a raw log into features, and their stored form."""
+
+import functools
+import itertools
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ctrlr import limits
+from ctrlr.config.encode import EncodeOptions, column_key
+from ctrlr.config.options import refuse_unknown
+from ctrlr.errors import ModelError, UsageError, quoted
+from ctrlr.features.fields import Field, plan_fields
+from ctrlr.runtime.arrays import Array
+
+VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """Tokens in the order of their indices. Token n is text[ends[n] : ends[n + 1]]."""
+
+    text: Array  # uint8
+    ends: Array  # int64, from 0
+
+    @classmethod
+    def of(cls, tokens: Sequence[str]) -> Self:
+        encoded = [token.encode() for token in tokens]
+        ends = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+        return cls(np.frombuffer(b"".join(encoded), np.uint8), ends)
+
+    def __len__(self) -> int:
+        return len(self.ends) - 1
+
+    def token(self, number: int) -> str:
+        return self.text[self.ends[number] : self.ends[number + 1]].tobytes().decode()
+
+    def tokens(self) -> list[str]:
+        text = self.text.tobytes()
+        return [text[start:end].decode() for start, end in itertools.pairwise(self.ends.tolist())]
+
+    def starts_with(self, other: "Vocabulary") -> bool:
+        return np.array_equal(self.ends[: len(other.ends)], other.ends) and np.array_equal(
+            self.text[: len(other.text)], other.text
+        )
+
+
+@dataclass(eq=False)
+class Encoder:
+    """With hashing, a token's index is its slot + 1. With a vocabulary, indices 1 … fields are
+    each field's slot for rare values, and its tokens follow."""
+
+    options: EncodeOptions  # with either hash_bits or one_hot
+    columns: tuple[str, ...]  # of the log that it was fitted on
+    positive_label: str | None = None
+    vocabulary: Vocabulary | None = None
+    time_format_seen: str | None = None  # tried first on later logs, whose dates may be ambiguous
+
+    @functools.cached_property
+    def fields(self) -> tuple[Field, ...]:
+        return plan_fields(self.options, self.columns)
+
+    @property
+    def field_names(self) -> list[str]:
+        return [field.name for field in self.fields]
+
+    @property
+    def dimensions(self) -> int:
+        """The largest index."""
+        if self.vocabulary is None:
+            return 1 << (self.options.hash_bits or 0)
+        return len(self.fields) + len(self.vocabulary)
+
+    def summary(self) -> str:
+        if self.vocabulary is None:
+            return f"{len(self.fields):,} fields hashed into 2^{self.options.hash_bits} slots"
+        return f"{len(self.fields):,} fields, one-hot, with {len(self.vocabulary):,} values"
+
+    def names(self, indices: Iterable[int]) -> dict[int, str]:
+        """The vocabulary's name for each index that it has. Hashing keeps no names."""
+        found = {}
+        for index in map(int, indices):
+            if self.vocabulary is None or not 1 <= index <= self.dimensions:
+                continue
+            if index > len(self.fields):
+                found[index] = self.vocabulary.token(index - len(self.fields) - 1)
+            else:
+                field = self.fields[index - 1]
+                found[index] = field.name if field.is_real else f"{field.name} (rare or unseen)"
+        return found
+
+    def difference(self, other: "Encoder", with_fields: bool = False) -> str | None:
+        """Why rows encoded by `other` would not mean the same here, if they would not."""
+        if self.options.hash_bits != other.options.hash_bits:
+            return f"{other.summary()}, against {self.summary()}"
+        if odd := set(self.fields).symmetric_difference(other.fields):
+            return f"they treat {quoted(min(odd).name)} differently"
+        if self.options.multi and set(self.options.tag_separators) != set(
+            other.options.tag_separators
+        ):
+            return "they separate tags differently"
+        if (with_fields or self.options.one_hot) and self.fields != other.fields:
+            return "their columns are in another order"
+        if other.vocabulary is None or self.vocabulary is None:
+            return None
+        return (
+            None if self.vocabulary.starts_with(other.vocabulary) else "their vocabularies differ"
+        )
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        settings = {
+            "version": VERSION,
+            "columns": list(self.columns),
+            # Defaults are stored too, so that a later default cannot change an old encoder.
+            "options": {name: _listed(value) for name, value in self.options.as_dict().items()},
+            "positive_label": self.positive_label,
+            "time_format_seen": self.time_format_seen,
+        }
+        if self.vocabulary is None:
+            return settings, {}
+        return settings, {"tokens": self.vocabulary.text, "token_ends": self.vocabulary.ends}
+
+    @classmethod
+    def from_stored(cls, settings: Any, arrays: Mapping[str, Array]) -> Self:
+        """Raises ModelError, whose text wants the file's name before it."""
+        version = settings.get("version") if isinstance(settings, dict) else None
+        if type(version) is int and version > VERSION:
+            raise ModelError("its encoder is from a newer version of ctrlr. Upgrade ctrlr.")
+        try:
+            _require(version == VERSION, "it has no version")
+            return cls._checked(settings, arrays)
+        except (UsageError, UnicodeError) as error:
+            raise ModelError(f"its encoder is damaged: {str(error).rstrip('.')}.") from None
+
+    @classmethod
+    def _checked(cls, settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> Self:
+        columns, given = settings.get("columns"), settings.get("options")
+        texts = settings.get("positive_label"), settings.get("time_format_seen")
+        if not isinstance(columns, list) or not isinstance(given, dict):
+            raise UsageError("it lacks its columns or its options")
+        _require(len(columns) <= limits.COLUMNS, "it has too many columns")
+        _require(all(isinstance(name, str) for name in columns), "a column has no name")
+        _require(
+            all(text is None or isinstance(text, str) for text in texts), "a setting is no text"
+        )
+        options = EncodeOptions.parse(given)
+        refuse_unknown(given, EncodeOptions)
+        options.check()
+        _require(options.label, "it has no label")
+        _require(options.one_hot or options.hash_bits, "it neither hashes nor has a vocabulary")
+        _require(options.one_hot or not arrays, "it both hashes and has a vocabulary")
+        known = {column_key(name) for name in columns if name}
+        _require(known.issuperset(map(column_key, options.named())), "a column is missing")
+        json.dumps(settings, ensure_ascii=False).encode()  # JSON can spell half a surrogate pair
+        vocabulary = _checked_vocabulary(arrays) if options.one_hot else None
+        encoder = cls(options, tuple(columns), texts[0], vocabulary, texts[1])
+        _require(
+            encoder.fields and encoder.dimensions <= limits.DISTINCT_FEATURES, "it is too large"
+        )
+        return encoder
+
+
+def _listed(value: Any) -> Any:
+    return [_listed(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise UsageError(otherwise)
+
+
+def _checked_vocabulary(arrays: Mapping[str, Array]) -> Vocabulary:
+    _require(set(arrays) == {"tokens", "token_ends"}, "it lacks its vocabulary")
+    text, ends = arrays["tokens"], arrays["token_ends"]
+    shaped = text.dtype == np.uint8 and ends.dtype == np.int64 and text.ndim == ends.ndim == 1
+    _require(shaped and len(ends), "its vocabulary has the wrong shape")
+    ordered = ends[0] == 0 and ends[-1] == len(text) and np.all(ends[1:] > ends[:-1])
+    _require(ordered, "its vocabulary is out of order")
+    text.tobytes().decode()
+    _require(np.all(text[ends[:-1]] & 0xC0 != 0x80), "a token starts inside a letter")
+    return Vocabulary(text, ends)

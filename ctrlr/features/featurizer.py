@@ -1,0 +1,231 @@
+"""Applies an encoder to batches: checks their cells, and makes blocks or tokens of them."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrlr import limits
+from ctrlr.data.block import Block, Labels, Needs
+from ctrlr.errors import DataError, quoted, readable_size
+from ctrlr.features.encoder import Encoder
+from ctrlr.features.fields import Kind, Part
+from ctrlr.features.indexing import Entries, Indexer, index_rows, new_scratch
+from ctrlr.features.plain_rows import MOST_FIELDS, index_plain_rows
+from ctrlr.features.tokenize import (
+    FIRST_HOUR,
+    FIRST_WEEKDAY,
+    Tokens,
+    hash_plain_fields,
+    make_plan,
+    new_tag_table,
+    new_tokens,
+    room_needed,
+    spell_rows,
+)
+from ctrlr.features.vocabulary import TokenTable
+from ctrlr.io.tables import labels as labelling
+from ctrlr.io.tables.batch import Batch, Cells, cell_lengths, places_among, take
+from ctrlr.io.tables.numbers import LARGEST, explain_number, read_numbers
+from ctrlr.io.tables.reader import Wanted
+from ctrlr.io.tables.times import BAD, MISSING, TimeReader
+from ctrlr.runtime.arrays import Array
+
+_NO_DIGESTS = np.empty((0, 0), np.uint32)
+_HOUR = 3600 * 10**6
+_THURSDAY = 3  # the weekday on which 1970 began
+
+
+class Checked(NamedTuple):
+    """A batch whose cells have been read."""
+
+    good: Array  # the rows that are not bad
+    outcomes: labelling.Outcomes
+    cells: Cells
+    numbers: Array  # [columns, rows]: real numbers, numbers to bucket, then hour and weekday words
+
+
+class _Checker:
+    """Keeps each bad row's first fault."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.bad = np.zeros(batch.rows, bool)
+
+    def refuse(self, bad: Array, name: str, explain: Callable[[str, str], str]) -> None:
+        if bad.any():
+            rows = np.flatnonzero(bad & ~self.bad)
+            self.batch.reject(rows, lambda row: explain(name, self.batch.cell(name, row)))
+            self.bad |= bad
+
+    def amounts(self, name: str) -> Array:
+        amounts: Array = read_numbers(self.batch, [name])[0]
+        self.refuse(~((amounts >= 0) & (amounts < LARGEST)), name, labelling.explain_amount)
+        return amounts
+
+
+class Featurizer:
+    """Its methods may run on several threads at once, after `settle` has returned True."""
+
+    def __init__(
+        self, encoder: Encoder, needs: Needs, positive_label: str | None, time_format: str | None
+    ) -> None:
+        self._encoder, self._needs, self._positive_label = encoder, needs, positive_label
+        options = encoder.options
+        parts = list(dict.fromkeys(part for field in encoder.fields for part in field.parts))
+
+        def of_kind(*kinds: Kind) -> list[Part]:
+            return [part for kind in kinds for part in parts if part.kind is kind]
+
+        texts, numbers = of_kind(Kind.CATEGORY, Kind.TAGS), of_kind(Kind.REAL, Kind.BUCKET)
+        times = of_kind(Kind.HOUR, Kind.WEEKDAY)
+        sources = {
+            part: place for run in (texts, numbers + times) for place, part in enumerate(run)
+        }
+        self._plan = make_plan(encoder.fields, sources, options.tag_separators)
+        self._texts = [part.column for part in texts]
+        self._numbers = [part.column for part in numbers]
+        self._tags = [part.column for part in of_kind(Kind.TAGS)]
+        self._reals = len(of_kind(Kind.REAL))
+        self._time = times[0].column if times else ""
+        self.times = TimeReader(time_format or options.time_format, self._time)
+
+        outcomes = list(filter(None, (options.label, options.weight, options.impressions)))
+        labelled = needs.labels is not Labels.IGNORED
+        self.wanted = Wanted(
+            columns=[*outcomes * labelled, *(part.column for part in parts), *needs.columns],
+            optional=[] if labelled else outcomes,
+            numbers=self._numbers + outcomes,
+            layout=encoder.columns,
+            advice={outcomes[0]: " A log without labels is for predict, or encode --no-labels."},
+            tag_separator=options.tag_separators[0],
+        )
+
+    def settle(self, batch: Batch) -> bool:
+        """Find how times are written."""
+        if self._time:
+            try:
+                self.times.settle(batch.columns[self._time])
+            except DataError as error:
+                if self._encoder.time_format_seen is None:
+                    raise DataError(error.cause, batch.file) from None
+                self.times = TimeReader(self._encoder.time_format_seen, self._time)
+        return not self._time or self.times.format is not None
+
+    def check(self, batch: Batch) -> Checked:
+        checker = _Checker(batch)
+        numbers = self._read_numbers(checker)
+        if self._time:
+            numbers = np.concatenate([numbers, self._read_clock(checker)])
+        if self._tags:
+            size = sum(cell_lengths(batch.columns[name]) for name in self._tags)
+            cause = f"its tags exceed the limit of {readable_size(limits.TAG_BYTES_PER_ROW)}."
+            checker.refuse(
+                np.asarray(size) > limits.TAG_BYTES_PER_ROW, self._tags[0], lambda *_: cause
+            )
+        outcomes = self._read_outcomes(checker)
+        return Checked(np.flatnonzero(~checker.bad), outcomes, batch.cells(self._texts), numbers)
+
+    def block(self, batch: Batch, checked: Checked, table: TokenTable, sketch: Array) -> Block:
+        rows, labels, weights = checked.outcomes
+        column_ends = checked.cells.ends[np.arange(len(self._texts) + 1) * batch.rows]
+        most, _ = room_needed(self._plan, np.diff(column_ends).astype(np.int64), batch.rows)
+        most *= 2 if self._encoder.options.impressions else 1
+        out = Entries(
+            offsets=np.empty(len(rows) + 1, np.int64),
+            indices=np.empty(most, np.uint64),
+            values=np.empty(most, np.float32),
+            fields=np.empty(most * self._needs.fields, np.uint16),
+        )
+        slots = self._encoder.dimensions if self._encoder.vocabulary is None else 0
+        numbers = checked.numbers.reshape(-1)
+        digests = hash_plain_fields(self._plan, checked.cells, numbers) if slots else _NO_DIGESTS
+        indexer = Indexer(slots, digests, table, sketch)
+        if len(digests) == len(self._plan.field_numbers) <= MOST_FIELDS:
+            valued = index_plain_rows(self._plan.field_numbers, rows, indexer, out)
+        else:
+            lengths = np.diff(checked.cells.ends).reshape(len(self._texts), batch.rows)
+            longest, size = room_needed(self._plan, lengths.max(axis=1, initial=0), 1)
+            scratch = new_scratch(new_tokens(longest, size), new_tag_table(longest))
+            valued = index_rows(self._plan, checked.cells, numbers, rows, indexer, scratch, out)
+        entries = out.offsets[-1]
+        kept = {name: batch.columns[name] for name in self._needs.columns}
+        if len(rows) < batch.rows or self._encoder.options.impressions:
+            kept = {name: take(column, rows) for name, column in kept.items()}
+        bad = np.delete(np.arange(batch.rows), checked.good)
+        return Block(
+            offsets=out.offsets,
+            indices=out.indices[:entries],
+            labels=labels,
+            values=out.values[:entries] if valued else None,
+            weights=weights,
+            fields=out.fields[:entries] if self._needs.fields else None,
+            columns=kept,
+            skipped=np.searchsorted(rows, np.sort(np.concatenate([batch.skipped, bad]))),
+        )
+
+    def tokens(self, batch: Batch, with_reals: bool) -> tuple[Tokens, int]:
+        """The tokens of the good rows, and how many there are."""
+        good, _, cells, numbers = self.check(batch)
+        if not with_reals:
+            numbers[: self._reals] = 0
+        lengths = np.diff(cells.ends).reshape(len(self._texts), batch.rows)
+        longest, _ = room_needed(self._plan, lengths.max(axis=1, initial=0), 1)
+        tokens = new_tokens(*room_needed(self._plan, lengths.sum(axis=1), batch.rows))
+        tag_table = new_tag_table(longest)
+        return tokens, spell_rows(self._plan, cells, numbers.reshape(-1), good, tokens, tag_table)
+
+    def _read_numbers(self, checker: _Checker) -> Array:
+        batch, missing = checker.batch, self._encoder.options.missing
+        numbers = read_numbers(batch, self._numbers)
+        unfit = np.isinf(numbers)
+        unfit[: self._reals] = np.abs(numbers[: self._reals]) >= LARGEST
+        for place in range(len(numbers)) if missing else np.flatnonzero(unfit.any(axis=1)).tolist():
+            name, bad = self._numbers[place], unfit[place]
+            if missing:
+                absent = places_among(batch.columns[name], [word.lower() for word in missing]) >= 0
+                numbers[place, absent] = np.nan
+                bad = bad & ~absent
+            checker.refuse(bad, name, _explain_feature)
+        return numbers
+
+    def _read_clock(self, checker: _Checker) -> Array:
+        clock = self.times.clock(checker.batch.columns[self._time])
+        checker.refuse(clock == BAD, self._time, lambda _, cell: self.times.explain(cell))
+        days, hours = np.divmod(clock // _HOUR, 24)
+        words = np.stack([FIRST_HOUR + hours, FIRST_WEEKDAY + (days + _THURSDAY) % 7])
+        return np.where(clock == MISSING, 0.0, words)
+
+    def _read_outcomes(self, checker: _Checker) -> labelling.Outcomes:
+        options, kind = self._encoder.options, self._needs.labels
+        name = options.label or ""
+        if kind is Labels.IGNORED:
+            rows = np.flatnonzero(~checker.bad)
+            return labelling.Outcomes(rows, np.zeros(len(rows)), None)
+        weights = checker.amounts(options.weight) if options.weight else np.ones(checker.batch.rows)
+        if options.impressions:
+            labels, shown = checker.amounts(name), checker.amounts(options.impressions)
+            checker.refuse(labels > shown, name, _explain_excess)
+            with np.errstate(invalid="ignore", over="ignore"):
+                checker.refuse(shown * weights >= LARGEST, options.impressions, explain_number)
+            rows = np.flatnonzero(~checker.bad)
+            return labelling.per_impression(rows, labels[rows], shown[rows], weights[rows])
+        labels = labelling.read_labels(checker.batch, name, kind, self._positive_label)
+        checker.refuse(
+            np.isnan(labels), name, functools.partial(labelling.explain_label, kind=kind)
+        )
+        rows = np.flatnonzero(~checker.bad)
+        row_weights = weights[rows].astype(np.float32) if options.weight else None
+        return labelling.Outcomes(rows, labels[rows], row_weights)
+
+
+def _explain_feature(name: str, cell: str) -> str:
+    wordy = not any(letter.isdigit() for letter in cell)
+    return (
+        explain_number(name, cell) + " If it stands for no value, name it with --missing." * wordy
+    )
+
+
+def _explain_excess(name: str, cell: str) -> str:
+    return f"the {quoted(cell)} clicks in {quoted(name)} are more than the row's impressions."

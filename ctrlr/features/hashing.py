@@ -1,0 +1,139 @@
+"""MurmurHash3 (Appleby 2011; x86_32, seed 0), as scikit-learn's FeatureHasher uses it."""
+
+import math
+
+import numpy as np
+
+from ctrlr.io.tables.batch import Cells
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.intrinsics import leading_zeros, load_u32, load_u64
+from ctrlr.runtime.jit import i64, inline, kernel, u32, u64
+
+_SKETCH_BITS = 14
+
+# A hash under way: its state, the bytes that do not fill a word yet, and the length so far.
+Begun = tuple[int, int, int]
+
+
+@inline
+def _rotated(word: int, bits: int) -> int:
+    return u32(u32(word) << u32(bits) | u32(word) >> u32(32 - bits))
+
+
+@inline
+def _mixed(word: int) -> int:
+    return u32(_rotated(u32(word) * u32(0xCC9E2D51), 15) * u32(0x1B873593))
+
+
+@inline
+def _advanced(state: int, word: int) -> int:
+    return u32(_rotated(state ^ _mixed(word), 13) * u32(5) + u32(0xE6546B64))
+
+
+@inline
+def absorb(before: Begun, text: Array, start: int, end: int) -> Begun:
+    """Go on with text[start:end]. Eight bytes past `end` must exist."""
+    state, tail, length = before
+    held = length & 3
+    left = held + end - start
+    word = tail | load_u32(text, start) << u64(8 * held)
+    position = start
+    while left >= 4:
+        state = _advanced(state, word)
+        position += 4
+        left -= 4
+        word = word >> u64(32) | load_u32(text, position) << u64(8 * held)
+    return state, word & ((u64(1) << u64(8 * left)) - u64(1)), length + end - start
+
+
+@inline
+def begin() -> Begun:
+    return u32(0), u64(0), i64(0)
+
+
+@inline
+def finish(begun: Begun) -> int:
+    """The digest, as a uint64 below 2^32. An empty tail mixes to 0, so it needs no branch."""
+    state, tail, length = begun
+    state = u32(state ^ _mixed(tail) ^ u32(length))
+    state = u32((state ^ state >> u32(16)) * u32(0x85EBCA6B))
+    state = u32((state ^ state >> u32(13)) * u32(0xC2B2AE35))
+    return u64(state ^ state >> u32(16))
+
+
+@inline
+def murmur(text: Array, start: int, end: int) -> int:
+    return finish(absorb(begin(), text, start, end))
+
+
+@inline
+def hash_column(before: Begun, text: Array, ends: Array, words: Array, digests: Array) -> None:
+    """The digest of each cell after the same start. `words` is scratch space, one for each.
+
+    Most cells fit in eight bytes, and without a branch or a load from the text they are hashed
+    in vector code.
+    """
+    state, tail, length = before
+    held = length & 3
+    longest = 0
+    for cell in range(len(digests)):
+        words[cell] = load_u64(text, i64(ends[cell]))
+    for cell in range(len(digests)):
+        size = i64(ends[u64(cell + 1)] - ends[cell])
+        longest = max(longest, size)
+        half = u64(4 * min(size, 8))  # a shift of 64 is void
+        word = words[cell] & ~(~u64(0) << half << half)
+        low, third = tail | word << u64(8 * held), u32(word >> u64(32) >> u64(32 - 8 * held))
+        first, second = u32(low), u32(low >> u64(32))
+        once = _advanced(state, first)
+        twice = _advanced(once, second)
+        mixed = twice if held + size >= 8 else once if held + size >= 4 else state
+        rest = third if held + size >= 8 else second if held + size >= 4 else first
+        digests[cell] = finish((mixed, rest, length + size))
+    for cell in range(len(digests) if longest > 8 else 0):
+        start, end = i64(ends[cell]), i64(ends[u64(cell + 1)])
+        if end - start > 8:
+            digests[cell] = finish(absorb(before, text, start, end))
+
+
+@inline
+def hashed_index(digest: int, slots: int) -> int:
+    """The digest read as signed, then abs(digest) mod slots + 1. It also works on arrays."""
+    signed = (i64(digest) ^ (1 << 31)) - (1 << 31)
+    return (abs(signed) & (slots - 1)) + 1
+
+
+@kernel
+def _hash_each(text: Array, ends: Array, digests: Array) -> None:
+    for cell in range(len(digests)):
+        digests[cell] = murmur(text, i64(ends[cell]), i64(ends[cell + 1]))
+
+
+def hash_cells(cells: Cells) -> Array:
+    digests = np.empty(len(cells.ends) - 1, np.uint32)
+    _hash_each(cells.text, cells.ends, digests)
+    return digests
+
+
+def new_sketch() -> Array:
+    """HyperLogLog registers (Flajolet et al. 2007). Two are merged by their maximum."""
+    return np.zeros(1 << _SKETCH_BITS, np.uint8)
+
+
+@inline
+def add_to_sketch(sketch: Array, digest: int) -> None:
+    register = digest & u64((1 << _SKETCH_BITS) - 1)
+    rank = leading_zeros(digest | u64((1 << _SKETCH_BITS) - 1)) - 31
+    sketch[register] = max(sketch[register], rank)
+
+
+def distinct_in(sketch: Array) -> float:
+    """Within about 1%."""
+    size, empty = len(sketch), np.count_nonzero(sketch == 0)
+    estimate = 0.7213 * size**2 / float(np.exp2(-sketch.astype(np.float64)).sum())
+    return size * math.log(size / empty) if empty and estimate < 2.5 * size else estimate
+
+
+def colliding_share(distinct: float, slots: int) -> float:
+    """The chance that a value shares its slot with another."""
+    return -math.expm1(max(distinct - 1, 0) * math.log1p(-1 / slots))

@@ -1,0 +1,109 @@
+"""Features by name: for people who inspect a model, and for scorers in other languages."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ctrlr.config.encode import DataOptions, EncodeOptions
+from ctrlr.data.block import Labels, Needs
+from ctrlr.features.encoder import Encoder, Vocabulary
+from ctrlr.features.hashing import hash_cells, hashed_index
+from ctrlr.features.logs import LogSource, Tables
+from ctrlr.io.tables.batch import joined, text_array
+
+_MOST_NAMES = 3
+_RULES = {
+    "category": "name=cell, with the cell's exact text. An empty cell gives name=.",
+    "bucket": "name:bucket=edge. With m, e = frexp(x), edge = ldexp(trunc(8 m), e - 3), printed as "
+    "%.6g. Below 2^-40 in size the edge is 0, and above 2^64 it is 2^64 with the sign of x. An "
+    "empty cell gives name:bucket=.",
+    "real": "name alone, whose value is the number. An empty cell gives no token.",
+    "tags": "name=tag for each different tag, without the spaces around it. No tag gives name=.",
+    "hour": "name:hour=0 to 23, on the clock as written; epoch times are UTC.",
+    "weekday": "name:weekday=Mon, Tue, Wed, Thu, Fri, Sat or Sun.",
+    "cross": "the parts' names joined by &, then =, then their values joined by &. An & or a "
+    "backslash in a value gets a backslash before it.",
+    "row": "Every token has the value 1, but for real ones. Tokens that share an index add up.",
+}
+_HASH_RULE = (
+    "abs(h) mod 2^hash_bits + 1, where h is MurmurHash3 x86_32 with seed 0 of the token's UTF-8 "
+    "bytes, read as signed, and abs is taken in 64 bits."
+)
+_VOCABULARY_RULE = (
+    "The vocabulary's index for the token. A token that it lacks, and a real number, take their "
+    "field's own index: its place among the fields, from 1."
+)
+_SAMPLE_TOKENS = ("C1=68fd1e64", "city=北京", "site=", "I1:bucket=256", "site&ad=a\\&b&7")
+_SAMPLE_NUMBERS = ("0", "1", "7", "9", "260", "260.0", "-3", "0.3", "1e-13", "1234567", "1e30")
+
+
+def name_features(
+    encoder: Encoder,
+    indices: Iterable[int],
+    tables: Tables | None = None,
+    data_options: DataOptions | None = None,
+) -> dict[int, str]:
+    """Names such as `site=abc`, for the indices that have one.
+
+    Hashed indices are named after the tokens in `tables` (inputs or a pyarrow Table) that reach
+    them, joined by " | " where several do.
+    """
+    if encoder.vocabulary is not None or tables is None:
+        return encoder.names(indices)
+    wanted = np.fromiter((index for index in indices if index <= encoder.dimensions), np.int64)
+    found: dict[int, list[str]] = {}
+    source = LogSource(tables, data_options or DataOptions(), Needs(Labels.IGNORED), encoder)
+    for tokens, count in source.tokens():
+        digests = tokens.digests[:count]
+        slots = np.asarray(hashed_index(digests, encoder.dimensions))  # type: ignore[arg-type]
+        hits = np.flatnonzero(np.isin(slots, wanted))
+        for token in np.sort(hits[np.unique(digests[hits], return_index=True)[1]]).tolist():
+            name = tokens.text[tokens.ends[token] : tokens.ends[token + 1]].tobytes().decode()
+            names = found.setdefault(int(slots[token]), [])
+            if name not in names and len(names) <= _MOST_NAMES:
+                names.append(name)
+    return {
+        index: " | ".join(names[:_MOST_NAMES] + ["…"] * (len(names) > _MOST_NAMES))
+        for index, names in found.items()
+    }
+
+
+def describe(encoder: Encoder) -> dict[str, Any]:
+    """The encoder's rules as JSON, with test vectors. A vocabulary's tokens are left to `names`."""
+    options, hashed = encoder.options, encoder.vocabulary is None
+    vectors: dict[str, Any] = {
+        "buckets": dict(zip(_SAMPLE_NUMBERS, _sample_buckets(), strict=True))
+    }
+    if hashed:
+        digests = hash_cells(joined([text_array(_SAMPLE_TOKENS)], 0)).tolist()
+        vectors["indices"] = {
+            token: int(hashed_index(digest, encoder.dimensions))
+            for token, digest in zip(_SAMPLE_TOKENS, digests, strict=True)
+        }
+    return {
+        "hash_bits": options.hash_bits,
+        "fields": [
+            {
+                "name": field.name,
+                "parts": [
+                    {"column": part.column, "kind": part.kind.name.lower()} for part in field.parts
+                ],
+            }
+            for field in encoder.fields
+        ],
+        "tag_separators": options.tag_separators,
+        "missing_numbers": list(options.missing),
+        "rules": {**_RULES, "index": _HASH_RULE if hashed else _VOCABULARY_RULE},
+        "test_vectors": vectors,
+    }
+
+
+def _sample_buckets() -> list[str]:
+    """Spelled by the very code that encodes."""
+    encoder = Encoder(EncodeOptions(label="y", numeric=("x",), hash_bits=1), ("y", "x"))
+    table = pa.Table.from_arrays([text_array(_SAMPLE_NUMBERS)], ["x"])
+    [(tokens, count)] = LogSource(table, DataOptions(), Needs(Labels.IGNORED), encoder).tokens()
+    spelled = Vocabulary(tokens.text, tokens.ends[: count + 1]).tokens()
+    return [token.removeprefix(encoder.fields[0].prefix) for token in spelled]

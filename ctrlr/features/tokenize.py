@@ -1,0 +1,287 @@
+"""Compiled code that spells out the tokens of a row, such as `site=abc`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrlr.features.fields import Field, Kind, Part
+from ctrlr.features.hashing import Begun, absorb, begin, finish, hash_column, murmur
+from ctrlr.io.tables.batch import Cells, joined, text_array
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.intrinsics import load_u64, store_u64
+from ctrlr.runtime.jit import i64, inline, kernel, subroutine, u64
+
+_CATEGORY, _BUCKET, _CLOCK, _REAL, _TAGS = range(5)
+_KINDS = {
+    Kind.CATEGORY: _CATEGORY,
+    Kind.BUCKET: _BUCKET,
+    Kind.HOUR: _CLOCK,
+    Kind.WEEKDAY: _CLOCK,
+    Kind.REAL: _REAL,
+    Kind.TAGS: _TAGS,
+}
+_AND, _BACKSLASH, _SPACE = b"&\\ "
+
+# A bucket keeps a number's three leading binary digits, from 2^-40 to 2^64. Those are the top 13
+# bits of a float64, after its sign. It is named after its edge that is nearer to 0.
+_LEAST_STEP, _MOST_STEP = 4 * (1023 - 40), 4 * (1023 + 64)
+_EDGES = (np.arange(_LEAST_STEP, _MOST_STEP + 1, dtype=np.int64) << 50).view(np.float64).tolist()
+_BUCKETS = ["0", *(f"{sign * edge:.6g}" for edge in _EDGES for sign in (1, -1))]
+
+# Word 0 is a missing value. A plan's words go on with the prefix of each field.
+_WORDS = ["", *map(str, range(24)), "Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun", *_BUCKETS]
+FIRST_HOUR, FIRST_WEEKDAY = _WORDS.index("0"), _WORDS.index("Mon")
+_FIRST_BUCKET, _FIRST_PREFIX = len(_WORDS) - len(_BUCKETS), len(_WORDS)
+_LONGEST_WORD = max(map(len, _WORDS))
+
+
+class Plan(NamedTuple):
+    """Fields as compiled code reads them. Field f has parts first_parts[f] … first_parts[f + 1]."""
+
+    field_numbers: Array  # in the encoder
+    first_parts: Array
+    kinds: Array
+    sources: Array  # a part's column among the cells or, if it is no text, among the numbers
+    words: Cells
+    separates: Array  # for each byte, whether it separates tags
+    plain: int  # this many fields come first that have just one word or cell after their prefix
+
+
+class Tokens(NamedTuple):
+    """Token n is text[ends[n] : ends[n + 1]]."""
+
+    text: Array
+    ends: Array
+    digests: Array
+    values: Array
+    fields: Array
+
+
+def make_plan(fields: Sequence[Field], sources: Mapping[Part, int], tag_separators: str) -> Plan:
+    numbers = sorted(range(len(fields)), key=lambda number: not _is_plain(fields[number]))
+    fields = [fields[number] for number in numbers]
+    parts = [part for field in fields for part in field.parts]
+    separates = np.zeros(256, np.bool_)
+    separates[list(tag_separators.encode())] = True
+    return Plan(
+        field_numbers=np.array(numbers, np.int64),
+        first_parts=np.cumsum([0, *(len(field.parts) for field in fields)], dtype=np.int64),
+        kinds=np.array([_KINDS[part.kind] for part in parts], np.int64),
+        sources=np.array([sources[part] for part in parts], np.int64),
+        words=joined([text_array(_WORDS + [field.prefix for field in fields])], 0),
+        separates=separates,
+        plain=sum(map(_is_plain, fields)),
+    )
+
+
+def _is_plain(field: Field) -> bool:
+    return len(field.parts) == 1 and field.parts[0].kind not in (Kind.REAL, Kind.TAGS)
+
+
+def room_needed(plan: Plan, lengths: Array, rows: int) -> tuple[int, int]:
+    """The most tokens and bytes that `rows` rows make, given the bytes in each text column."""
+    textual = (plan.kinds == _CATEGORY) | (plan.kinds == _TAGS)
+    sizes = np.zeros(len(plan.kinds), np.int64)
+    sizes[textual] = lengths[plan.sources[textual]]
+    firsts = plan.first_parts[:-1]
+    tokens = rows + np.where(plan.kinds[firsts] == _TAGS, sizes[firsts] // 2 + 1, 0)
+    prefixes = np.diff(plan.words.ends[_FIRST_PREFIX:])
+    # In a cross, each byte may need a backslash.
+    size = tokens @ prefixes + 2 * sizes.sum() + rows * len(sizes) * (_LONGEST_WORD + 1)
+    return int(tokens.sum()), int(size)
+
+
+def new_tokens(count: int, size: int) -> Tokens:
+    return Tokens(
+        text=np.empty(size + 16, np.uint8),
+        ends=np.zeros(count + 2, np.int64),
+        digests=np.empty(count + 1, np.uint32),
+        values=np.empty(count + 1, np.float32),
+        fields=np.empty(count + 1, np.uint16),
+    )
+
+
+def new_tag_table(most_in_a_row: int) -> Array:
+    return np.zeros(2 << most_in_a_row.bit_length(), np.int64)
+
+
+@kernel
+def spell_rows(
+    plan: Plan, cells: Cells, numbers: Array, rows: Array, out: Tokens, tag_table: Array
+) -> int:
+    """The tokens of all these rows, end to end. Returns how many there are."""
+    count = i64(0)
+    for row in rows:
+        count = spell_row(plan, i64(0), cells, numbers, row, out, count, tag_table)
+    for token in range(count):
+        out.digests[token] = murmur(out.text, out.ends[token], out.ends[token + 1])
+    return count
+
+
+def hash_plain_fields(plan: Plan, cells: Cells, numbers: Array) -> Array:
+    """Their digests as [fields, rows]. Hashing by column, with no token written out and each
+    prefix hashed once, is several times as fast as `spell_rows`."""
+    digests = np.empty((plan.plain, cells.rows), np.uint32)
+    known, words = np.empty(_FIRST_PREFIX, np.int64), np.empty(cells.rows, np.uint64)
+    _hash_columns(plan, cells, numbers, digests, known, words)
+    return digests
+
+
+@kernel
+def _hash_columns(
+    plan: Plan, cells: Cells, numbers: Array, digests: Array, known: Array, words: Array
+) -> None:
+    for field in range(plan.plain):
+        prefix = _hash_cell(begin(), plan.words, _FIRST_PREFIX + field)
+        kind, first = plan.kinds[field], plan.sources[field] * cells.rows
+        if kind == _CATEGORY:
+            hash_column(prefix, cells.text, cells.ends[first:], words, digests[field])
+            continue
+        for word in range(len(known)):
+            known[word] = -1
+        for row in range(cells.rows):
+            word = _word(kind, numbers, first + row)
+            if known[u64(word)] < 0:
+                known[u64(word)] = finish(_hash_cell(prefix, plan.words, word))
+            digests[field, row] = known[u64(word)]
+
+
+@inline
+def _hash_cell(before: Begun, cells: Cells, cell: int) -> Begun:
+    return absorb(before, cells.text, i64(cells.ends[u64(cell)]), i64(cells.ends[u64(cell + 1)]))
+
+
+@inline
+def spell_row(
+    plan: Plan,
+    first_field: int,
+    cells: Cells,
+    numbers: Array,
+    row: int,
+    out: Tokens,
+    token: int,
+    tag_table: Array,
+) -> int:
+    """Add a row's tokens from `token` on, and return where they end."""
+    for field in range(first_field, len(plan.field_numbers)):
+        part = plan.first_parts[u64(field)]
+        kind, cell = plan.kinds[u64(part)], plan.sources[u64(part)] * cells.rows + row
+        position = _put_cell(plan.words, _FIRST_PREFIX + field, out.text, out.ends[u64(token)])
+        out.values[u64(token)] = 1.0
+        if plan.first_parts[u64(field + 1)] > part + 1:
+            position = _put_cross(plan, cells, numbers, row, field, out.text, position)
+        elif kind == _CATEGORY:
+            position = _put_cell(cells, cell, out.text, position)
+        elif kind == _TAGS:
+            after = _add_tags(plan, cells, cell, field, out, token, tag_table)
+            if after > token:
+                token = after
+                continue
+        elif kind == _REAL:
+            if not abs(numbers[u64(cell)]) > 0:
+                continue
+            out.values[u64(token)] = numbers[u64(cell)]
+        else:
+            position = _put_cell(plan.words, _word(kind, numbers, cell), out.text, position)
+        out.fields[u64(token)] = plan.field_numbers[u64(field)]
+        token += 1
+        out.ends[u64(token)] = position
+    return token
+
+
+@inline
+def _put_cell(cells: Cells, cell: int, text: Array, position: int) -> int:
+    start, end = i64(cells.ends[u64(cell)]), i64(cells.ends[u64(cell + 1)])
+    return put_bytes(cells.text, start, end, text, position)
+
+
+@inline
+def put_bytes(source: Array, start: int, end: int, text: Array, position: int) -> int:
+    """Copies whole words, so up to 8 bytes too many."""
+    done = 0
+    while True:
+        store_u64(text, position + done, load_u64(source, start + done))
+        done += 8
+        if done >= end - start:
+            return position + end - start
+
+
+@inline
+def same_bytes(first: Array, start: int, end: int, second: Array, other: int) -> bool:
+    for done in range(0, end - start, 8):
+        differing = load_u64(first, start + done) ^ load_u64(second, other + done)
+        if differing << u64(8 * max(0, 8 - (end - start - done))):
+            return False
+    return True
+
+
+@inline
+def _word(kind: int, numbers: Array, cell: int) -> int:
+    number = numbers[u64(cell)]
+    if kind == _CLOCK:
+        return i64(number)
+    step = min(i64(load_u64(numbers, cell) >> u64(50)) & 0x1FFF, _MOST_STEP) - _LEAST_STEP
+    word = _FIRST_BUCKET + max(1 + 2 * step + (number < 0), 0)
+    return word * (not math.isnan(number))
+
+
+@subroutine
+def _put_cross(
+    plan: Plan, cells: Cells, numbers: Array, row: int, field: int, text: Array, position: int
+) -> int:
+    """Values joined by &. An & or a backslash inside one gets a backslash before it."""
+    for part in range(plan.first_parts[field], plan.first_parts[field + 1]):
+        kind, cell = plan.kinds[part], plan.sources[part] * cells.rows + row
+        if kind == _CATEGORY:
+            for place in range(cells.ends[cell], cells.ends[cell + 1]):
+                byte = cells.text[u64(place)]
+                text[u64(position)] = _BACKSLASH
+                position += (byte == _AND) | (byte == _BACKSLASH)
+                text[u64(position)] = byte
+                position += 1
+        else:
+            position = _put_cell(plan.words, _word(kind, numbers, cell), text, position)
+        text[position] = _AND
+        position += 1
+    return position - 1
+
+
+@subroutine
+def _add_tags(
+    plan: Plan, cells: Cells, cell: int, field: int, out: Tokens, token: int, table: Array
+) -> int:
+    """A token for each different tag, without the spaces around it.
+
+    `table` finds repeats. Its entries hold the cell that made them, so it is never cleared.
+    """
+    text, last = cells.text, i64(cells.ends[cell + 1])
+    following = i64(cells.ends[cell])
+    while following < last:
+        start = end = following
+        while end < last and not plan.separates[text[u64(end)]]:
+            end += 1
+        following = end + 1
+        while start < end and text[start] == _SPACE:
+            start += 1
+        while start < end and text[end - 1] == _SPACE:
+            end -= 1
+        if start == end:
+            continue
+        first = out.ends[token]
+        position = _put_cell(plan.words, _FIRST_PREFIX + field, out.text, first)
+        position = put_bytes(text, start, end, out.text, position)
+        place = i64(murmur(text, start, end)) & (len(table) - 1)
+        while table[place] >> 32 == cell + 1:
+            twin = table[place] & 0xFFFFFFFF
+            as_long = out.ends[twin + 1] - out.ends[twin] == position - first
+            if as_long and same_bytes(out.text, first, position, out.text, out.ends[twin]):
+                break
+            place = (place + 1) & (len(table) - 1)
+        else:
+            table[place] = (cell + 1) << 32 | token
+            out.values[token], out.fields[token] = 1.0, plan.field_numbers[field]
+            out.ends[token + 1] = position
+            token += 1
+    return token

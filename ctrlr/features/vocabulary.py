@@ -1,0 +1,122 @@
+"""A hash table of tokens, to count them and to find their numbers."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrlr import limits
+from ctrlr.errors import DataError, ModelError
+from ctrlr.features.encoder import Vocabulary
+from ctrlr.features.hashing import murmur
+from ctrlr.features.tokenize import Tokens, put_bytes, same_bytes
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.intrinsics import prefetch
+from ctrlr.runtime.jit import i64, inline, kernel, u64
+from ctrlr.runtime.memory import grown, zeros
+
+_AHEAD = 16
+
+
+class TokenTable(NamedTuple):
+    """Token n is text[ends[n] : ends[n + 1]]. A slot holds 0, or its digest · 2^32 + n + 1."""
+
+    slots: Array
+    text: Array
+    ends: Array
+
+
+def empty_table() -> TokenTable:
+    return TokenTable(np.zeros(0, np.uint64), np.zeros(0, np.uint8), np.zeros(1, np.int64))
+
+
+class TokenCounter:
+    """Numbers tokens in the order of their first appearance, after those it starts with."""
+
+    def __init__(self, known: Vocabulary) -> None:
+        self.table = TokenTable(
+            np.zeros(0, np.uint64),
+            grown(known.text, len(known.text), len(known.text) + 8),
+            known.ends.copy(),
+        )
+        self._known = self._size = len(known)
+        self._counts = np.zeros(len(known), np.int64)
+        self._make_slots(len(known))
+
+    def add(self, tokens: Tokens, count: int) -> None:
+        slots, text, ends = self.table
+        size, used = self._size, int(ends[self._size])
+        if size + count > limits.DISTINCT_FEATURES - limits.FIELDS:
+            raise DataError("There are too many different values for --one-hot. Use hashing.")
+        if (needed := used + int(tokens.ends[count]) + 8) > len(text):
+            text = grown(text, used, 2 * needed)
+        if size + count > len(self._counts):
+            ends = grown(ends, size + 1, 2 * (size + count) + 1)
+            self._counts = grown(self._counts, size, 2 * (size + count))
+        self.table = TokenTable(slots, text, ends)
+        if 3 * (size + count) > 2 * len(slots):
+            self._make_slots(size + count)
+        self._size = _count(tokens, count, self.table, self._counts, size)
+
+    def vocabulary(self, min_count: int) -> Vocabulary:
+        """The tokens it started with, then the new ones that are frequent enough."""
+        ends = self.table.ends[: self._size + 1]
+        kept = self._counts[: self._size] >= min_count
+        kept[: self._known] = True
+        lengths = np.diff(ends)
+        text = self.table.text[: ends[-1]][np.repeat(kept, lengths)]
+        return Vocabulary(text, np.concatenate(([0], np.cumsum(lengths[kept]))))
+
+    def _make_slots(self, tokens: int) -> None:
+        slots = zeros(1 << (3 * tokens // 2 + 1).bit_length(), np.uint64)
+        self.table = self.table._replace(slots=slots)
+        if not _fill_slots(self.table, self._size):
+            raise ModelError("The encoder is damaged: its vocabulary holds a token twice.")
+
+
+@inline
+def find_slot(table: TokenTable, text: Array, start: int, end: int, digest: int) -> int:
+    """The slot that holds text[start:end], or else the empty one where it belongs."""
+    mask = u64(len(table.slots) - 1)
+    place = u64(digest) & mask
+    while table.slots[place]:
+        entry = table.slots[place]
+        if entry >> u64(32) == digest:
+            other = table.ends[number_in(entry)]
+            as_long = table.ends[number_in(entry) + 1] - other == end - start
+            if as_long and same_bytes(text, start, end, table.text, other):
+                break
+        place = (place + u64(1)) & mask
+    return place
+
+
+@inline
+def number_in(entry: int) -> int:
+    """A slot's token, or -1."""
+    return i64(entry & u64(0xFFFFFFFF)) - 1
+
+
+@kernel
+def _fill_slots(table: TokenTable, size: int) -> bool:
+    for number in range(size):
+        start, end = table.ends[number], table.ends[number + 1]
+        digest = murmur(table.text, start, end)
+        place = find_slot(table, table.text, start, end, digest)
+        if table.slots[place]:
+            return False
+        table.slots[place] = digest << u64(32) | u64(number + 1)
+    return True
+
+
+@kernel
+def _count(tokens: Tokens, count: int, table: TokenTable, counts: Array, size: int) -> int:
+    for token in range(count):
+        coming = i64(tokens.digests[min(token + _AHEAD, count - 1)])
+        prefetch(table.slots, coming & (len(table.slots) - 1))
+        start, end, digest = tokens.ends[token], tokens.ends[token + 1], u64(tokens.digests[token])
+        place = find_slot(table, tokens.text, start, end, digest)
+        if not table.slots[place]:
+            table.ends[size + 1] = put_bytes(tokens.text, start, end, table.text, table.ends[size])
+            size += 1
+            table.slots[place] = digest << u64(32) | u64(size)
+        counts[number_in(table.slots[place])] += 1
+    return size

@@ -1,0 +1,81 @@
+"""A model as the plain numbers of its formula, with no optimizer state and no decay owed."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctrlr.data.feature_map import BIAS, FIRST_FEATURE
+from ctrlr.data.windows import Rows
+from ctrlr.inference.predictor import raw_margins
+from ctrlr.models.parameters import Parameters
+from ctrlr.models.trained import Model
+from ctrlr.runtime.arrays import Array
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    """The arrays have a row for each feature. One that a model lacks has no columns."""
+
+    indices: Array  # uint64
+    weights: Array  # [features, outputs]
+    bias: Array  # [outputs]
+    vectors: Array  # [features, sets, factors]
+    variances: Array  # [features, 1], of a Bayesian model's weights
+    bias_variance: float
+
+    @classmethod
+    def by_slot(cls, model: Model) -> "Coefficients":
+        """Row UNSEEN is all zeros, and row BIAS belongs to no feature. Settles the table."""
+        parameters = model.parameters
+        weights = parameters.weights()
+        count = len(weights)
+        vectors = parameters.vectors() if parameters.layout.has_vectors else np.empty((count, 0, 0))
+        variances, bias_variance = np.empty((count, 0)), 0.0
+        if model.options.optimizer == "bayes":
+            variances, bias_variance = _variances(parameters)
+        bias = weights[BIAS].astype(np.float64)
+        return cls(model.features.ids[:count], weights, bias, vectors, variances, bias_variance)
+
+    @classmethod
+    def in_use(cls, model: Model) -> "Coefficients":
+        """The features that can move a margin, in the order of their indices."""
+        whole = cls.by_slot(model)
+        used = np.logical_or(whole.weights.any(axis=1), whole.variances.any(axis=1))
+        used |= whole.vectors.any(axis=(1, 2))
+        slots = model.features.slots_by_index(len(used))
+        return whole.take(slots[used[slots]])
+
+    def take(self, rows: Array | slice) -> "Coefficients":
+        names = ("indices", "weights", "vectors", "variances")
+        return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in names})
+
+
+def _variances(parameters: Parameters) -> tuple[Array, float]:
+    """Asked of the rule itself, as the variance of a row that holds just that one feature."""
+    count = parameters.slot_count
+    unbiased = dataclasses.replace(parameters.options, bias=False)
+    variances = np.zeros((count, 1))
+    variances[FIRST_FEATURE:, 0] = _spreads(
+        dataclasses.replace(parameters, options=unbiased),
+        np.arange(count - FIRST_FEATURE + 1, dtype=np.int32),
+        np.arange(FIRST_FEATURE, count, dtype=np.uint32),
+    )
+    of_empty_row = _spreads(parameters, np.zeros(2, np.int32), np.empty(0, np.uint32))
+    return variances, float(of_empty_row[0])
+
+
+def _spreads(parameters: Parameters, offsets: Array, slots: Array) -> Array:
+    count = len(offsets) - 1
+    rows = Rows(
+        offsets=offsets,
+        slots=slots,
+        value_offsets=np.zeros_like(offsets),
+        values=np.empty(0, np.float32),
+        fields=np.empty(0, np.uint16),
+        labels=np.zeros(count),
+        weights=np.ones(count, np.float32),
+    )
+    spreads = np.empty(count)
+    raw_margins(parameters, rows, spreads)
+    return spreads

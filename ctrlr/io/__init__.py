@@ -1,0 +1,1 @@
+"""From paths to bytes, and from bytes to tables and blocks."""

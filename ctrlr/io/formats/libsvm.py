@@ -1,0 +1,143 @@
+"""LibSVM and libffm files as a source of blocks."""
+
+import re
+import threading
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ctrlr import limits
+from ctrlr.config.common import ReadOptions
+from ctrlr.data.block import NO_GROUP, BadRows, Block, Labels, Needs
+from ctrlr.data.duplicates import merge_scratch_size
+from ctrlr.errors import UsageError
+from ctrlr.io.chunks import CHUNK_BYTES, Chunk
+from ctrlr.io.inputs import HEAD_BYTES, Input, fraction_read, name_of
+from ctrlr.io.libsvm.faults import explain
+from ctrlr.io.libsvm.parser import Dialect, Fault, Parsed, parse_chunk
+from ctrlr.io.lines import Counts, parse_lines, positive_number
+
+_PRICED_ROW = re.compile(rb"\s*[^\s:]+\s+[0-9.]+(\s+\S+:|\s*$)")
+_FEATURE = re.compile(rb"(?:^|\s)[0-9]+:[^\s:]+(:?)")
+
+
+class LibsvmSource:
+    def __init__(
+        self,
+        inputs: Sequence[Input],
+        options: ReadOptions,
+        needs: Needs,
+        threads: int = 1,
+        chunk_bytes: int = CHUNK_BYTES,
+    ) -> None:
+        if options.no_labels and needs.labels is not Labels.IGNORED:
+            raise UsageError("This needs labels, so --no-labels cannot be used.")
+        self.name = name_of(inputs)
+        self.inputs = inputs
+        self.bad_rows = BadRows(options.skip_bad_rows)
+        self._options, self._needs = options, needs
+        self._threads, self._chunk_bytes = threads, chunk_bytes
+        binary = needs.labels is Labels.BINARY
+        self._positive_label = positive_number(options.positive_label if binary else None)
+        self._scratch = threading.local()
+
+    def fraction_read(self) -> float | None:
+        return fraction_read(self.inputs)
+
+    def blocks(self) -> Iterator[Block]:
+        for block in parse_lines(
+            self.inputs, self, self.bad_rows, self._threads, self._chunk_bytes
+        ):
+            if block.rows or len(block.skipped):
+                yield block
+
+    def form_of(self, head: bytes) -> Dialect:
+        options = self._options
+        rows = _first_rows(head)
+        priced = [_PRICED_ROW.match(row) for row in rows]
+        if options.input_format in ("libsvm", "ffm"):
+            fielded = options.input_format == "ffm"
+        else:
+            bodies = rows if options.no_labels else [row.split(None, 1)[-1] for row in rows]
+            features = filter(None, (_FEATURE.search(body) for body in bodies if b" " in body))
+            first = next(features, None) or _FEATURE.search(b" ".join(bodies))
+            fielded = bool(first and first[1])
+        return Dialect(
+            labelled=not options.no_labels,
+            weighted=options.weighted,
+            priced=not options.no_labels
+            and 2 * sum(map(bool, priced)) > len(rows)
+            and any(match and match[1].strip() for match in priced),
+            fielded=fielded,
+            label_kind=int(self._needs.labels),
+            positive_label=self._positive_label,
+        )
+
+    def parse(self, chunk: Chunk, form: Dialect) -> tuple[Block, Counts]:
+        text, end = chunk
+        with_fields = self._needs.fields and form.fielded
+        out = self._workspace(end, with_fields)
+        rows, lines, faults, valued = parse_chunk(text, end, form, out)
+        entries = out.offsets[rows]
+        weights, groups = out.weights[:rows], out.groups[:rows]
+        block = Block(
+            offsets=out.offsets[: rows + 1].copy(),
+            indices=out.indices[:entries],
+            labels=out.labels[:rows].copy(),
+            values=out.values[:entries].copy() if valued else None,
+            weights=weights.copy() if form.weighted else None,
+            fields=out.fields[:entries].copy() if with_fields else None,
+            groups=groups.copy() if rows and groups.min() != NO_GROUP else None,
+            skipped=out.faults[:faults, 2].copy(),
+        )
+        causes = (
+            (line, explain(Fault(fault), chunk, start, form))
+            for fault, line, _, start in out.faults[:faults].tolist()
+        )
+        return block, Counts(rows, lines, causes)
+
+    def _workspace(self, size: int, with_fields: bool) -> Parsed:
+        """Room for the most that `size` bytes can hold. Only the pages written cost memory."""
+        rows, entries = size // 2 + 2, size // 4 + 2
+        kept: Parsed | None = getattr(self._scratch, "parsed", None)
+        if kept is None or len(kept.offsets) < rows:
+            rows, entries = rows + rows // 8, entries + entries // 4
+            kept = self._scratch.parsed = Parsed(
+                offsets=np.empty(rows, np.int64),
+                labels=np.empty(rows, np.float64),
+                weights=np.empty(rows, np.float32),
+                groups=np.empty(rows, np.uint64),
+                indices=np.empty(0, np.uint64),
+                values=np.empty(entries, np.float32),
+                fields=np.empty(entries, np.uint16),
+                faults=np.empty((min(rows, self.bad_rows.allowed + 1), 4), np.int64),
+                blanks=np.empty(2 * rows + 32, np.int32),
+                twins=np.empty(merge_scratch_size(min(entries, limits.FEATURES_PER_ROW)), np.int32),
+            )
+        return kept._replace(
+            indices=np.empty(size // 4 + 2, np.uint64),
+            fields=kept.fields if with_fields else kept.fields[:0],
+        )
+
+
+def _first_rows(head: bytes, count: int = 100) -> list[bytes]:
+    """Rows from the start of a file, without comments, and without a token that may be cut."""
+    if len(head) == HEAD_BYTES:
+        head = head[: max(head.rfind(b" "), head.rfind(b"\t"), head.rfind(b"\n")) + 1]
+    rows = []
+    for line in re.finditer(rb"[^\r\n]+", head):
+        if row := line[0].partition(b"#")[0].strip():
+            rows.append(row)
+            if len(rows) >= count and b":" in row:
+                break
+    return rows
+
+
+def looks_like_libsvm(head: bytes) -> bool:
+    """Whether most of these first rows hold nothing but labels and `index:value` pairs."""
+    row_form = re.compile(rb"(?:(?:qid|[-+.0-9]+):[^\s,;]*|[-+.0-9eE]+(?:\s+[0-9.]+(?=\s+\S+:))?)")
+    pairs = re.compile(rb"(?:\s+(?:qid|[-+.0-9]+):[^\s,;]*)*")
+    rows = _first_rows(head, 20)[:100]
+    starts = filter(None, map(row_form.match, rows))
+    matching = sum(bool(pairs.fullmatch(start.string, start.end())) for start in starts)
+    return 2 * matching >= len(rows)

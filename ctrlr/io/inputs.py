@@ -1,0 +1,235 @@
+"""From what the user typed as DATA to streams of plain bytes."""
+
+import codecs
+import glob
+import hashlib
+import io
+import os
+import re
+import stat
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ctrlr.errors import DataError, UsageError
+from ctrlr.io import compression as archives
+
+HEAD_BYTES = 1 << 18
+_WIDE_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Rows in memory, dense or sparse, whose labels and weights come apart from them."""
+
+    values: Any
+    labels: Any = None
+    weights: Any = None
+    name: str = "the matrix"
+
+
+class Input:
+    """One file or pipe. It yields its content unpacked, without a byte order mark, and as UTF-8
+    if it was marked as UTF-16 or UTF-32."""
+
+    def __init__(self, path: str | None) -> None:
+        self.path = path
+        self.name = "standard input" if path is None else path
+        self.size: int | None = None  # unknown for a pipe, which can be opened only once
+        self.bytes_read = 0
+        self.compression: str | None = None  # known once `head` or `open` has been called
+        self.fingerprint: str | None = None  # likewise
+        self._head: bytes | None = None
+        self._held: Stream | None = None
+        if path is not None:
+            try:
+                status = os.stat(path)
+            except OSError as error:
+                raise DataError(f"{error.strerror}.", path) from None
+            self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def head(self) -> bytes:
+        """The first HEAD_BYTES of content. `open` still starts from the beginning."""
+        if self._head is None:
+            stream = self.open()
+            if self.size is not None:
+                with stream:
+                    head = stream.peek(HEAD_BYTES)
+                self.bytes_read = 0
+                return head  # not kept: there may be thousands of files
+            self._head, self._held = stream.peek(HEAD_BYTES), stream
+        return self._head
+
+    def open(self) -> "Stream":
+        if self._held is not None:
+            stream, self._held = self._held, None
+            return stream
+        self.bytes_read = 0
+        try:
+            place = sys.stdin.fileno() if self.path is None else self.path
+            file = io.FileIO(place, closefd=self.path is not None)
+        except OSError as error:
+            raise DataError(f"{error.strerror}.", self.name) from None
+        stream = Stream(self.name, lambda buffer: self._read(file, buffer), file.close)
+        self.compression = archives.compression_of(stream.peek(archives.MAGIC_BYTES))
+        if self.compression:
+            stream = _unpacked(stream, self.compression)
+        stream = _unmarked(stream)
+        self.fingerprint = self.fingerprint or _fingerprint(stream.peek(HEAD_BYTES))
+        return stream
+
+    def _read(self, file: io.FileIO, buffer: memoryview) -> int:
+        count = file.readinto(buffer) or 0
+        self.bytes_read += count
+        if not count and self.size is not None and self.bytes_read < self.size:
+            raise DataError("it shrank while it was being read.", self.name)
+        return count
+
+
+class Stream(io.RawIOBase):
+    """Bytes that can be peeked at. A read falls short only at the end; a failure is a DataError."""
+
+    def __init__(
+        self, name: str, read: Callable[[memoryview], int], close: Callable[[], None]
+    ) -> None:
+        self.name = name
+        self._read, self._close = read, close
+        self._pending = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        filled = min(len(view), len(self._pending))
+        view[:filled], self._pending = self._pending[:filled], self._pending[filled:]
+        try:
+            while filled < len(view) and (count := self._read(view[filled:])):
+                filled += count
+        except OSError as error:
+            raise DataError(f"reading failed: {error.strerror or error}.", self.name) from error
+        return filled
+
+    def peek(self, count: int) -> bytes:
+        head = self.read(count) or b""
+        self._pending = memoryview(head + self._pending)
+        return head
+
+    def close(self) -> None:
+        self._close()
+        super().close()
+
+
+def _fingerprint(head: bytes) -> str:
+    """Knows an input again by its first words, however it is named, packed or spaced."""
+    words = 10_000
+    return hashlib.sha256(b" ".join(head.split(None, words)[:words])).hexdigest()[:16]
+
+
+def _unpacked(packed: Stream, compression: str) -> Stream:
+    archive = archives.library(compression).open(packed, "rb")
+
+    def read(buffer: memoryview) -> int:
+        try:
+            return int(archive.readinto(buffer))
+        except (DataError, MemoryError):
+            raise
+        except EOFError:
+            raise DataError(f"the {compression} archive is cut short.", packed.name) from None
+        except Exception as error:  # each library has error types of its own
+            raise DataError(f"the {compression} archive is damaged: {error}", packed.name) from None
+
+    return Stream(packed.name, read, packed.close)
+
+
+def _unmarked(stream: Stream) -> Stream:
+    start = stream.peek(4)
+    if start == b"PK\x03\x04":
+        raise DataError("this is a zip archive or a workbook. Unpack it, or save CSV.", stream.name)
+    if start.startswith(codecs.BOM_UTF8):
+        stream.read(len(codecs.BOM_UTF8))
+    for mark, encoding in _WIDE_MARKS:
+        if start.startswith(mark):
+            return transcoded(stream, encoding)
+    return stream
+
+
+def transcoded(stream: Stream, encoding: str) -> Stream:
+    """The same text as UTF-8."""
+    decoder = codecs.getincrementaldecoder(encoding)()
+    converted = io.BytesIO()
+    lines = 0
+
+    def read(buffer: memoryview) -> int:
+        nonlocal converted, lines
+        while not (count := converted.readinto(buffer)):
+            piece = stream.read(1 << 18) or b""
+            try:
+                text = decoder.decode(piece, final=not piece)
+            except UnicodeError as error:
+                good = piece[: getattr(error, "start", 0)].decode(encoding, "replace")
+                line = lines + good.count("\n") + 1
+                raise DataError(f"this is not valid {encoding} text.", stream.name, line) from None
+            if not piece and not text:
+                break
+            lines += text.count("\n")
+            converted = io.BytesIO(text.encode())
+        return count
+
+    return Stream(stream.name, read, stream.close)
+
+
+def find_inputs(patterns: Iterable[str | os.PathLike[str]]) -> list[Input]:
+    """Files, folders, globs and `-`, in the order given; what one expands to, in natural order."""
+    paths: list[str | None] = []
+    for pattern in (os.fspath(each) for each in patterns):
+        if pattern == "-":
+            paths.append(None)
+        elif os.path.isdir(pattern) or (glob.has_magic(pattern) and not os.path.exists(pattern)):
+            matches = [pattern] if os.path.isdir(pattern) else glob.glob(pattern, recursive=True)
+            found = {file for match in matches for file in _data_files(match)}
+            if not found:
+                raise DataError("no data file is there.", pattern)
+            paths += sorted(found, key=_natural_order)
+        else:
+            paths.append(pattern)
+    if not paths:
+        raise UsageError("No data was named.")
+    if paths.count(None) > 1:
+        raise UsageError("Standard input (-) can be read only once.")
+    return [Input(path) for path in paths]
+
+
+def _data_files(path: str) -> list[str]:
+    """Leaves out what lies beside data: hidden files, _SUCCESS marks and encoders."""
+    if not os.path.isdir(path):
+        return [] if path.endswith(".json") else [path]
+    names = [name for name in os.listdir(path) if not name.startswith((".", "_"))]
+    return [file for name in names for file in _data_files(os.path.join(path, name))]
+
+
+def _natural_order(path: str) -> tuple[list[str | int], str]:
+    parts = re.split(r"([0-9]+)", path)
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], path
+
+
+def paths_of(inputs: Sequence[Input]) -> list[str]:
+    """With the .json beside each, which may be the only record of its encoder."""
+    return [each.path + suffix for each in inputs if each.path for suffix in ("", ".json")]
+
+
+def name_of(inputs: Sequence[Input]) -> str:
+    return inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
+
+
+def fraction_read(inputs: Sequence[Input]) -> float | None:
+    if any(each.size is None for each in inputs):
+        return None
+    total = sum(each.size or 0 for each in inputs)
+    return min(1.0, sum(each.bytes_read for each in inputs) / total) if total else 1.0

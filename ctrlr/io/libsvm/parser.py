@@ -1,0 +1,353 @@
+"""The kernel that parses LibSVM and libffm lines.
+
+A first pass finds every blank, 64 bytes at a time. Knowing where each token ends, the second
+pass has no chain from one token to the next, and the processor works on several at once.
+"""
+
+import enum
+import math
+from typing import NamedTuple
+
+from ctrlr import limits
+from ctrlr.data.block import NO_GROUP, Labels
+from ctrlr.data.duplicates import merge_duplicates
+from ctrlr.io.chunks import MARGIN
+from ctrlr.io.libsvm.unit_pairs import TOKENS, read_unit_pairs
+from ctrlr.io.numerals import decimal, short_integer, unsigned_integer
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.intrinsics import (
+    bytes_at_most,
+    bytes_equal,
+    count_ones,
+    load_u32,
+    trailing_zeros,
+)
+from ctrlr.runtime.jit import f32, i64, inline, kernel, subroutine, u64
+from ctrlr.runtime.lanes import broadcast, store
+
+_SPACE, _NEWLINE, _TAB, _RETURN, _COLON, _HASH, _ONE = b" \n\t\r:#1"
+_UNIT_VALUE = u64(int.from_bytes(b":1 ", "little"))
+_ZERO_THEN_DIGIT = u64(int.from_bytes(b"0 0", "little"))
+_QID = u64(int.from_bytes(b"qid:", "little"))
+_NO_GROUP = u64(NO_GROUP)
+_LARGEST_FLOAT32 = 3.4028235677973366e38  # all below this round to a finite float32
+_BINARY, _CLASS = int(Labels.BINARY), int(Labels.CLASS)
+
+
+class Fault(enum.IntEnum):
+    NONE = 0
+    LABEL = 1
+    NOT_BINARY = 2
+    NOT_A_CLASS = 3
+    PAIR_FIRST = 4
+    WEIGHT = 5
+    GROUP = 6
+    NO_PRICE = 7
+    NO_COLON = 8
+    INDEX = 9
+    VALUE = 10
+    FIELD = 11
+    SUM = 12
+    TOO_MANY = 13
+    CONTROL = 14
+
+
+class Dialect(NamedTuple):
+    labelled: bool
+    weighted: bool
+    priced: bool  # iPinYou's second column
+    fielded: bool  # libffm
+    label_kind: int
+    positive_label: float  # NaN unless the user named one
+
+
+class Parsed(NamedTuple):
+    """Where the kernel writes. `fields` is empty when they are not wanted."""
+
+    offsets: Array
+    labels: Array
+    weights: Array
+    groups: Array
+    indices: Array
+    values: Array
+    fields: Array
+    faults: Array  # a row of (fault, line, good rows before it, token start) for each bad row
+    blanks: Array
+    twins: Array
+
+
+@kernel
+def parse_chunk(text: Array, end: int, dialect: Dialect, out: Parsed) -> tuple[int, int, int, bool]:
+    """Returns the good rows, the lines, the bad rows, and whether any value is not 1.
+
+    It stops early when `out.faults` is full.
+    """
+    blanks = out.blanks
+    tokens = _find_blanks(text, end, blanks)
+    token = rows = lines = faults = 0
+    valued = False
+    out.offsets[0] = 0
+    while token < tokens and faults < len(out.faults):
+        token, fault = _skip_gaps(text, blanks, token)
+        if fault == 0 and not _at_row_end(text, blanks, token):
+            if _parse_plain_label(text, dialect, out, token, rows):
+                token += 1
+            else:
+                token, fault = _parse_prefix(text, dialect, out, token, rows)
+            if fault == 0:
+                token, fault, row_valued = _parse_features(text, dialect, out, token, rows)
+                valued |= row_valued
+                rows += fault == 0
+        if fault:
+            record = out.faults[faults]
+            record[0], record[1], record[2], record[3] = fault, lines, rows, blanks[token] + 1
+            faults += 1
+        while text[blanks[token + 1]] != _NEWLINE:
+            token += 1
+        token += 1
+        lines += 1
+    return rows, lines, faults, valued
+
+
+@inline
+def _find_blanks(text: Array, end: int, blanks: Array) -> int:
+    """Token t is text[blanks[t] + 1 : blanks[t + 1]], maybe empty. Returns how many there are."""
+    blanks[0] = MARGIN - 1
+    count = 1
+    for start in range(MARGIN, end, 64):
+        bits = bytes_at_most(text, start, _SPACE)
+        if end - start < 64:
+            bits &= (u64(1) << u64(end - start)) - u64(1)
+        found = count_ones(bits)
+        # Eight at a time, wanted or not: a loop of uncertain length would be mispredicted.
+        for first in range(count, count + found, 8):
+            for lane in range(8):
+                blanks[u64(first + lane)] = start + trailing_zeros(bits)
+                bits &= bits - u64(1)
+        count += found
+    for spare in range(TOKENS):
+        blanks[count + spare] = end - 1
+    return count - 1
+
+
+@inline
+def _is_gap(byte: int) -> bool:
+    return (byte == _SPACE) | (byte == _TAB) | (byte == _RETURN)
+
+
+@inline
+def _skip_gaps(text: Array, blanks: Array, token: int) -> tuple[int, int]:
+    """Move to the next token that has text, or else to the line's last."""
+    while True:
+        end = i64(blanks[u64(token + 1)])
+        after = text[u64(end)]
+        if not _is_gap(after):
+            if after == _NEWLINE or _token_end(text, blanks[u64(token)] + 1, end) < end:
+                return token, 0
+            return token, Fault.CONTROL.value
+        if end > blanks[u64(token)] + 1:
+            return token, 0
+        token += 1
+
+
+@inline
+def _at_row_end(text: Array, blanks: Array, token: int) -> bool:
+    first = text[u64(blanks[u64(token)] + 1)]
+    return bool((first == _NEWLINE) | (first == _HASH))
+
+
+@inline
+def _find_colon(text: Array, start: int, end: int) -> int:
+    """The first colon in text[start:end], or `end`."""
+    while start < end:
+        bits = bytes_equal(text, start, _COLON)
+        if bits:
+            return min(start + i64(trailing_zeros(bits)), end)
+        start += 64
+    return end
+
+
+@subroutine
+def _token_end(text: Array, start: int, end: int) -> int:
+    """A comment may begin in the middle of a token."""
+    for position in range(start, end):
+        if text[position] == _HASH:
+            return position
+    return end
+
+
+@inline
+def _parse_plain_label(text: Array, dialect: Dialect, out: Parsed, token: int, row: int) -> bool:
+    """Read a 0 or 1 that a feature follows, if that is how the row starts."""
+    start = load_u32(text, out.blanks[u64(token)] + 1)
+    plain = dialect.labelled and not dialect.priced and math.isnan(dialect.positive_label)
+    if not plain or start & u64(0xF0FFFE) != _ZERO_THEN_DIGIT:
+        return False
+    out.labels[u64(row)] = i64(start) & 1
+    out.weights[u64(row)], out.groups[u64(row)] = 1.0, _NO_GROUP
+    return True
+
+
+@subroutine
+def _parse_prefix(
+    text: Array, dialect: Dialect, out: Parsed, token: int, row: int
+) -> tuple[int, int]:
+    """Read the label, weight, qid and price. Moves `blanks[token]` to the end of what it read."""
+    blanks = out.blanks
+    out.labels[row], out.weights[row], out.groups[row] = 0.0, 1.0, _NO_GROUP
+    price_due = dialect.priced
+    for part in range(0 if dialect.labelled else 1, 3):
+        token, fault = _skip_gaps(text, blanks, token)
+        start = blanks[token] + 1
+        if fault or (part > 0 and not price_due and load_u32(text, start) != _QID):
+            return token, fault
+        end = _token_end(text, start, i64(blanks[token + 1]))
+        if part == 0:
+            fault = _parse_label(text, start, end, dialect, out, row)
+        elif price_due:
+            price_due = False
+            fault = 0 if math.isfinite(decimal(text, start, end)) else Fault.NO_PRICE.value
+        else:
+            group, valid = unsigned_integer(text, start + 4, end)
+            valid &= out.groups[row] == _NO_GROUP and group != _NO_GROUP
+            out.groups[row], fault = group, 0 if valid else Fault.GROUP.value
+        if fault:
+            return token, fault
+        if _is_gap(text[end]):
+            token += 1
+        else:
+            blanks[token] = end - 1
+    return token, 0
+
+
+@inline
+def _parse_label(text: Array, start: int, end: int, dialect: Dialect, out: Parsed, row: int) -> int:
+    colon = _find_colon(text, start, end)
+    label = decimal(text, start, colon)
+    if not abs(label) < _LARGEST_FLOAT32:
+        return Fault.LABEL.value
+    if colon < end:
+        if not dialect.weighted:
+            return Fault.PAIR_FIRST.value
+        weight = decimal(text, colon + 1, end)
+        if not 0 <= weight < _LARGEST_FLOAT32:
+            return Fault.WEIGHT.value
+        out.weights[row] = weight
+    if dialect.label_kind == _BINARY:
+        if not math.isnan(dialect.positive_label):
+            label = 1.0 if label == dialect.positive_label else 0.0
+        elif (label != 1) & (label != 0) & (label != -1):
+            return Fault.NOT_BINARY.value
+        else:
+            label = 1.0 if label == 1 else 0.0
+    elif dialect.label_kind == _CLASS and (abs(label) >= 2.0**53 or label != i64(label)):
+        return Fault.NOT_A_CLASS.value
+    out.labels[row] = label
+    return 0
+
+
+@inline
+def _parse_features(
+    text: Array, dialect: Dialect, out: Parsed, token: int, row: int
+) -> tuple[int, int, bool]:
+    blanks, indices, values = out.blanks, out.indices, out.values
+    first = entry = i64(out.offsets[u64(row)])
+    valued = False
+    while True:
+        if not dialect.fielded:
+            token, entry, ended = _parse_unit_pairs(text, out, token, entry)
+            if ended:
+                break
+        token, fault = _skip_gaps(text, blanks, token)
+        if fault:
+            return token, fault, False
+        if _at_row_end(text, blanks, token):
+            break
+        start, end = blanks[u64(token)] + 1, i64(blanks[u64(token + 1)])
+        fault = _parse_feature(text, start, end, dialect.fielded, out, entry)
+        if fault:
+            end = _token_end(text, start, end)
+            if text[end] != _HASH or _parse_last(text, start, end, dialect.fielded, out, entry):
+                return token, fault, False
+        valued |= values[u64(entry)] != 1
+        entry += values[u64(entry)] != 0
+        if not _is_gap(text[u64(end)]):
+            break
+        token += 1
+    if entry - first > limits.FEATURES_PER_ROW:
+        return token, Fault.TOO_MANY.value, False
+    disordered = False
+    for later in range(first + 1, entry):
+        disordered |= indices[u64(later)] <= indices[u64(later - 1)]
+    if disordered:
+        merged = merge_duplicates(indices, values, out.fields, first, entry, out.twins)
+        if merged < entry:
+            entry, valued = merged, True
+            for place in range(first, entry):
+                if not math.isfinite(values[place]):
+                    return token, Fault.SUM.value, False
+    out.offsets[u64(row + 1)] = entry
+    return token, 0, valued
+
+
+@inline
+def _parse_unit_pairs(text: Array, out: Parsed, token: int, entry: int) -> tuple[int, int, bool]:
+    """Run through tokens such as `1234:1`. If the last of them ends the line, stay on it."""
+    if load_u32(text, out.blanks[u64(token + 1)] - 2) & u64(0xFFFFFF) != _UNIT_VALUE:
+        return token, entry, False
+    while True:
+        spaced, ended = read_unit_pairs(text, out.blanks, token, out.indices, entry)
+        store(out.values, entry, broadcast(1.0))
+        if spaced != u64((1 << TOKENS) - 1):
+            count = trailing_zeros(~spaced)
+            last = i64(ended >> u64(count)) & 1
+            return token + count, entry + count + last, last == 1
+        token += TOKENS
+        entry += TOKENS
+
+
+@inline
+def _index(text: Array, end: int, digits: int) -> tuple[int, bool]:
+    """The 1 to 16 digits before `end`."""
+    if digits <= 8:
+        return short_integer(text, end, digits)
+    low, low_valid = short_integer(text, end, i64(8))
+    high, high_valid = short_integer(text, end - 8, digits - 8)
+    return high * u64(10**8) + low, low_valid & high_valid
+
+
+@inline
+def _parse_feature(
+    text: Array, start: int, end: int, fielded: bool, out: Parsed, entry: int
+) -> int:
+    colon = _find_colon(text, start, end)
+    if colon == end:
+        return Fault.NO_COLON.value
+    if fielded:
+        if not 1 <= colon - start <= 8:
+            return Fault.FIELD.value
+        field, valid = short_integer(text, colon, colon - start)
+        start, colon = colon + 1, _find_colon(text, colon + 1, end)
+        if not valid or field >= u64(limits.FIELDS) or colon == end:
+            return Fault.FIELD.value
+        if len(out.fields):
+            out.fields[u64(entry)] = field
+    if 1 <= colon - start <= 16:
+        index, valid = _index(text, colon, colon - start)
+    else:
+        index, valid = unsigned_integer(text, start, colon)
+    if not valid:
+        return Fault.INDEX.value
+    value = 1.0
+    if end != colon + 2 or text[u64(colon + 1)] != _ONE:
+        value = decimal(text, colon + 1, end)
+        if not abs(value) < _LARGEST_FLOAT32:
+            return Fault.VALUE.value
+    out.indices[u64(entry)], out.values[u64(entry)] = index, f32(value)
+    return 0
+
+
+@subroutine
+def _parse_last(text: Array, start: int, end: int, fielded: bool, out: Parsed, entry: int) -> int:
+    """A second try, out of the hot loop, at a feature that a comment follows with no blank."""
+    return _parse_feature(text, start, end, fielded, out, entry)

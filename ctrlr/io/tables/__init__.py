@@ -1,0 +1,1 @@
+"""Raw logs as batches of columns."""

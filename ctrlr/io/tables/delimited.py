@@ -1,0 +1,176 @@
+"""A chunk of CSV or TSV as a batch. pyarrow parses it; bad records are taken out first."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from ctrlr.errors import DataError
+from ctrlr.io.tables.batch import Batch, Fault, cell_lengths, first_bytes, text_array
+from ctrlr.io.tables.dialect import NOT_UTF8, Dialect
+from ctrlr.io.tables.records import MISQUOTED, Records, Text, find_records
+from ctrlr.runtime.arrays import Array
+
+_MISQUOTED = (
+    "a cell opens with a quote that is not closed at its end. Put the whole cell in quotes, "
+    "and double each quote inside it."
+)
+
+
+class ChunkParser:
+    """Parses the chunks of one file, on any thread. `places` are those of the wanted columns."""
+
+    def __init__(
+        self, file: str, dialect: Dialect, places: Mapping[str, int], skip_empty_rows: bool
+    ) -> None:
+        self._file, self._dialect, self._places = file, dialect, places
+        self._names = [str(place) for place in range(dialect.width)]
+        wanted = [str(place) for place in places.values()] or ["0"]
+        self._conversion = pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(wanted, pa.string()),
+            include_columns=wanted,
+            check_utf8=False,
+        )
+        self._parsing = pyarrow.csv.ParseOptions(
+            delimiter=dialect.delimiter, newlines_in_values=True
+        )
+        self._skip_empty_rows = skip_empty_rows
+        self._is_content = np.ones(256, bool)
+        self._is_content[list(b" \r\n" + dialect.delimiter.encode() * skip_empty_rows)] = False
+
+    def parse(self, text: Text, first_line: int, most_faults: int) -> Batch:
+        """Nearly every chunk is sound, so that is tried first."""
+        chunk = _Chunk(text, self._dialect.delimiter, first_line)
+        if _is_utf8(text) and (b'"' not in text or MISQUOTED not in chunk.records.widths):
+            try:
+                rows, columns = self._columns(text)
+            except pa.ArrowInvalid:
+                pass
+            else:
+                if not (self._skip_empty_rows and _may_have_empty_row(rows, columns)):
+                    return Batch(
+                        self._file,
+                        rows,
+                        columns,
+                        lambda row: chunk.line(chunk.filled[row]),
+                        most_faults=most_faults,
+                    )
+        return self._parse_sound_records(chunk, most_faults)
+
+    def _columns(self, text: Text) -> tuple[int, dict[str, Any]]:
+        if not text:
+            return 0, dict.fromkeys(self._places, text_array([]))
+        reading = pyarrow.csv.ReadOptions(
+            use_threads=False, block_size=len(text) + 1, column_names=self._names
+        )
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(text), reading, self._parsing, self._conversion
+        )
+        if not table.num_rows:
+            return self._columns(b"")
+        [parsed] = table.combine_chunks().to_batches()
+        columns = dict(zip(self._places, parsed.columns, strict=False))
+        if self._dialect.padded:
+            columns = {name: _unpadded(column) for name, column in columns.items()}
+        return table.num_rows, columns
+
+    def _parse_sound_records(self, chunk: "_Chunk", most_faults: int) -> Batch:
+        text, starts, (ends, widths) = chunk.text, chunk.records.starts, chunk.records
+        view = np.frombuffer(text, np.uint8)
+        kept = np.logical_or.reduceat(self._is_content[view], starts)
+        doubtful = ~kept | (widths != self._dialect.width)
+        if not _is_utf8(text):
+            doubtful |= np.maximum.reduceat(view, starts) > 127
+        pieces: list[Text] = []
+        faults: list[Fault] = []
+        bad, copied = [], 0
+        for place in np.flatnonzero(doubtful).tolist():
+            pieces.append(text[copied : starts[place]])
+            record, width, copied = text[starts[place] : ends[place]], widths[place], ends[place]
+            if not kept[place]:
+                continue
+            if width == MISQUOTED and self._dialect.delimiter == "\t":
+                record, width = _with_plain_quotes(record), record.count(b"\t") + 1
+            if cause := self._fault_of(record, int(width)):
+                kept[place] = False
+                bad.append(place)
+                if len(faults) < most_faults:
+                    line = chunk.line(place)
+                    faults.append(Fault(line, DataError(cause, self._file, line)))
+            else:
+                pieces.append(record)
+        rows, columns = self._columns(b"".join([*pieces, text[copied:]]))
+        places = np.flatnonzero(kept)
+        batch = Batch(self._file, rows, columns, lambda row: chunk.line(places[row]))
+        batch.faults, batch.skipped = faults, np.searchsorted(places, bad)
+        batch.most_faults = most_faults
+        return batch
+
+    def _fault_of(self, record: Text, width: int) -> str | None:
+        if width == MISQUOTED:
+            return _MISQUOTED
+        if width != self._dialect.width:
+            advice = " Quote a cell that holds the delimiter." * (width > self._dialect.width)
+            return (
+                f"the row has {width} column{'s' * (width > 1)}, but the table has "
+                f"{self._dialect.width}.{advice} --skip-bad-rows N leaves such rows out."
+            )
+        return None if _is_utf8(record) else NOT_UTF8
+
+
+class _Chunk:
+    """Records and lines are worked out only when there is something to report."""
+
+    def __init__(self, text: Text, delimiter: str, first_line: int) -> None:
+        self.text, self._delimiter, self._first_line = text, delimiter, first_line
+
+    @functools.cached_property
+    def records(self) -> Records:
+        return find_records(self.text, self._delimiter)
+
+    @functools.cached_property
+    def filled(self) -> Array:
+        """The records that are not empty lines, which pyarrow passes over."""
+        first = np.frombuffer(self.text, np.uint8)[self.records.starts]
+        return np.flatnonzero((first != ord("\n")) & (first != ord("\r")))
+
+    @functools.cached_property
+    def _lines(self) -> Array:
+        ending = ord("\n" if b"\n" in self.text else "\r")
+        endings = np.flatnonzero(np.frombuffer(self.text, np.uint8) == ending)
+        return self._first_line + np.searchsorted(endings, self.records.starts)
+
+    def line(self, record: int) -> int:
+        return int(self._lines[record])
+
+
+def _is_utf8(text: Text) -> bool:
+    try:
+        return text.isascii() or bool(text.decode())
+    except UnicodeError:
+        return False
+
+
+def _may_have_empty_row(rows: int, columns: Mapping[str, Any]) -> bool:
+    """Spreadsheets save an empty row as its delimiters alone. Blanks may be a false alarm."""
+    empty = np.arange(rows)
+    for column in columns.values():
+        empty = empty[(cell_lengths(column)[empty] == 0) | (first_bytes(column, empty) == ord(" "))]
+        if not len(empty):
+            return False
+    return bool(columns)
+
+
+def _with_plain_quotes(record: Text) -> bytes:
+    """A line of a TSV that knows no quoting, quoted so that each cell reads as it stands."""
+    cells = record.rstrip(b"\r\n").replace(b'"', b'""').split(b"\t")
+    return b'"' + b'"\t"'.join(cells) + b'"\n'
+
+
+def _unpadded(column: Any) -> Any:
+    import pyarrow.compute as compute
+
+    return compute.replace_substring_regex(compute.utf8_trim(column, " "), '^"(.*)"$', r"\1")

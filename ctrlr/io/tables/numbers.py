@@ -1,0 +1,123 @@
+"""Cells of a table as numbers, written with a decimal point or a decimal comma."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ctrlr.errors import quoted
+from ctrlr.io.numerals import decimal, short_integer
+from ctrlr.io.tables.batch import Batch, Cells
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.intrinsics import load_u32
+from ctrlr.runtime.jit import f64, i64, inline, kernel, subroutine, u64
+
+LARGEST = 3.4e38  # numbers are learned from as float32
+
+_ZERO, _POINT, _COMMA, _MINUS, _SPACE, _TAB = b"0.,- \t"
+_TRUE_MINUS, _NARROW_SPACE, _FIXED_SPACE = (
+    u64(int.from_bytes(sign.encode(), "little")) for sign in "\u2212\u202f\xa0"
+)
+_MARKS = {None: 0, "point": _POINT, "comma": _COMMA}
+_LONGEST = 400
+_HUGE = re.compile(r"[-+.\deE]+")
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_WITH_COMMA = re.compile(r"[-+]?(\d*,\d+([eE][-+]?\d+)?|\d{1,3}(\.\d{3})+(,\d+)?)")
+_WITH_POINT = re.compile(r"[-+]?(\d*\.\d+([eE][-+]?\d+)?|\d{1,3}(,\d{3})+(\.\d+)?)")
+
+
+def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
+    """What a file's first numbers show. None leaves 1.234 a fraction, and 1,234 an error."""
+    texts = set(map(_plain, cells))
+    clear = [text for text in texts if not _AMBIGUOUS.fullmatch(text)]
+    comma, point = any(map(_WITH_COMMA.fullmatch, clear)), any(map(_WITH_POINT.fullmatch, clear))
+    if comma != point:
+        return "comma" if comma else "point"
+    # Semicolons come from countries that write a thousand as 1.000.
+    return "unclear" if delimiter == ";" and not point and len(clear) < len(texts) else None
+
+
+def read_numbers(batch: Batch, names: Sequence[str]) -> Array:
+    """float64 [columns, rows]: NaN for an empty cell, and infinity for one that is no number."""
+    numbers = np.empty((len(names), batch.rows))
+    mark = _MARKS.get(batch.decimal, -1)
+    _parse_cells(batch.cells(names), mark, numbers.reshape(-1), np.empty(_LONGEST, np.uint8))
+    return numbers
+
+
+def explain_number(name: str, cell: str) -> str:
+    where = f"{quoted(cell)} in the column {quoted(name)}"
+    written = _WITH_COMMA.fullmatch(_plain(cell)) or _WITH_POINT.fullmatch(_plain(cell))
+    if written and "e" not in cell.lower():
+        return (
+            f"{where} may have a decimal mark or a thousands mark. Say how this file writes "
+            "fractions with --decimal point or --decimal comma."
+        )
+    return f"{where} is not a finite number{' below 3.4e38' * bool(_HUGE.fullmatch(cell))}."
+
+
+def _plain(cell: str) -> str:
+    return "".join(cell.split()).replace("\u2212", "-")
+
+
+@kernel
+def _parse_cells(cells: Cells, mark: int, numbers: Array, scratch: Array) -> None:
+    text, ends = cells.text, cells.ends
+    for cell in range(len(numbers)):
+        start, end = i64(ends[cell]), i64(ends[cell + 1])
+        whole, digits = short_integer(text, max(end, 8), end - start)
+        if (digits | (end == start)) & (end - start <= 8) & (end >= 8):
+            numbers[cell] = f64(i64(whole)) if end > start else math.nan
+        else:
+            numbers[cell] = _parse_written(text, start, end, mark, scratch)
+
+
+@subroutine
+def _parse_written(text: Array, start: int, end: int, mark: int, scratch: Array) -> float:
+    """Copies the number without its padding and its thousands marks, and with a point."""
+    while start < end and (text[start] == _SPACE or text[start] == _TAB):
+        start += 1
+    while start < end and (text[end - 1] == _SPACE or text[end - 1] == _TAB):
+        end -= 1
+    if start == end:
+        return math.nan
+    if end - start > len(scratch):
+        return math.inf
+    size = digits = 0
+    grouped = fraction = False
+    position, leading_zero = start, False
+    while position < end:
+        byte, position = _next_symbol(text, position)
+        if byte in (_POINT, _COMMA, _SPACE):
+            if fraction or (grouped and digits != 3):
+                return math.inf
+            if byte != _SPACE and (mark < 0 or (not mark and byte == _COMMA)):
+                return math.inf
+            if byte == _SPACE or (mark and byte != mark):
+                if not 1 <= digits <= 3 or (leading_zero and not grouped):
+                    return math.inf
+                grouped, digits = True, 0
+                continue
+            byte, fraction = _POINT, True
+        leading_zero |= byte == _ZERO and digits == 0
+        digits += u64(byte - _ZERO) <= u64(9)
+        scratch[size] = byte
+        size += 1
+    number = decimal(scratch, i64(0), size)
+    if math.isnan(number) or (grouped and not fraction and digits != 3):
+        return math.inf
+    return number if math.isfinite(number) else math.inf
+
+
+@inline
+def _next_symbol(text: Array, position: int) -> tuple[int, int]:
+    """A byte, or the ASCII for a sign that spreadsheets use in some countries, and its end."""
+    three = load_u32(text, position) & u64(0xFFFFFF)
+    if three == _TRUE_MINUS:
+        return _MINUS, position + 3
+    if three == _NARROW_SPACE:
+        return _SPACE, position + 3
+    if three & u64(0xFFFF) == _FIXED_SPACE:
+        return _SPACE, position + 2
+    return i64(text[position]), position + 1

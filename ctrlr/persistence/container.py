@@ -1,0 +1,110 @@
+"""The model file's shell: safetensors, with one JSON document and a checksum of every byte."""
+
+import json
+import mmap
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from ctrlr import limits
+from ctrlr.errors import ModelError, readable_size
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.checksum import crc32
+from ctrlr.runtime.files import atomic_path
+
+FORMAT = 1
+_KEY = "ctrlr"
+_OPENING = re.compile(rb'"ctrlr":"\{\\"format\\":([0-9]{1,9}),\\"crc32\\":\\"([0-9a-f]{8})\\"')
+_LENGTH_BYTES = 8
+
+
+def write_container(path: str, document: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    whole = {"format": FORMAT, "crc32": "0" * 8, **document}
+    text = json.dumps(whole, separators=(",", ":"), allow_nan=False)
+    if len(json.dumps(text)) > limits.MODEL_HEADER_BYTES - (1 << 16):
+        raise ModelError(f"{path}: the model's settings are too long to be stored.")
+    # safetensors would write a strided array's memory as it lies, without a word.
+    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    with atomic_path(path) as partial:
+        try:
+            save_file(contiguous, partial, {_KEY: text})
+        except SafetensorError as error:
+            cause = re.sub(r".*error: | \(os error.*", "", str(error))
+            raise OSError(cause) from error
+        with open(partial, "rb+") as file:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                start, end = _opening(content, path).span(2)
+                checksum = _checksum(content, start, end)
+            file.seek(start)
+            file.write(checksum)
+
+
+def read_container(path: str) -> tuple[dict[str, Any], dict[str, Array]]:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ModelError(f"{path}: a model must be a file, not a folder or a pipe.")
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size <= _LENGTH_BYTES:
+                raise ModelError(f"{path}: the model file is empty or cut short.")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                _verify(content, path)
+        with safe_open(path, framework="np") as tensors:
+            document = json.loads(tensors.metadata()[_KEY])
+            arrays = {name: tensors.get_tensor(name) for name in tensors.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise ModelError(f"{path}: {error.strerror or error}.") from None
+    except (SafetensorError, ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ModelError(f"{path}: the model file is damaged: {error}") from None
+    return document, arrays
+
+
+def _header_end(content: mmap.mmap) -> int:
+    return _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+
+
+def _opening(content: mmap.mmap, path: str) -> re.Match[bytes]:
+    opening = _OPENING.search(content[: 1 << 12])
+    if opening is None:
+        if content[_LENGTH_BYTES : _LENGTH_BYTES + 1] == b"{" and len(content) < 128:
+            raise ModelError(f"{path}: the model file is cut short.")
+        raise ModelError(f"{path}: this is not a ctrlr model, or its start is damaged.")
+    return opening
+
+
+def _verify(content: mmap.mmap, path: str) -> None:
+    opening = _opening(content, path)
+    if int(opening[1]) > FORMAT:
+        raise ModelError(
+            f"{path}: the model is in format {int(opening[1])}, newer than the format {FORMAT} "
+            "that this ctrlr reads. Upgrade ctrlr."
+        )
+    if _header_end(content) > limits.MODEL_HEADER_BYTES:
+        limit = readable_size(limits.MODEL_HEADER_BYTES)
+        raise ModelError(f"{path}: the model file is damaged: its header is past {limit}.")
+    if _checksum(content, *opening.span(2)) != opening[2]:
+        if len(content) < _expected_size(content):
+            raise ModelError(f"{path}: the model file is cut short. Copy it again.")
+        raise ModelError(f"{path}: the model file is damaged: its checksum does not match.")
+
+
+def _expected_size(content: mmap.mmap) -> int:
+    header_end = _header_end(content)
+    ends = re.findall(rb'"data_offsets":\[[0-9]+,([0-9]{1,19})\]', content[:header_end])
+    return header_end + max(map(int, ends), default=0)
+
+
+def _checksum(content: mmap.mmap, start: int, end: int) -> bytes:
+    """Of all bytes but those from `start` to `end`, where it is kept."""
+    running = crc32(content[:start])
+    step = 16 << 20
+    for first in range(0, len(content), step):
+        with memoryview(content)[max(first, end) : first + step] as piece:
+            running = crc32(piece, running)
+        if hasattr(mmap, "MADV_DONTNEED"):  # or the whole file would count as memory in use
+            content.madvise(mmap.MADV_DONTNEED, first, min(step, len(content) - first))
+    return b"%08x" % running

@@ -1,1 +1,0 @@
-"""A trained model, and the file that holds it."""

@@ -1,1 +1,0 @@
-"""The row loop, the solvers, epochs and tuning."""

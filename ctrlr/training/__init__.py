@@ -1,0 +1,1 @@
+"""Fitting a model: the trainer, its callbacks, the solvers and the search."""

@@ -1,0 +1,106 @@
+"""Least squares and ridge regression by the normal equations, (XᵀX + penalty)·w = Xᵀy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+from scipy.sparse.linalg import LinearOperator, cg
+
+from ctrlr.data.feature_map import BIAS, FIRST_FEATURE
+from ctrlr.data.windows import Rows
+from ctrlr.models.matrices import matrix_of
+from ctrlr.runtime.arrays import Array
+from ctrlr.training.lbfgs import Goal, Solution
+from ctrlr.training.objective import SpooledObjective
+from ctrlr.training.preconditioner import Preconditioner, penalise
+
+MOST_DIRECT = 1500  # features; the direct way costs their cube
+_REFINEMENTS = 2
+
+
+def solve(
+    objective: SpooledObjective, bias: bool, goal: Goal, on_pass: Callable[[int], None]
+) -> Solution:
+    """Where columns are collinear and there is no penalty, the weights are the shortest."""
+    if objective.slot_count - FIRST_FEATURE <= MOST_DIRECT:
+        return _directly(objective, bias, goal.penalty)
+    return _by_conjugate_gradients(objective, bias, goal, on_pass)
+
+
+def shortest_solver(matrix: Array, sizes: Array) -> Callable[[Array], Array]:
+    """For a positive semi-definite matrix: gives the shortest x with matrix · x = its argument.
+
+    The rank is judged with the diagonal divided by `sizes`, so columns may differ in scale.
+    """
+    scales = np.divide(1, np.sqrt(sizes), out=np.ones(len(sizes)), where=sizes > 0)
+    values, vectors = scipy.linalg.eigh(matrix * scales * scales[:, None], driver="evd")
+    kept = values > 1e-14 * values.max(initial=1)
+    vectors *= scales[:, None]
+    span, null = vectors[:, kept], np.linalg.qr(vectors[:, ~kept])[0]
+
+    def solution(right: Array) -> Array:
+        found: Array = span @ (right @ span / values[kept])
+        found -= null @ (found @ null)
+        return found
+
+    return solution
+
+
+def _directly(objective: SpooledObjective, bias: bool, penalty: float) -> Solution:
+    count = objective.slot_count
+    gram = np.zeros((count, count))
+    for slots, part in objective.map(_gram_of):
+        gram[np.ix_(slots, slots)] += part
+    sums = objective.survey().moments[:, 0]
+    whole, means = sums[BIAS], sums / sums[BIAS] * bias
+    means[BIAS] = 0
+    sizes = gram.diagonal() + penalty
+    gram -= whole * np.outer(means, means)
+    gram.flat[:: count + 1] += penalty
+    solution = shortest_solver(gram, sizes)
+    weights = np.zeros((count, 1))
+    # One Newton step is the answer. Those that follow undo its rounding.
+    for _ in range(1 + _REFINEMENTS):
+        gradient = objective.evaluate(weights)[1]
+        penalise(weights, penalty, gradient)
+        by_bias, gradient[BIAS] = float(gradient[BIAS, 0]), 0
+        step = solution(gradient[:, 0] - means * by_bias)
+        step[:FIRST_FEATURE] = 0
+        step[BIAS] = bias * by_bias / whole - means @ step
+        weights[:, 0] -= step
+    return Solution(weights, 3 + _REFINEMENTS, True)
+
+
+def _gram_of(rows: Rows, slots: Array) -> Any:
+    matrix = scipy.sparse.diags_array(np.sqrt(rows.weights, dtype=np.float64))
+    matrix = matrix @ matrix_of(rows, len(slots))
+    if matrix.nnz * 8 < np.prod(matrix.shape):
+        return (matrix.T @ matrix).toarray()
+    dense = matrix.toarray()
+    return dense.T @ dense
+
+
+def _by_conjugate_gradients(
+    objective: SpooledObjective, bias: bool, goal: Goal, on_pass: Callable[[int], None]
+) -> Solution:
+    count, passes = objective.slot_count, 0
+    preconditioner = Preconditioner(objective.survey(), 1.0, goal.penalty, bias, goal.penalty > 0)
+
+    def product(point: Array) -> Array:
+        nonlocal passes
+        weights = preconditioner.weights_at(point)
+        gradient = objective.evaluate(weights, labelled=False)[1]
+        penalise(weights, goal.penalty, gradient)
+        passes += 1
+        on_pass(passes)
+        return preconditioner.gradient_by_point(gradient)
+
+    # Starting from the mean label keeps a large mean from setting the scale of the tolerance.
+    origin, survey = np.zeros((count, 1)), objective.survey()
+    origin[BIAS] = bias * survey.targets / survey.moments[BIAS, 0]
+    downhill = -preconditioner.gradient_by_point(objective.evaluate(origin)[1])
+    equations = LinearOperator((count, count), product, dtype=np.float64)
+    point, unfinished = cg(equations, downhill, rtol=goal.tolerance, maxiter=goal.most_passes)
+    return Solution(origin + preconditioner.weights_at(point), passes, not unfinished)

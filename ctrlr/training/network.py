@@ -1,0 +1,169 @@
+"""Networks on mini-batches: the row loop for the embeddings, and BLAS for the layers."""
+
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import cast
+
+import numpy as np
+
+from ctrlr.data.windows import Rows
+from ctrlr.losses import LOSSES, assess_rows
+from ctrlr.models import layers
+from ctrlr.models.deep import Deep
+from ctrlr.models.loop import learn_rows, score_rows
+from ctrlr.models.parameters import Parameters
+from ctrlr.models.row import Scratch
+from ctrlr.rules import Cells, DescentRule, Moment
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.jit import kernel
+from ctrlr.runtime.lanes import LANES, broadcast, first_lanes, load, store, where
+
+DEFAULT_BATCH = 512
+_SCORED_AT_ONCE = 256
+_SMALLEST_SHARD = 128  # rows; fewer do not repay a thread
+
+_FIRST_SHARD_SPARED = 0.125
+_NO_VARIANCES = np.empty(0)
+
+
+def _embed(
+    model: Deep, rows: Rows, order: Array, clock: int, learning: bool, scratch: Scratch
+) -> tuple[Array, Array]:
+    """The first layer's inputs, and the margins that come from beside the layers."""
+    inputs, margins = (
+        np.empty((len(order), model.input_size), np.float32),
+        np.empty((len(order), 1)),
+    )
+    model = model._replace(inputs=inputs.reshape(-1))
+    score_rows(model, rows, order, clock, learning, scratch, margins, _NO_VARIANCES)
+    return inputs, margins
+
+
+def network_margins(parameters: Parameters, rows: Rows, order: Array) -> Array:
+    model, scratch = cast(Deep, parameters.bind()), parameters.scratch_for(rows)
+    stack = layers.layers_in(parameters.arrays["dense"], parameters.layout)
+    margins = np.empty(len(order))
+    for start in range(0, len(order), _SCORED_AT_ONCE):
+        part = slice(start, start + _SCORED_AT_ONCE)
+        inputs, beside = _embed(model, rows, order[part], parameters.clock, False, scratch)
+        with np.errstate(all="ignore"):
+            top = layers.forward(stack, inputs, parameters.options.activation)[-1]
+        margins[part] = (beside + top)[:, 0]
+    return margins
+
+
+def _base_margin(parameters: Parameters, rows: Rows, order: Array) -> float:
+    """The best constant for some rows. Layers would take long to find one that is far from 0."""
+    labels, weights = rows.labels[order], rows.weights[order].astype(np.float64)
+    summed, weight = float(labels @ weights), float(weights.sum())
+    if parameters.options.loss == "squared":
+        return summed / (weight or 1)
+    logistic = parameters.options.loss == "logistic"
+    return math.log((summed + 0.5) / (weight - summed + 0.5)) if logistic else 0.0
+
+
+class NetworkSteps:
+    """Threads share each batch. Their gradients are then summed in a fixed order."""
+
+    def __init__(self, parameters: Parameters, threads: int) -> None:
+        options, layout = parameters.options, parameters.layout
+        if "dense" not in parameters.arrays:
+            parameters.arrays["dense"] = layers.new_dense(layout, options.activation, options.seed)
+            parameters.arrays["dense_squares"] = np.zeros_like(parameters.arrays["dense"])
+        self.grain = int(options.batch_size or DEFAULT_BATCH)
+        self._parameters = parameters
+        self._shards = max(1, min(threads, self.grain // _SMALLEST_SHARD))
+        self._gradients = np.zeros((self._shards, layers.dense_size(layout)), np.float32)
+        self._gradient_layers = [layers.layers_in(each, layout) for each in self._gradients]
+        self._layers = layers.layers_in(parameters.arrays["dense"], layout)
+
+    def learn(self, rows: Rows, order: Array, summed: float) -> float:
+        parameters = self._parameters
+        if not parameters.steps:
+            self._layers[-1].biases[:] = _base_margin(parameters, rows, order[: self.grain])
+        model, size = cast(Deep, parameters.bind()), min(self.grain, len(order))
+        scratches = [parameters.scratch_for(rows) for _ in range(self._shards)]
+        model = model._replace(
+            input_gradients=np.empty(size * model.input_size, np.float32),
+            layer_margins=np.empty(size, np.float32),
+        )
+        loss, propagated = LOSSES[parameters.options.loss], threading.Semaphore(0)
+
+        def run(shard: int, batch: Array) -> float:
+            part = slice(*(self._cut(len(batch), place) for place in (shard, shard + 1)))
+            with np.errstate(all="ignore"):  # divergence shows in the loss
+                try:
+                    found = self._propagate(model, rows, batch, part, scratches[shard])
+                finally:
+                    propagated.release()
+                layers.sum_gradients(*found[1:], self._gradient_layers[shard])
+            return found[0]
+
+        with ThreadPoolExecutor(max(1, self._shards - 1)) as pool:
+            for start in range(0, len(order), self.grain):
+                batch = order[start : start + self.grain]
+                others = [pool.submit(run, shard, batch) for shard in range(1, self._shards)]
+                own = run(0, batch)
+                for _ in range(self._shards):
+                    propagated.acquire()
+                # The embeddings learn here, while the other threads sum the layers' gradients.
+                learn_rows(model, loss, rows, batch, parameters.clock, 1, scratches[0], 0.0)
+                summed += own + sum(other.result() for other in others)
+                self._step_layers(len(batch))
+                parameters.clock += len(batch)
+        return summed
+
+    def finish_epoch(self) -> None:
+        """No batch outlasts its window."""
+
+    def _cut(self, rows: int, shard: int) -> int:
+        """Where a shard starts. The first is the shortest, since its thread has more to do."""
+        return int(
+            rows * max(0, shard - _FIRST_SHARD_SPARED) / (self._shards - _FIRST_SHARD_SPARED)
+        )
+
+    def _propagate(
+        self, model: Deep, rows: Rows, batch: Array, part: slice, scratch: Scratch
+    ) -> tuple[float, list[Array], list[Array]]:
+        """Fill the model's gradients for a part of the batch. Returns its loss, and each layer's
+        inputs and deltas."""
+        parameters, options, order = self._parameters, self._parameters.options, batch[part]
+        dropout = layers.Dropout(options.dropout, options.seed, parameters.steps + part.start)
+        inputs, margins = _embed(model, rows, order, parameters.clock, True, scratch)
+        outputs = layers.forward(
+            self._layers, inputs, options.activation, dropout if options.dropout else None
+        )
+        margins += outputs[-1]
+        model.layer_margins[part] = outputs[-1][:, 0]
+        loss, exact = LOSSES[options.loss], np.empty_like(margins)
+        summed = assess_rows(loss, margins, rows.labels[order], rows.weights[order], exact)
+        grads = exact.astype(np.float32)
+        deltas = layers.backward(self._layers, outputs, grads, options.activation, options.dropout)
+        input_gradients = model.input_gradients.reshape(-1, model.input_size)[part]
+        np.matmul(deltas[0], self._layers[0].weights.T, out=input_gradients)
+        return summed, outputs, deltas
+
+    def _step_layers(self, rows: int) -> None:
+        parameters, rates = self._parameters, self._parameters.rates
+        # One step stands for the whole batch, in the gradient and so in the penalty too.
+        l2 = min(rates.l2 * rows, 0.5 / rates.layer_lr)
+        rule = parameters.descent_rule(rates.layer_lr, l2, lazy=False)
+        dense, squares = parameters.arrays["dense"], parameters.arrays["dense_squares"]
+        _descend(rule, dense, squares, self._gradients, layers.weight_count(parameters.layout))
+
+
+@kernel
+def _descend(
+    rule: DescentRule, dense: Array, squares: Array, gradients: Array, penalised: int
+) -> None:
+    shards, size = gradients.shape
+    for first in range(0, size, LANES):
+        gradient = broadcast(0.0)
+        for shard in range(shards):
+            gradient += load(gradients, shard * size + first)
+        cells = Cells(load(dense, first), load(squares, first), broadcast(0.0), broadcast(1.0))
+        moment = Moment(broadcast(0.0), where(first_lanes(penalised - first), 1.0, 0.0))
+        keep, step, after = rule.descend(cells, gradient * gradient, moment)
+        store(dense, first, keep * cells.weight - step * gradient)
+        store(squares, first, after.squares)

@@ -1,0 +1,194 @@
+"""A linear model's loss over all rows, and its gradient: all that a solver sees of the data."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from ctrlr.data.feature_map import BIAS, FIRST_FEATURE
+from ctrlr.data.spool import Spool
+from ctrlr.data.windows import Rows, Window
+from ctrlr.losses import LOSSES, Loss
+from ctrlr.models.trained import Model
+from ctrlr.runtime import memory
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.intrinsics import prefetch
+from ctrlr.runtime.jit import f64, i64, inline, kernel, u64
+from ctrlr.runtime.threads import ordered_map
+from ctrlr.training.learner import as_learned
+
+Result = TypeVar("Result")
+_AHEAD = 64  # entries between a prefetch and its use
+
+
+class Survey(NamedTuple):
+    """Weighted sums over the rows. Those of several shards add up."""
+
+    moments: Array  # [slots, 2]: Σ x and Σ x². The bias's x is 1, so its row has the whole weight.
+    targets: Array  # [outputs]: Σ y or, for softmax, the weight of each class
+
+
+class Objective(Protocol):
+    """Weights are float64 [slots, outputs], with the bias in row BIAS. There is no penalty."""
+
+    def survey(self) -> Survey: ...
+
+    def evaluate(self, weights: Array) -> tuple[float, Array]:
+        """The weighted sum of the rows' losses, and its gradient as a new array."""
+
+
+class SpooledObjective:
+    """The objective of a model's loss, over the windows that were appended.
+
+    Each window is kept with its features numbered afresh, and their slots after its entries.
+    Its share of the gradient then fits in the cache, however many features there are in all.
+    Threads take a window each and the shares are added in order, so their count changes no bit.
+    """
+
+    def __init__(self, model: Model, spool: Spool, threads: int) -> None:
+        self._model, self._spool, self._threads = model, spool, threads
+        self.slot_count = FIRST_FEATURE
+        self._numbers = np.zeros(0, np.uint32)  # by slot; all 0 between windows
+        self._survey: Survey | None = None
+
+    def append(self, window: Window) -> None:
+        self.slot_count = max(self.slot_count, window.slot_count)
+        if len(self._numbers) < self.slot_count:
+            self._numbers = memory.zeros(4 * self.slot_count, np.uint32)
+        entries = len(window.rows.slots)
+        packed = np.empty(entries + min(entries + FIRST_FEATURE, self.slot_count), np.uint32)
+        count = _renumber(window.rows.slots, self._numbers, packed[:entries], packed[entries:])
+        rows = window.rows._replace(slots=packed[: entries + count], fields=window.rows.fields[:0])
+        self._spool.append(Window(rows, count))
+        self._survey = None
+
+    def map(self, function: Callable[[Rows, Array], Result]) -> Iterator[tuple[Array, Result]]:
+        """For each window in turn: the slots of its features, and `function(rows, slots)`."""
+
+        def run(place: int) -> tuple[Array, Result]:
+            rows = as_learned(self._model, self._spool[place].rows)
+            entries, slots = np.split(rows.slots, [rows.offsets[-1]])
+            return slots, function(rows._replace(slots=entries), slots)
+
+        return ordered_map(run, range(len(self._spool)), min(self._threads, len(self._spool)))
+
+    def survey(self) -> Survey:
+        self._survey = self._survey or self._new_survey()
+        return self._survey
+
+    def _new_survey(self) -> Survey:
+        classes = len(self._model.classes)
+
+        def share(rows: Rows, slots: Array) -> Survey:
+            moments = np.zeros((len(slots), 2))
+            _add_moments(rows, moments)
+            if classes:
+                return Survey(moments, np.bincount(rows.labels.astype(int), rows.weights, classes))
+            return Survey(moments, (rows.labels * rows.weights).sum(keepdims=True))
+
+        moments, targets = np.zeros((self.slot_count, 2)), np.zeros(classes or 1)
+        for slots, part in self.map(share):
+            _add_at(moments, slots, part.moments)
+            targets += part.targets
+        return Survey(moments, targets)
+
+    def evaluate(self, weights: Array, labelled: bool = True) -> tuple[float, Array]:
+        """Unless `labelled`, labels count as 0: squared loss's gradient is then XᵀX · weights."""
+        loss, outputs = LOSSES[self._model.options.loss], weights.shape[1]
+
+        def share(rows: Rows, slots: Array) -> tuple[float, Array]:
+            if not labelled:
+                rows = rows._replace(labels=np.zeros_like(rows.labels))
+            pairs = np.empty((outputs, 2 * len(slots)))
+            margins, grads = memory.zeros(outputs, np.float64), memory.zeros(outputs, np.float64)
+            return _differentiate(loss, rows, slots, weights, pairs, margins, grads), pairs
+
+        summed, gradient = 0.0, np.zeros(weights.shape)
+        for slots, (part, pairs) in self.map(share):
+            summed += part
+            _add_at(gradient, slots, pairs[:, 1::2].T)
+        return summed, gradient
+
+
+@kernel
+def _renumber(slots: Array, numbers: Array, entries: Array, distinct: Array) -> int:
+    """Number the slots as they first appear. Returns how many there are, with the reserved."""
+    for slot in range(FIRST_FEATURE):
+        distinct[slot] = slot
+    count = FIRST_FEATURE
+    for entry in range(len(slots)):
+        slot = slots[u64(entry)]
+        prefetch(numbers, i64(slots[u64(min(entry + _AHEAD, len(slots) - 1))]))
+        if numbers[slot] == 0:
+            numbers[slot], distinct[u64(count)] = count, slot
+            count += 1
+        entries[u64(entry)] = numbers[slot]
+    for number in range(count):
+        numbers[distinct[u64(number)]] = 0
+    return count
+
+
+@kernel
+def _add_at(whole: Array, slots: Array, part: Array) -> None:
+    for column in range(whole.shape[1]):
+        for number in range(len(slots)):
+            prefetch(whole, i64(slots[min(number + _AHEAD, len(slots) - 1)]) * whole.shape[1])
+            whole[slots[u64(number)], u64(column)] += part[u64(number), u64(column)]
+
+
+@inline
+def _span(rows: Rows, row: int) -> tuple[int, int, Array]:
+    """Where a row's entries start and end, and its values: none if all are 1."""
+    values = rows.values[rows.value_offsets[row] : rows.value_offsets[row + 1]]
+    return u64(rows.offsets[row]), u64(rows.offsets[row + 1]), values
+
+
+@kernel
+def _add_moments(rows: Rows, moments: Array) -> None:
+    for row in range(len(rows.labels)):
+        start, end, values = _span(rows, row)
+        weight = f64(rows.weights[row])
+        for entry in range(start, end):
+            x = f64(values[entry - start]) if len(values) else 1.0
+            moments[rows.slots[entry], 0] += weight * x
+            moments[rows.slots[entry], 1] += weight * x * x
+        moments[BIAS, 0] += weight
+        moments[BIAS, 1] += weight
+
+
+@kernel
+def _differentiate(
+    loss: Loss,
+    rows: Rows,
+    distinct: Array,
+    weights: Array,
+    pairs: Array,
+    margins: Array,
+    grads: Array,
+) -> float:
+    """Returns the summed loss. `pairs` gets each weight and, in the same cache line, its slope."""
+    for output in range(len(margins)):
+        for number in range(len(distinct)):
+            coming = distinct[u64(min(number + _AHEAD, len(distinct) - 1))]
+            prefetch(weights, i64(coming) * len(margins) + output)
+            pairs[output, u64(2 * number)] = weights[distinct[u64(number)], output]
+            pairs[output, u64(2 * number + 1)] = 0.0
+    slots, summed = rows.slots, 0.0
+    for row in range(len(rows.labels)):
+        start, end, values = _span(rows, row)
+        for output in range(len(margins)):
+            own = pairs[output]
+            margin = own[2 * BIAS]
+            for entry in range(start, end):
+                prefetch(own, 2 * i64(slots[min(entry + u64(_AHEAD), u64(len(slots) - 1))]))
+                weight = own[u64(2) * slots[entry]]
+                margin += weight * values[entry - start] if len(values) else weight
+            margins[output] = margin
+        summed += rows.weights[row] * loss.value_and_grad(margins, rows.labels[row], grads)
+        for output in range(len(margins)):
+            own, grad = pairs[output], rows.weights[row] * grads[output]
+            own[2 * BIAS + 1] += grad
+            for entry in range(start, end):
+                term = grad * values[entry - start] if len(values) else grad
+                own[u64(2) * slots[entry] + u64(1)] += term
+    return summed

@@ -1,0 +1,143 @@
+"""What a stored model allows of the run that continues it."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ctrlr.config.encode import DataOptions
+from ctrlr.config.options import as_flags, flag_of, parse_all, select
+from ctrlr.config.train import SOLVERS, TrainOptions
+from ctrlr.errors import DataError, ModelError, UsageError, quoted
+from ctrlr.features.dataset import is_raw
+from ctrlr.features.encoder import Encoder
+from ctrlr.io.formats.libsvm import looks_like_libsvm
+from ctrlr.io.inputs import Input
+from ctrlr.models.trained import Model
+from ctrlr.training.validation import watched
+
+log = logging.getLogger(__name__)
+
+# These give the stored numbers their meaning.
+_FIXED = (
+    "model", "loss", "optimizer", "bias", "l2_mode", "prior_variance", "factors", "fields",
+    "hidden", "activation",
+)  # fmt: skip
+# Giving one of these retires the picked or stored values that would contradict or shadow it.
+_REPLACES = {"l2": ("l2_sum",), "l2_sum": ("l2",), "l1": ("l1_sum",), "l1_sum": ("l1",)}
+# In a new run these follow a given rate or penalty, so what was picked for them gives way too.
+_FOLLOWERS = {
+    "lr": ("factor_lr", "layer_lr"),
+    "l2": ("factor_l2_sum",),
+    "l2_sum": ("factor_l2_sum",),
+}
+_NO_ENCODER = (
+    "the model was trained on plain LibSVM, which is a different encoding. "
+    "Resume with such rows, or start afresh."
+)
+
+
+def resumed_options(model: Model, given: Mapping[str, Any]) -> TrainOptions:
+    """The stored options, with those given anew in their place."""
+    stored = model.options
+    asked = parse_all(TrainOptions, select(TrainOptions, given))
+    anew = {name: value for name, value in asked.items() if value != getattr(stored, name)}
+    for name in anew:
+        if model.checkpoint is not None or name in _FIXED:
+            kind = "model" if model.checkpoint is None else "checkpoint"
+            value = getattr(stored, name)
+            was = f"no {flag_of(name)}" if value is None else as_flags({name: value})
+            raise UsageError(f"{flag_of(name)} cannot change on --resume: the {kind} has {was}.")
+    retired = {other for name in anew for other in _FOLLOWERS.get(name, ())}
+    retired &= set(model.history.picked)
+    retired |= {other for name in anew for other in _REPLACES.get(name, ())}
+    retired -= set(asked)
+    kept = {name: value for name, value in stored.changed().items() if name not in retired}
+    return TrainOptions(**{**kept, **anew})
+
+
+def continue_with(model: Model, options: TrainOptions, validated: bool) -> None:
+    """Make a stored model ready for more rows."""
+    if model.checkpoint is not None:
+        if model.checkpoint.validated != validated:
+            had = "with" if model.checkpoint.validated else "without"
+            raise UsageError(f"The checkpoint's run went {had} --valid, and so must this one.")
+        return
+    if options.optimizer in SOLVERS:
+        log.warning(
+            "%s fits the new rows alone, so what the model learned before is lost.",
+            options.optimizer,
+        )
+    if model.calibration is not None:
+        log.warning("the calibration is dropped, as it fits the old weights. Calibrate again.")
+        model.calibration = None
+    history = model.history
+    history.picked = [
+        name for name in history.picked if getattr(options, name) == getattr(model.options, name)
+    ]
+    model.history = dataclasses.replace(history, epochs=[], best_epoch=0)
+    model.parameters.options = options
+    if options.forget:
+        model.parameters.table[:, 1] *= 1 - options.forget  # the precision gained
+
+
+def warn_if_relabelled(model: Model, positive_label: str | None) -> None:
+    """Not an error, since a later log may spell its clicks in another way."""
+    stored = model.positive_label or (model.encoder and model.encoder.positive_label) or "1"
+    if positive_label is not None and positive_label != stored:
+        log.warning(
+            "the model's clicks had the label %s, and from now on they have %s. "
+            "If these are different events, start afresh.",
+            quoted(stored),
+            quoted(positive_label),
+        )
+
+
+def check_rows(same: bool, name: str) -> None:
+    if not same:
+        raise DataError(
+            "these are not the rows that the checkpoint was learning. Give the same data "
+            "and options, or start afresh without --resume.",
+            name,
+        )
+
+
+def check_judge(model: Model, metrics: Mapping[str, Any]) -> None:
+    """`figures` are those of a checkpoint's best epoch, judged again. Epochs that were judged on
+    different rows cannot be compared."""
+    then = model.history.epochs[model.history.best_epoch - 1]
+    if not math.isclose(
+        watched(model.options, then) or 0, watched(model.options, metrics) or 0, rel_tol=1e-5
+    ):
+        raise DataError(
+            "--valid does not hold the rows that judged the checkpoint's epochs. Give the same "
+            "rows, or start afresh without --resume."
+        )
+
+
+def warn_if_learned(opened: Input, learned: Collection[str]) -> None:
+    """A scheduler that retries a job may well give it the same input twice."""
+    if opened.fingerprint in learned:
+        log.warning("%s: the model has already learned from this input.", opened.name)
+
+
+def check_format(model: Model, first: Input, given: Mapping[str, Any]) -> None:
+    """Opening a raw log would advise --label, or count its values, and both would be in vain."""
+    if (
+        model.encoder is None
+        and not looks_like_libsvm(first.head())
+        and is_raw(first, DataOptions.parse(given))
+    ):
+        raise DataError(f"it is not LibSVM, and {_NO_ENCODER}", first.name)
+
+
+def check_data(model: Model, negatives_kept: float, encoder: Encoder | None, name: str) -> None:
+    """Two encoders are compared where the data is opened."""
+    if model.encoder is None and encoder is not None:
+        raise DataError(_NO_ENCODER, name)
+    if abs(negatives_kept - model.negatives_kept) > 1e-9 * model.negatives_kept:
+        raise ModelError(
+            f"The model was trained with negatives kept at {model.negatives_kept:g}, but this data "
+            f"has them at {negatives_kept:g}. Match it with --keep-negatives or --negatives-kept."
+        )

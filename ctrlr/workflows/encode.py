@@ -1,0 +1,139 @@
+"""`encode`: raw logs to a LibSVM or libffm file, with the encoder beside it."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from ctrlr.config.encode import DataOptions, OutputOptions
+from ctrlr.data.block import Block, Labels, Needs
+from ctrlr.errors import DataError, UsageError
+from ctrlr.features.dataset import Dataset, check_options, sampled
+from ctrlr.features.encoder import Encoder
+from ctrlr.features.hashing import colliding_share, distinct_in
+from ctrlr.features.logs import LogSource, fit
+from ctrlr.features.sidecar import Encoded, Sidecar
+from ctrlr.io.compression import Text, packer
+from ctrlr.io.formats.libsvm import looks_like_libsvm
+from ctrlr.io.inputs import Input
+from ctrlr.io.libsvm.writer import format_block
+from ctrlr.runtime.files import atomic_output, atomic_path, check_output
+from ctrlr.runtime.progress import Progress, silent
+from ctrlr.runtime.threads import ordered_map
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Summary:
+    encoder: Encoder
+    negatives_kept: float
+    rows: int = 0
+    positives: int = 0
+    skipped: int = 0
+    distinct: int | None = None  # an estimate; both are None with a vocabulary
+    colliding: float | None = None
+    encoder_file: str | None = None
+
+
+def encode(
+    inputs: Sequence[Input],
+    output: str,
+    options: OutputOptions,
+    data_options: DataOptions,
+    encoder: Encoder | None = None,
+    progress: Progress = silent,
+) -> Summary:
+    """Without an encoder, one is fitted by `data_options`."""
+    to_file = output != "-" and not output.startswith("/dev/") and (
+        os.path.isfile(output) or not os.path.exists(output)
+    )  # fmt: skip
+    for path in (output, f"{output}.json")[: 1 + to_file]:
+        check_output(path, [each.path for each in inputs])
+    needs = Needs(_labels(data_options, encoder), options.format == "ffm")
+    log_source = _open(inputs, data_options, needs, encoder)
+    data = sampled(Dataset(log_source), data_options, needs, options.seed)
+    summary = Summary(log_source.encoder, data.negatives_kept)
+    if summary.encoder.vocabulary is None:
+        log_source.count_distinct()
+
+    pack = packer(output)
+
+    def formatted(block: Block) -> tuple[Block, Text]:
+        return block, pack(format_block(block, needs.fields)) if block.rows else b""
+
+    def write(file: BinaryIO) -> None:
+        threads = data_options.threads
+        for block, text in ordered_map(formatted, data.source.blocks(), min(threads, 4)):
+            file.write(text)
+            summary.rows += block.rows
+            summary.positives += int(np.count_nonzero(block.labels == 1))
+            progress("Encoding", summary.rows, data.source.fraction_read())
+
+    if to_file:
+        summary.encoder_file = f"{output}.json"
+        with atomic_output(summary.encoder_file) as beside, atomic_path(output) as partial:
+            with open(partial, "wb") as encoded:
+                write(encoded)
+            beside.write(_sidecar(summary, needs).json_for(partial))
+            beside.flush()
+    else:
+        with atomic_output(output) as file:
+            write(file)
+        _warn_of_what_is_lost(summary, fitted=encoder is None)
+    summary.skipped = log_source.bad_rows.count
+    if summary.encoder.vocabulary is None:
+        summary.distinct = round(distinct_in(log_source.sketch))
+        summary.colliding = colliding_share(summary.distinct, summary.encoder.dimensions)
+    return summary
+
+
+def _labels(data_options: DataOptions, encoder: Encoder | None) -> Labels:
+    """The loss is not known yet, so any number may be a label unless an option says otherwise."""
+    reading = data_options.read
+    sampling = data_options.sampling
+    if reading.no_labels:
+        if encoder is None:
+            raise UsageError("--no-labels needs --encoder: an encoder is fitted on a labelled log.")
+        return Labels.IGNORED
+    named = reading.positive_label or (encoder and encoder.positive_label)
+    thinned = sampling.keep_negatives < 1 or sampling.negatives_kept
+    return Labels.BINARY if named or thinned else Labels.REAL
+
+
+def _open(
+    inputs: Sequence[Input], data_options: DataOptions, needs: Needs, encoder: Encoder | None
+) -> LogSource:
+    for each in inputs:
+        head = b"" if data_options.read.input_format else each.head()
+        if b":1" in head and looks_like_libsvm(head):
+            raise DataError("it is LibSVM already, which `ctrlr train` takes as it is.", each.name)
+    if encoder is None:
+        return fit(inputs, data_options, needs)
+    check_options(encoder, data_options)
+    positive_label = data_options.read.positive_label or encoder.positive_label
+    return LogSource(
+        inputs, data_options, needs, dataclasses.replace(encoder, positive_label=positive_label)
+    )
+
+
+def _sidecar(summary: Summary, needs: Needs) -> Sidecar:
+    options, labelled = summary.encoder.options, needs.labels is not Labels.IGNORED
+    data = Encoded(
+        fielded=needs.fields,
+        labelled=labelled,
+        weighted=labelled and bool(options.weight or options.impressions),
+        negatives_kept=summary.negatives_kept,
+    )
+    return Sidecar(summary.encoder, data)
+
+
+def _warn_of_what_is_lost(summary: Summary, fitted: bool) -> None:
+    if fitted:
+        log.warning("a stream has no .json beside it, so the encoder is not saved.")
+    if summary.negatives_kept < 1:
+        log.warning("train on these rows with --negatives-kept %g.", summary.negatives_kept)

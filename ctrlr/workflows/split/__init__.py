@@ -1,0 +1,1 @@
+"""`split`: a log cut in time into training, validation and test parts."""

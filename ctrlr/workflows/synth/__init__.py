@@ -1,0 +1,1 @@
+"""`synth`: synthetic click data with a known truth."""

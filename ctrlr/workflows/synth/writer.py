@@ -1,0 +1,95 @@
+"""Writing synthetic click data, and the best figures that a model could reach on it."""
+
+import contextlib
+import os
+import sys
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from ctrlr.config.synth import SynthOptions
+from ctrlr.io.compression import Text, packer, plain_name
+from ctrlr.io.libsvm.writer import format_block
+from ctrlr.metrics.accumulators import new_accumulator
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.files import atomic_output
+from ctrlr.runtime.progress import Progress, silent
+from ctrlr.runtime.threads import ordered_map
+from ctrlr.workflows.synth.formats import CSV_HEADER, hashed_block, log_text
+from ctrlr.workflows.synth.truth import Impressions, Truth
+
+_RUN_ROWS = 4000  # not a power of two, or the fields of a row would share a cache set
+_FORMATS = {".csv": "csv", ".tsv": "criteo", ".ffm": "ffm"}
+# AUC is taken from margins in bins this fine, which moves it by less than 1e-6.
+_BINS, _BINS_PER_UNIT = 1 << 18, 1 << 13
+
+
+@dataclass(frozen=True)
+class SynthSummary:
+    """`auc` and `log_loss` are those of the true probabilities."""
+
+    format: str
+    rows: int
+    positives: int
+    ctr: float
+    auc: float | None
+    log_loss: float
+
+
+class _Run(NamedTuple):
+    text: Text
+    cells: Array  # 2 · the bin of the margin + the label
+    loss: float
+
+
+def synthesize(
+    output: str, options: SynthOptions, threads: int = 1, progress: Progress = silent
+) -> SynthSummary:
+    """Write the rows to a file, compressed if its name says so, or to `-`."""
+    compress = packer(output)
+    form = options.format or _FORMATS.get(os.path.splitext(plain_name(output))[1].lower(), "libsvm")
+    truth = Truth(options.truth_seed)
+
+    def make(first: int) -> _Run:
+        made = truth.impressions(first, min(_RUN_ROWS, options.rows - first), options.seed)
+        bins = np.clip(made.margins * _BINS_PER_UNIT + _BINS // 2, 0, _BINS - 1).astype(np.int64)
+        loss = np.log1p(np.exp(np.where(made.clicks, -made.margins, made.margins))).sum()
+        return _Run(compress(_text(made, form, options.hash_bits)), 2 * bins + made.clicks, loss)
+
+    counts, rows, loss = np.zeros(2 * _BINS, np.int64), 0, 0.0
+    with atomic_output(output) as file:
+        _widen_pipe(file)
+        if form == "csv":
+            file.write(compress(CSV_HEADER))
+        for run in ordered_map(make, range(0, options.rows, _RUN_ROWS), threads):
+            file.write(run.text)
+            np.add.at(counts, run.cells, 1)
+            rows += len(run.cells)
+            loss += run.loss
+            progress("synth", rows, rows / options.rows)
+    positives = int(counts[1::2].sum())
+    return SynthSummary(form, rows, positives, positives / rows, _auc(counts), float(loss / rows))
+
+
+def _text(impressions: Impressions, form: str, hash_bits: int) -> Text:
+    if form in ("libsvm", "ffm"):
+        return format_block(hashed_block(impressions, hash_bits), with_fields=form == "ffm")
+    return log_text(impressions, "," if form == "csv" else "\t", stamped=form == "csv")
+
+
+def _auc(counts: Array) -> float | None:
+    cells, accumulator = np.flatnonzero(counts), new_accumulator("logistic")
+    margins = (cells // 2 - _BINS // 2) / _BINS_PER_UNIT
+    accumulator.add((cells % 2).astype(np.float64), margins, counts[cells].astype(np.float32))
+    auc: float | None = accumulator.headline()["auc"]
+    return auc
+
+
+def _widen_pipe(file: BinaryIO) -> None:
+    """Linux gives a pipe 64 KiB, and writer and reader would then wake each other all the time."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(file.fileno(), fcntl.F_SETPIPE_SZ, 1 << 20)

@@ -1,0 +1,143 @@
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ctrlr.data.block import Needs
+from ctrlr.errors import CtrlrError, DataError, ModelError
+from ctrlr.features.dataset import open_for_scoring
+from ctrlr.features.encoder import Encoder
+from ctrlr.features.sidecar import find_sidecar, load_sidecar
+from ctrlr.io.inputs import Input
+from ctrlr.workflows.encode import encode
+from tests.logs import as_csv, click_log, rows_of
+
+OPTIONS = {
+    "label": "click", "one_hot": True, "numeric": "price", "multi": "tags", "time": "when",
+    "cross": ["site,ad"], "keep_negatives": 0.5,
+}  # fmt: skip
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.sampled_from(["", "ad", "\ud800", "%"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("label"), inner),
+    max_leaves=4,
+)
+
+
+@pytest.fixture
+def encoder(write):
+    return encode([Input(write("log.csv", as_csv(click_log(9))))], "log.svm", OPTIONS).encoder
+
+
+def rows_by(encoder):
+    return rows_of(open_for_scoring([Input("log.csv")], {}, Needs(), encoder).source)
+
+
+def mutated(document, draw):
+    """A copy with one value, at any depth, replaced or removed."""
+    document = node = json.loads(json.dumps(document))
+    while True:
+        key = draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+        if not (isinstance(node[key], dict | list) and node[key] and draw(st.integers(0, 4))):
+            break
+        node = node[key]
+    if draw(st.booleans()):
+        node[key] = draw(JSON)
+    else:
+        del node[key]
+    return document
+
+
+def test_both_stored_forms_encode_alike(encoder):
+    settings, arrays = encoder.stored()
+    from_model = Encoder.from_stored(json.loads(json.dumps(settings)), arrays)
+    assert rows_by(from_model) == rows_by(load_sidecar("log.svm.json").encoder) == rows_by(encoder)
+
+
+@given(st.data())
+def test_an_edited_file_is_refused_or_means_the_same(encoder, data):
+    content = Path("log.svm.json").read_bytes()
+    if data.draw(st.booleans()):
+        content = json.dumps(mutated(json.loads(content), data.draw)).encode()
+    else:
+        start = data.draw(st.integers(0, len(content)))
+        end = data.draw(st.sampled_from([start, start + 1, len(content)]))
+        content = content[:start] + data.draw(st.binary(max_size=2)) + content[end:]
+    Path("edited.json").write_bytes(content)
+    try:
+        edited = load_sidecar("edited.json")
+    except ModelError as error:
+        assert str(error).startswith("edited.json: ")
+    else:
+        assert rows_by(edited.encoder) == rows_by(encoder) and edited.data.negatives_kept == 0.5
+
+
+@given(st.data())
+def test_any_stored_encoder_works_or_gives_a_clear_error(encoder, data):
+    settings, arrays = encoder.stored()
+    if data.draw(st.booleans()):
+        settings = mutated(settings, data.draw)
+    else:
+        name = data.draw(st.sampled_from(sorted(arrays)))
+        array = arrays[name] = arrays[name].copy()
+        array[data.draw(st.integers(0, len(array) - 1))] = data.draw(st.integers(0, 255))
+    try:
+        assert len(rows_by(Encoder.from_stored(settings, arrays))) == 9
+    except CtrlrError as error:
+        assert str(error)
+
+
+def test_wrong_arrays_and_newer_versions_are_refused(encoder):
+    settings, arrays = encoder.stored()
+    for wrong in (
+        {},
+        {**arrays, "tokens": np.zeros(3)},
+        {**arrays, "token_ends": np.zeros(0, int)},
+    ):
+        with pytest.raises(ModelError, match="damaged"):
+            Encoder.from_stored(settings, wrong)
+    with pytest.raises(ModelError, match="newer"):
+        Encoder.from_stored({**settings, "version": 2}, arrays)
+
+
+@pytest.mark.parametrize("content", ["[" * 100_000, "", "null", "9" * 10_000], ids=range(4))
+def test_other_json_is_no_encoder(write, content):
+    with pytest.raises(ModelError, match="damaged"):
+        load_sidecar(write("other.json", content))
+
+
+def test_it_outlasts_a_copy_windows_line_endings_and_packing(encoder, write):
+    write("copy.svm.json", Path("log.svm.json").read_bytes().replace(b"\n", b"\r\n"))
+    shutil.copy("log.svm", "copy.svm")
+    write("log.svm.gz", gzip.compress(Path("log.svm").read_bytes()))
+    for name in ("copy.svm", "log.svm.gz"):
+        assert find_sidecar(Input(name)).data.negatives_kept == 0.5
+
+
+@pytest.mark.parametrize("edit", [lambda text: text + b"1 1:1\n", lambda text: text[:-2] + b"2\n"])
+def test_a_changed_file_no_longer_matches(write, edit):
+    encode([Input(write("log.csv", as_csv(click_log(5000))))], "log.svm", OPTIONS)
+    write("log.svm", edit(Path("log.svm").read_bytes()))
+    with pytest.raises(DataError, match=r"no longer matches log\.svm\.json"):
+        find_sidecar(Input("log.svm"))
+
+
+def test_another_tools_json_is_passed_over(write):
+    write("rows.svm.json", '{"rows": 1}')
+    assert find_sidecar(Input(write("rows.svm", "1 1:1\n"))) is None
+
+
+@pytest.mark.parametrize(("name", "form"), [("hashed.svm", "libsvm"), ("one_hot.ffm", "ffm")])
+def test_version_1_encoders_load_and_encode_as_they_always_did(name, form):
+    folder = Path(__file__).parents[1] / "fixtures" / "format1" / "encoders"
+    encoder = find_sidecar(Input(str(folder / name))).encoder
+    encode([Input(str(folder / "log.csv"))], "again", {"format": form}, encoder)
+    assert Path("again").read_bytes() == (folder / name).read_bytes()
