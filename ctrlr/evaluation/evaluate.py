@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import EvalOptions, ScoreOptions
 from ctrlr.config.options import flag_of
 from ctrlr.errors import UsageError, quoted
 from ctrlr.evaluation.kept_rows import KeptRows, Keys, segments
 from ctrlr.evaluation.model_scores import QID, ModelScores, accumulator_for, predicts_clicks
+from ctrlr.evaluation.score_tables import ScoredRows, read_scores
 from ctrlr.io.inputs import Input, fraction_read
-from ctrlr.io.scores import Scored, ScoreLines
 from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator
 from ctrlr.metrics.columns import part
 from ctrlr.metrics.pairs import group_auc
@@ -77,22 +77,10 @@ def evaluate_score_files(
     """Lines of `label score [weight]` or, with ScoreOptions that name its columns, a table."""
     options = EvalOptions.parse(given)
     scoring = ScoreOptions.parse(given)
-    reading = ReadOptions.parse(given)
     keys = [name for name in (options.by, options.group) if name]
-    if reading.weighted:
-        raise UsageError("--weighted is for LibSVM rows. A third cell, or --weight, weighs scores.")
-    batches: Iterable[Scored]
-    if scoring.label:
-        from ctrlr.evaluation.score_tables import read_score_table
+    batches = read_scores(inputs, scoring, DataOptions.parse(given), keys)
 
-        batches = read_score_table(inputs, given, keys)
-    elif keys:
-        raise UsageError("--by and --group need a table: name its --label and --score columns.")
-    else:
-        threads = Resources.parse(given).thread_count
-        batches = ScoreLines(inputs, reading, not scoring.margin, threads)
-
-    def watched() -> Iterator[Scored]:
+    def watched() -> Iterator[ScoredRows]:
         rows = 0
         for batch in batches:
             rows += len(batch.labels)
@@ -119,7 +107,9 @@ def _check_threshold(options: EvalOptions) -> None:
         raise UsageError(f"--threshold is a probability from 0 to 1, not {options.threshold:g}.")
 
 
-def evaluate_clicks(batches: Iterable[Scored], margin: bool, options: EvalOptions) -> Evaluation:
+def evaluate_clicks(
+    batches: Iterable[ScoredRows], margin: bool, options: EvalOptions
+) -> Evaluation:
     """The scores are probabilities or, given `margin`, logits."""
     _check_threshold(options)
     scale = Scale.LOGIT if margin else Scale.PROBABILITY
@@ -138,7 +128,7 @@ def evaluate_clicks(batches: Iterable[Scored], margin: bool, options: EvalOption
 
 
 def _evaluate(
-    batches: Iterable[Scored],
+    batches: Iterable[ScoredRows],
     new_accumulator: Callable[[], MetricAccumulator],
     options: EvalOptions,
 ) -> Evaluation:

@@ -13,7 +13,7 @@ from ctrlr.errors import DataError, UsageError, quoted
 from ctrlr.inference.predictor import Scorer
 from ctrlr.io.formats.libsvm import looks_like_libsvm
 from ctrlr.io.inputs import Input
-from ctrlr.io.scores import Scored
+from ctrlr.io.scores import ScoredRows
 from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator, new_accumulator
 from ctrlr.metrics.scales import Scale
 from ctrlr.models.trained import Model
@@ -41,7 +41,7 @@ def accumulator_for(model: Model, options: EvalOptions) -> MetricAccumulator:
 
 
 class ModelScores:
-    """Iterate it once. Each `Scored` has the `columns` as keys, and any qids under QID.
+    """Iterate it once. Each `ScoredRows` has the `columns` as keys, and any qids under QID.
 
     `inputs` may also be a pyarrow Table.
     """
@@ -74,14 +74,14 @@ class ModelScores:
     def unseen(self) -> int:
         return self._scorer.unseen
 
-    def __iter__(self) -> Iterator[Scored]:
+    def __iter__(self) -> Iterator[ScoredRows]:
         for block, margins in self._scorer:
             if len(block.skipped):
                 self.skipped.append(block.skipped + self.rows)
             self.rows += block.rows
             self._progress(self._stage, self.rows, self._scorer.source.fraction_read())
             if block.rows:
-                yield Scored(block.labels, margins, block.weights, self._keys(block))
+                yield ScoredRows(block.labels, margins, block.weights, self._keys(block))
 
     def _keys(self, block: Block) -> Mapping[str, Any]:
         if block.groups is not None and np.all(block.groups != NO_GROUP):

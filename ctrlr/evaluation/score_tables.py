@@ -1,51 +1,29 @@
-"""Rows that are scored already, read from the named columns of a table."""
+"""Rows that were scored elsewhere, from files or from arrays."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import ScoreOptions
-from ctrlr.data.block import Labels
-from ctrlr.errors import quoted
+from ctrlr.errors import UsageError
 from ctrlr.io.inputs import Input
-from ctrlr.io.scores import CAUSES, Scored, faults_among
-from ctrlr.io.scores_parser import Fault
-from ctrlr.io.tables.batch import Batch, take
-from ctrlr.io.tables.labels import explain_label, read_labels
-from ctrlr.io.tables.numbers import explain_number, read_numbers
-from ctrlr.io.tables.reader import TableReader, Wanted
+from ctrlr.io.scores import ScoredRows, ScoreLines, checked_arrays
+
+__all__ = ["ScoredRows", "checked_arrays", "read_scores"]
 
 
-def read_score_table(
-    inputs: Sequence[Input], given: Mapping[str, Any], keys: Sequence[str]
-) -> Iterator[Scored]:
-    options = ScoreOptions.parse(given)
-    positive_label = ReadOptions.parse(given).positive_label
-    threads = Resources.parse(given).thread_count
-    label, *numeric = filter(None, (options.label, options.score, options.weight))
+def read_scores(
+    inputs: Sequence[Input], scoring: ScoreOptions, options: DataOptions, keys: Sequence[str]
+) -> Iterator[ScoredRows]:
+    """Lines of `label score [weight]`, or a table if `scoring` names its columns.
 
-    def convert(batch: Batch) -> Scored:
-        labels = read_labels(batch, label, Labels.BINARY, positive_label)
-        scores, *rest = numbers = read_numbers(batch, numeric)
-        faults = faults_among(labels, scores, rest[0] if rest else None, not options.margin)
+    `keys` are further columns of a table, to group the rows by.
+    """
+    if options.read.weighted:
+        raise UsageError("--weighted is for LibSVM rows. A third cell, or --weight, weighs scores.")
+    if scoring.label:
+        from ctrlr.io.tables.scores import read_score_table
 
-        def explain(row: int) -> str:
-            fault = Fault(faults[row])
-            if fault is Fault.NOT_BINARY:
-                return explain_label(label, batch.cell(label, row), Labels.BINARY)
-            place = int(fault is Fault.WEIGHT)
-            cell = batch.cell(numeric[place], row)
-            if np.isfinite(numbers[place, row]):
-                return CAUSES[fault].format(cell=quoted(cell))
-            return explain_number(numeric[place], cell)
-
-        batch.reject(np.flatnonzero(faults), explain)
-        good = np.flatnonzero(faults == 0)
-        cells = {key: take(batch.columns[key], good) for key in keys}
-        return Scored(labels[good], scores[good], rest[0][good] if rest else None, cells)
-
-    wanted = Wanted(list(dict.fromkeys((label, *numeric, *keys))), numbers=numeric)
-    return TableReader(inputs, DataOptions.parse(given), wanted, threads).map(convert)
+        return read_score_table(inputs, scoring, options, keys)
+    if keys:
+        raise UsageError("--by and --group need a table: name its --label and --score columns.")
+    return iter(ScoreLines(inputs, options.read, not scoring.margin, options.threads))

@@ -33,7 +33,7 @@ CAUSES = {
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredRows:
     """A run of rows with their scores."""
 
     labels: Array
@@ -57,13 +57,13 @@ class ScoreLines:
         self._bad_rows = BadRows(options.skip_bad_rows)
         self._positive_label = positive_number(options.positive_label, _FOR_A_TABLE)
 
-    def __iter__(self) -> Iterator[Scored]:
+    def __iter__(self) -> Iterator[ScoredRows]:
         return parse_lines(self._inputs, self, self._bad_rows, self._threads, self._chunk_bytes)
 
     def form_of(self, head: bytes) -> ScoreForm:
         return ScoreForm(_separator(head), self._probabilities, self._positive_label)
 
-    def parse(self, chunk: Chunk, form: ScoreForm) -> tuple[Scored, Counts]:
+    def parse(self, chunk: Chunk, form: ScoreForm) -> tuple[ScoredRows, Counts]:
         text, end = chunk
         most_rows = int(np.count_nonzero(text[:end] == ord("\n")))
         cells = np.empty((most_rows, 3))
@@ -74,12 +74,14 @@ class ScoreLines:
             (line, _explain(Fault(fault), chunk, *places))
             for fault, line, *places in faults[:bad].tolist()
         )
-        return Scored(labels, scores, weights if weighted else None), Counts(rows, lines, causes)
+        return ScoredRows(labels, scores, weights if weighted else None), Counts(
+            rows, lines, causes
+        )
 
 
 def checked_arrays(
     labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None, probabilities: bool
-) -> Scored:
+) -> ScoredRows:
     """Rows from Python, refused for whatever a file's would be."""
     try:
         columns = [np.asarray(each, np.float64) for each in (labels, scores)]
@@ -89,7 +91,7 @@ def checked_arrays(
     if any(each.shape != (columns[0].size,) for each in columns) or not columns[0].size:
         shapes = ", ".join(str(each.shape) for each in columns)
         raise DataError(f"Labels, scores and weights need one value a row, not shapes {shapes}.")
-    scored = Scored(columns[0], columns[1], None if weights is None else columns[2])
+    scored = ScoredRows(columns[0], columns[1], None if weights is None else columns[2])
     faults = faults_among(scored.labels, scored.scores, scored.weights, probabilities)
     if faults.any():
         row = int(np.flatnonzero(faults)[0])
