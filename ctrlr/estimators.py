@@ -1,20 +1,22 @@
 """scikit-learn estimators. They need the `sklearn` extra."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from ctrlr.api.arguments import checked
+from ctrlr.api.arguments import parsed
 from ctrlr.api.models import Model
-from ctrlr.api.training import Examples, train
 from ctrlr.config.common import Resources, usable_cores
 from ctrlr.config.encode import SamplingOptions
-from ctrlr.config.options import select
-from ctrlr.config.train import BINARY_LOSSES, SOLVERS, TrainOptions
+from ctrlr.config.options import options_of
+from ctrlr.config.train import FitOptions, TrainOptions
 from ctrlr.errors import DataError, UsageError, import_extra
 from ctrlr.inference.coefficients import Coefficients
+from ctrlr.io.inputs import Matrix
+from ctrlr.registry import LOSSES, MODELS, OPTIMIZERS, Registry
 from ctrlr.runtime.arrays import Array
+from ctrlr.workflows.train import train
 
 import_extra("sklearn", "sklearn", "ctrlr.estimators")
 
@@ -28,6 +30,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E40
 __all__ = ["CtrlrClassifier", "CtrlrRegressor"]
 
 _MATRIX = {"accept_sparse": "csr", "dtype": "numeric"}
+
+
+def _ask(specs: Registry, name: Any, question: str, otherwise: bool = False) -> bool:
+    """scikit-learn asks about an estimator before `fit` has checked its parameters."""
+    return bool(getattr(specs[name], question)) if name in specs else otherwise
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -60,43 +67,46 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return hasattr(self, "model_")
 
     def _takes_steps(self) -> bool:
-        return self.optimizer not in SOLVERS and self.model != "kernel"
+        return _ask(OPTIMIZERS, self.optimizer, "online", True) and not _ask(
+            MODELS, self.model, "fits_itself"
+        )
 
     def _learn(self, X: Any, y: Array, weights: Any, loss: str, partial: bool) -> Self:
         if weights is not None:
             weights = check_array(weights, ensure_2d=False, input_name="sample_weight")
             if not weights.any():
                 raise DataError("Every sample weight is zero, so there is nothing to learn.")
-        given = self._given(loss)
-        examples, held_out = Examples(X, y, weights), None
-        if partial:
-            given["epochs"] = 1
-        elif self.validation_fraction is not None:
-            examples, held_out = self._split(examples, given["seed"], stratified=loss != "squared")
+        options = self._options(loss, partial)
+        examples, held_out = Matrix(X, y, weights), None
+        if self.validation_fraction is not None and not partial:
+            stratified = isinstance(self, ClassifierMixin)
+            examples, held_out = self._split(examples, options.train.seed, stratified)
         resumed = self.model_._stored if partial and hasattr(self, "model_") else None
-        self.model_: Model = Model(train(examples, held_out, given, resumed))
+        self.model_: Model = Model(train(examples, options, held_out, resumed))
         return self
 
-    def _given(self, loss: str) -> dict[str, Any]:
+    def _options(self, loss: str, partial: bool) -> FitOptions:
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(1 << 31, dtype=np.int64)
-        named = select(TrainOptions, self.get_params(deep=False)) | {"loss": loss, "seed": seed}
-        named["threads"] = self._threads()
-        return checked(named | (self.options or {}), TrainOptions, SamplingOptions, Resources)
+        named = {name: getattr(self, name, None) for name in options_of(TrainOptions)}
+        named |= {"loss": loss, "seed": seed, "threads": self._threads(), **(self.options or {})}
+        named |= {"epochs": 1} if partial else {}
+        return parsed(FitOptions, named, TrainOptions, SamplingOptions, Resources)
 
     def _threads(self) -> int:
         jobs = self.n_jobs or 1
         return jobs if jobs > 0 else max(1, usable_cores() + 1 + jobs)
 
-    def _split(self, examples: Examples, seed: int, stratified: bool) -> tuple[Examples, Examples]:
+    def _split(self, examples: Matrix, seed: int, stratified: bool) -> tuple[Matrix, Matrix]:
+        arrays = examples.values, examples.labels, examples.weights
         parts = train_test_split(
-            *(array for array in examples if array is not None),
+            *(array for array in arrays if array is not None),
             test_size=self.validation_fraction,
             random_state=seed % (1 << 32),
             stratify=examples.labels if stratified else None,
         )
-        return Examples(*parts[::2]), Examples(*parts[1::2])
+        return Matrix(*parts[::2]), replace(Matrix(*parts[1::2]), name="the validation matrix")
 
     def _scores(self, X: Any, margin: bool) -> Array:
         check_is_fitted(self)
@@ -106,8 +116,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _linear_terms(self) -> tuple[Array, Array]:
         """The weights as [outputs, columns], and the intercepts."""
         check_is_fitted(self)
-        model = self.model_._free_to_settle()
-        if model.options.model != "linear" or model.options.optimizer == "bayes":
+        model = self.model_._stored
+        if not model.spec.has_weights or model.spec.has_embeddings or model.optimizer.has_variance:
             raise AttributeError("Only a plain linear model has coef_ and intercept_.")
         numbers = Coefficients.in_use(model)
         weights = np.zeros((len(numbers.bias), self.n_features_in_))
@@ -165,7 +175,7 @@ class CtrlrClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         places = margins.argmax(axis=1) if margins.ndim == 2 else (margins > 0).astype(int)
         return self.classes_.take(places)
 
-    @available_if(lambda self: self.loss == "logistic")  # type: ignore[untyped-decorator]
+    @available_if(lambda self: _ask(LOSSES, self.loss, "log_odds"))  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:
         scores = self._scores(X, margin=False)
         return scores if scores.ndim == 2 else np.column_stack([1 - scores, scores])
@@ -175,11 +185,16 @@ class CtrlrClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return self._linear_terms()[0]
 
     def _takes_many_classes(self) -> bool:
-        return (self.model, self.loss) == ("linear", "logistic") and self.optimizer != "bayes"
+        return (
+            _ask(MODELS, self.model, "multiclass")
+            and _ask(LOSSES, self.loss, "log_odds")
+            and not _ask(OPTIMIZERS, self.optimizer, "has_variance")
+        )
 
     def _set_classes(self, labels: Any) -> None:
-        if self.loss not in BINARY_LOSSES:
-            raise UsageError(f"loss is one of {', '.join(BINARY_LOSSES)}, not {self.loss!r}.")
+        if not _ask(LOSSES, self.loss, "binary"):
+            binary = (name for name, spec in LOSSES.items() if spec.binary)
+            raise UsageError(f"loss is one of {', '.join(binary)}, not {self.loss!r}.")
         classes = np.unique(labels)
         if len(classes) < 2:
             raise DataError("There is only one class, and a classifier needs two.")
@@ -194,10 +209,8 @@ class CtrlrClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         count = len(self.classes_)
         loss = self.loss if count == 2 else "softmax"
         self._learn(X, self.classes_.searchsorted(y), weights, loss, partial)
-        model = self.model_._stored
-        if 0 < len(model.classes) < count:  # classes that are yet to come get their columns now
-            model.parameters.add_outputs(np.array(model.classes), count)
-            model.classes = tuple(range(count))
+        if count > 2:  # classes that are yet to come get their columns now
+            self.model_._stored.parameters.add_classes(np.arange(count), "the matrix")
         return self
 
 

@@ -18,32 +18,36 @@ from unittest import mock
 from bench.results import environment, markdown_table, megabytes
 from distributed import Client, LocalCluster, get_task_stream
 
-from ctrlr.distributed.job import ClusterJob
+from ctrlr import Model
+from ctrlr.config.train import FitOptions
 from ctrlr.distributed.online import round_count
-from ctrlr.distributed.slices import Excerpt
-from ctrlr.evaluation.evaluate import evaluate_model
+from ctrlr.distributed.slices import ParameterSlice
 from ctrlr.io.inputs import find_inputs
-from ctrlr.training.trainer import train
+from ctrlr.training.callbacks import Callback
+from ctrlr.workflows.train import train
 
 MACHINES, ROWS, NETWORK_BYTES_PER_SECOND = 32, 4_000_000_000, 10e9 / 8
 
 
 def held_out_loss(model, path):
-    return evaluate_model(model, find_inputs([path]), {}).figures["log_loss"]
+    return Model(model).evaluate(path)["log_loss"]
 
 
 def measure(client, path, given):
     """Train, and return the model, the epochs' seconds, and bytes and seconds by kind of task."""
-    sizes, seconds, epochs, excerpt_of = defaultdict(int), defaultdict(float), [], Excerpt.of
+    sizes, seconds, epochs, slice_of = defaultdict(int), defaultdict(float), [], ParameterSlice.of
+
+    timer = Callback()
+    timer.on_epoch = epochs.append
 
     def counted(parameters, slots):
-        excerpt = excerpt_of(parameters, slots)
-        sizes["sent"] += excerpt.table.nbytes
+        part = slice_of(parameters, slots)
+        sizes["sent"] += part.table.nbytes
         sizes["features"] += len(slots)
-        return excerpt
+        return part
 
-    with get_task_stream(client) as stream, mock.patch.object(Excerpt, "of", counted):
-        model = train(find_inputs([path]), given, on_epoch=epochs.append, job_class=ClusterJob)
+    with get_task_stream(client) as stream, mock.patch.object(ParameterSlice, "of", counted):
+        model = train(find_inputs([path]), FitOptions.parse(given), callbacks=[timer])
     for task in stream.data:
         kind = task["key"].rpartition("-")[0]
         sizes[kind] += task["nbytes"]
@@ -102,7 +106,7 @@ def main():
     arguments = parser.parse_args()
 
     given = {"model": arguments.model}
-    alone = train(find_inputs([arguments.train]), given)
+    alone = train(find_inputs([arguments.train]), FitOptions.parse(given))
     losses = [["one machine, 1 pass", f"{held_out_loss(alone, arguments.test):.4f}"]]
     with (
         LocalCluster(

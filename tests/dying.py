@@ -13,7 +13,7 @@ import sys
 
 POINTS = {
     "step": ("ctrlr.training.learner:Learner", "learn"),
-    "judging": ("ctrlr.training.validation:Validation", "figures"),
+    "judging": ("ctrlr.training.validation:Validation", "__call__"),
     "saved": ("ctrlr.persistence.container", "save_file"),  # written, but not yet in its place
 }
 
@@ -27,10 +27,10 @@ def die_at(point, count, sent, *arguments):
 
 
 def _signal_after_call(point, count, names):
-    from ctrlr.training import trainer as job
+    from ctrlr.training import local
 
     owner, name = pkgutil.resolve_name(POINTS[point][0]), POINTS[point][1]
-    original, fit, calls = getattr(owner, name), job.fit, itertools.count(1)
+    original, trainer, calls = getattr(owner, name), local.local_trainer, itertools.count(1)
 
     def counted(*arguments):
         result = original(*arguments)
@@ -39,11 +39,11 @@ def _signal_after_call(point, count, names):
                 os.kill(os.getpid(), signal.Signals[each])
         return result
 
-    def counting_fit(run):  # the steps of the race for a rate, before it, do not count
+    def counting_trainer(*arguments):  # the search for a rate comes before, and does not count
         setattr(owner, name, counted)
-        fit(run)
+        return trainer(*arguments)
 
-    job.fit = counting_fit
+    local.local_trainer = counting_trainer
 
 
 def _die_within_write(size):

@@ -4,9 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrlr.inference.predictor import Scorer
+from ctrlr.config.encode import DataOptions
+from ctrlr.config.train import FitOptions
+from ctrlr.inference.predictor import Predictor
 from ctrlr.io.inputs import find_inputs
-from ctrlr.training.trainer import train
+from ctrlr.runtime.progress import silent
+from ctrlr.workflows.train import train
 
 
 def click_rows(count, seed=0, fields=4, values=6, pairwise=0.0, real=False):
@@ -44,13 +47,16 @@ def dense(rows, width):
     return matrix
 
 
-def fit(path, valid=None, resumed=None, **options):
-    return train(find_inputs([path]), options, find_inputs([valid]) if valid else (), resumed)
+def fit(path, valid=None, resumed=None, output=None, progress=silent, callbacks=(), **options):
+    """For tests that look into the model's arrays, or act in the middle of a run."""
+    inputs = find_inputs(path if isinstance(path, list) else [path])
+    held_out = find_inputs([valid]) if valid else None
+    return train(inputs, FitOptions.parse(options), held_out, resumed, output, callbacks, progress)
 
 
 def margins(model, path, **options):
-    scorer = Scorer(model, find_inputs([path]), options, labelled=False)
-    return np.concatenate([scores for _, scores in scorer])
+    stream = Predictor(model).stream(find_inputs([path]), DataOptions.parse(options), False)
+    return np.concatenate([scores for _, scores in stream])
 
 
 def by_index(model, by_slot, width):

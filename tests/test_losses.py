@@ -1,22 +1,30 @@
 import numpy as np
 import pytest
 
-from ctrlr.losses import LOSSES, assess_rows
+from ctrlr.data.block import Labels
+from ctrlr.losses.base import value_and_grad_rows
+from ctrlr.registry import LOSSES
 
 
 def value_and_grad(name, margins, label):
-    slopes = np.empty((1, len(margins)))
+    grads = np.empty((1, len(margins)))
     weight = np.array([2], np.float32)
-    return assess_rows(LOSSES[name], margins[None], np.array([label]), weight, slopes), slopes[0]
+    return value_and_grad_rows(
+        LOSSES[name].function, margins[None], np.array([label]), weight, grads
+    ), grads[0]
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_slopes_match_finite_differences(name):
+def test_grads_match_finite_differences(name):
     random = np.random.default_rng(0)
-    outputs = 4 if name == "softmax" else 1
+    outputs = 4 if LOSSES[name].multiclass else 1
     for _ in range(50):
         margins = random.normal(size=outputs) * 3
-        label = random.normal() if name == "squared" else float(random.integers(max(2, outputs)))
+        label = (
+            random.normal()
+            if LOSSES[name].labels is Labels.REAL
+            else float(random.integers(max(2, outputs)))
+        )
         numeric = [
             (
                 value_and_grad(name, margins + step, label)[0]

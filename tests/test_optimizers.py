@@ -1,4 +1,4 @@
-"""Each rule in the lazy, compiled loop against a dense loop in numpy."""
+"""Each optimizer in the lazy, compiled loop against a dense loop in numpy."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ def sigmoid(margin):
     return 1 / (1 + np.exp(-margin))
 
 
-SLOPES = {
+GRADIENTS = {
     "logistic": lambda margin, y: sigmoid(margin) - y,
     "squared": lambda margin, y: margin - y,
     "hinge": lambda margin, y: (1 - 2 * y) * ((2 * y - 1) * margin <= 1),
@@ -38,7 +38,7 @@ def learned(path, **options):
     return weights.squeeze()
 
 
-@pytest.mark.parametrize("loss", SLOPES)
+@pytest.mark.parametrize("loss", GRADIENTS)
 @pytest.mark.parametrize("mode", ["lazy", "touched"])
 def test_sgd(loss, mode):
     path, matrix, labels = prepared(real=True)
@@ -47,7 +47,7 @@ def test_sgd(loss, mode):
         rate = 0.07 / (1 + 0.5 * epoch)
         for x, y in zip(matrix, labels, strict=True):
             decaying = PENALISED & ((x != 0) | (mode == "lazy"))
-            w = (1 - rate * 0.03 * decaying) * w - rate * SLOPES[loss](w @ x, y) * x
+            w = (1 - rate * 0.03 * decaying) * w - rate * GRADIENTS[loss](w @ x, y) * x
     options = {"lr": 0.07, "l2": 0.03, "lr_decay": 0.5, "epochs": 3, "l2_mode": mode, "loss": loss}
     assert learned(path, optimizer="sgd", **options) == pytest.approx(w, abs=2e-5)
 
@@ -115,8 +115,8 @@ def test_softmax_with_any_labels():
         file.writelines(lines)
     w = np.zeros((WIDTH, 3))
     for x, place in zip(matrix, places, strict=True):
-        slopes = np.exp(x @ w) / np.exp(x @ w).sum() - np.eye(3)[place]
-        w = (1 - 0.1 * 0.02 * PENALISED[:, None]) * w - 0.1 * np.outer(x, slopes)
+        grads = np.exp(x @ w) / np.exp(x @ w).sum() - np.eye(3)[place]
+        w = (1 - 0.1 * 0.02 * PENALISED[:, None]) * w - 0.1 * np.outer(x, grads)
     found = learned(path, optimizer="sgd", loss="softmax", lr=0.1, l2=0.02)
     assert found == pytest.approx(w, abs=2e-5)
 

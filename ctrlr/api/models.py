@@ -1,43 +1,33 @@
 """Training, loading and using a model from Python."""
 
-import dataclasses
-import logging
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ctrlr.api.arguments import Path, checked
-from ctrlr.api.training import Examples, duplicate, train
+from ctrlr.api.arguments import Path, data_of, parsed
 from ctrlr.config.common import ReadOptions, Resources
-from ctrlr.config.encode import EncodeOptions, SamplingOptions
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import EvalOptions
 from ctrlr.config.export import ExportOptions
 from ctrlr.config.inspect import InspectOptions
-from ctrlr.config.train import RunOptions, TrainOptions
-from ctrlr.data.block import Block, Labels
+from ctrlr.config.train import FitOptions, RunOptions, TrainOptions
 from ctrlr.errors import UsageError
-from ctrlr.evaluation import evaluate as evaluation
-from ctrlr.evaluation import inspect as inspection
-from ctrlr.evaluation.model_scores import accumulator_for
-from ctrlr.evaluation.predict import scores_of
+from ctrlr.evaluation.evaluate import evaluate_clicks, evaluate_model
+from ctrlr.evaluation.inspect import describe_model, strongest_weights
+from ctrlr.evaluation.score_tables import checked_arrays
 from ctrlr.export.formats import export_model, format_for
-from ctrlr.inference.predictor import Scorer, score_block
-from ctrlr.io.matrices import MatrixSource
-from ctrlr.io.scores import checked_arrays
-from ctrlr.models import trained as store
+from ctrlr.inference.predictor import Predictor
+from ctrlr.io.inputs import Matrix
+from ctrlr.models.trained import TrainedModel
 from ctrlr.persistence.model_file import load_model, save_model
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import check_output
-from ctrlr.runtime.threads import ordered_map
-
-log = logging.getLogger(__name__)
+from ctrlr.workflows.train import train
 
 _READING = (ReadOptions, Resources)
-_TRAINING = (TrainOptions, SamplingOptions, EncodeOptions, RunOptions, *_READING)
 
 
 class Model:
@@ -45,7 +35,7 @@ class Model:
 
     __module__ = "ctrlr"  # pickles name the public class, wherever its code may move
 
-    def __init__(self, stored: store.Model) -> None:
+    def __init__(self, stored: TrainedModel) -> None:
         self._stored = stored
 
     def predict(self, data: Any, *, margin: bool = False, **options: Any) -> Array:
@@ -54,9 +44,10 @@ class Model:
         `data` is a matrix, a table or paths. With `margin` the scores are logits. A bad row that
         `skip_bad_rows` lets pass scores NaN.
         """
-        given, parts = checked(options, *_READING), []
-        for block, margins in self._scored(Examples(data), given, labelled=False):
-            scores = margins if margin else scores_of(self._stored, margins)
+        reading, predictor = parsed(DataOptions, options, *_READING), Predictor(self._stored)
+        parts = []
+        for block, margins in predictor.stream(data_of(data), reading, labelled=False):
+            scores = margins if margin else predictor.scores(margins)
             parts.append(np.insert(scores, block.skipped, np.nan, axis=0))
         return np.concatenate(parts)
 
@@ -68,21 +59,21 @@ class Model:
         **options: Any,
     ) -> dict[str, Any]:
         """What `ctrlr eval --json` prints. Only a matrix takes `labels` and `weights`."""
-        given, examples = checked(options, EvalOptions, *_READING), Examples(data, labels, weights)
-        if (inputs := examples.files_or_table()) is not None:
-            return dict(evaluation.evaluate_model(self._stored, inputs, given).metrics)
-        if given.get("by") or given.get("group"):
+        judging, data = (
+            parsed(EvalOptions, options, EvalOptions, *_READING),
+            data_of(data, labels, weights),
+        )
+        if isinstance(data, Matrix) and (judging.by or judging.group):
             raise UsageError("by= and group= name columns of a table or a log, not of a matrix.")
-        accumulator = accumulator_for(self._stored, evaluation.options_for(self._stored, given))
-        for block, margins in self._scored(examples, given, labelled=True):
-            accumulator.add(block.labels, margins, block.weights)
-        return dict(accumulator.metrics())
+        metrics = evaluate_model(self._stored, data, judging, DataOptions.parse(options)).metrics
+        if isinstance(data, Matrix):
+            del metrics["unseen_entries"]
+        return metrics
 
     def inspect(self, top: int = 20) -> dict[str, Any]:
         """What `ctrlr inspect --json` prints, with the `top` strongest weights."""
-        model = self._free_to_settle()
-        strongest = inspection.strongest_weights(model, InspectOptions.parse({"top": top}).top)
-        return inspection.describe_model(model) | {"strongest": strongest}
+        strongest = strongest_weights(self._stored, InspectOptions.parse({"top": top}).top)
+        return describe_model(self._stored) | {"strongest": strongest}
 
     def save(self, path: Path) -> None:
         check_output(os.fspath(path))
@@ -93,7 +84,7 @@ class Model:
         path = os.fspath(path)
         chosen = format_for(path, ExportOptions.parse({"format": format}))
         check_output(path)
-        export_model(self._free_to_settle(), path, chosen)
+        export_model(self._stored, path, chosen)
 
     @property
     def classes(self) -> tuple[int, ...]:
@@ -117,40 +108,6 @@ class Model:
                 file.write(content)
             self._stored = load_model(path)
 
-    def _free_to_settle(self) -> store.Model:
-        """Reading weights pays the decay that is owed, which would change this model's rounding."""
-        return dataclasses.replace(self._stored, parameters=self._stored.parameters.copy())
-
-    def _scored(
-        self, examples: Examples, given: Mapping[str, Any], labelled: bool
-    ) -> Iterator[tuple[Block, Array]]:
-        model = self._stored
-        if (inputs := examples.files_or_table()) is not None:
-            return iter(Scorer(model, inputs, given, labelled))
-        kind = store.needs_of(model.options).labels if labelled else Labels.IGNORED
-        # The rows that `encode` wrote have had the encoder's label applied.
-        label = None if model.encoder and model.encoder.positive_label else model.positive_label
-        matrix = examples.as_matrix(kind, {"positive_label": label, **given})
-        threads = Resources.parse(given).thread_count
-        return _scored_matrix(model, matrix, threads)
-
-
-def _scored_matrix(
-    model: store.Model, matrix: MatrixSource, threads: int
-) -> Iterator[tuple[Block, Array]]:
-    entries = known = 0
-    for block, margins, rows in ordered_map(
-        lambda block: (block, *score_block(model, block, matrix.name)), matrix.blocks(), threads
-    ):
-        entries += len(rows.slots)
-        known += int(np.count_nonzero(rows.slots))
-        yield block, margins
-    if model.encoder is not None and known < entries / 10:
-        log.warning(
-            "the model knows under a tenth of the matrix's features. It was trained on a table or "
-            "a raw log, so give it one."
-        )
-
 
 def fit(
     data: Any,
@@ -167,18 +124,18 @@ def fit(
     where a matrix comes as `(matrix, labels)` or `(matrix, labels, weights)`. A model given as
     `resume` is left as it is.
     """
-    given = checked(options, *_TRAINING)
-    if "checkpoint_every" in given:
+    fitting = parsed(FitOptions, options, TrainOptions, DataOptions, RunOptions)
+    if fitting.run.checkpoint_every is not None:
         raise UsageError("Checkpoints are for the command line: use `ctrlr train`.")
     held_out = None
     if valid is not None:
-        parts = isinstance(valid, tuple) and len(valid) in (2, 3)
-        labelled_matrix = parts and not isinstance(valid[1], str | os.PathLike)
-        held_out = Examples(*valid) if labelled_matrix else Examples(valid)
+        several = isinstance(valid, tuple) and len(valid) in (2, 3)
+        parts = valid if several and not isinstance(valid[1], str | os.PathLike) else (valid,)
+        held_out = data_of(*parts, name="the validation matrix")
     resumed = None
     if resume is not None:
-        resumed = duplicate(resume._stored) if isinstance(resume, Model) else load_model(resume)
-    return Model(train(Examples(data, labels, weights), held_out, given, resumed))
+        resumed = resume._stored.copy() if isinstance(resume, Model) else load_model(resume)
+    return Model(train(data_of(data, labels, weights), fitting, held_out, resumed))
 
 
 def load(path: Path) -> Model:
@@ -198,4 +155,4 @@ def evaluate(
     """What `ctrlr eval --scores --json` prints, for probabilities or, with `margin`, logits."""
     options = EvalOptions.parse({"threshold": threshold, "at": at})
     scored = checked_arrays(labels, scores, weights, probabilities=not margin)
-    return dict(evaluation.evaluate_clicks([scored], margin, options).metrics)
+    return dict(evaluate_clicks([scored], margin, options).metrics)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy import sparse
 
-from ctrlr.api.arguments import Paths, checked, inputs_of
+from ctrlr.api.arguments import Paths, inputs_of, parsed
 from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.options import integer
@@ -36,10 +36,10 @@ def read_libsvm(
     index is the last. With `extras`, a third result has the rows' "weights" and "qid", where the
     files have them. `options` are the flags for reading, such as `weighted=True`.
     """
-    given = checked(options, ReadOptions, Resources)
-    kind = Labels.BINARY if "positive_label" in given else Labels.REAL
-    needs = Needs(Labels.IGNORED if given.get("no_labels") else kind)
-    source = open_for_scoring(inputs_of(paths), DataOptions.parse(given), needs).source
+    reading = parsed(DataOptions, options, ReadOptions, Resources)
+    kind = Labels.BINARY if reading.read.positive_label else Labels.REAL
+    needs = Needs(Labels.IGNORED if reading.read.no_labels else kind)
+    source = open_for_scoring(inputs_of(paths), reading, needs).source
     rows = _Collector(source.name, None if width is None else _checked_width(width))
     for block in source.blocks():
         if block.weights is not None and not extras:

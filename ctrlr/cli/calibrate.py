@@ -5,6 +5,7 @@ import click
 from ctrlr.cli.command import Call, command, data_argument, output_option
 from ctrlr.cli.console import table
 from ctrlr.cli.eval import READING, UNUSED
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import CalibrateOptions
 
 _SHOWN = ("rows", "ctr", "mean_prediction", "log_loss", "auc")
@@ -34,7 +35,13 @@ def main(call: Call, model: str, data: tuple[str, ...], output: str) -> None:
     inputs = find_inputs(data)
     check_output(output, paths_of(inputs))
     with call.console.progress() as progress:
-        calibrated, metrics = calibrate_model(load_model(model), inputs, call.given, progress)
+        calibrated, metrics = calibrate_model(
+            load_model(model),
+            inputs,
+            call.options(CalibrateOptions).method,
+            call.options(DataOptions),
+            progress,
+        )
     save_model(calibrated, output)
     rows = [
         [

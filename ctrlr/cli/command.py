@@ -1,6 +1,7 @@
 """What all commands share: flags made from option classes, --config, --json and --quiet."""
 
 import dataclasses
+import importlib
 import inspect
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -32,10 +33,10 @@ class Call:
     """One use of a command."""
 
     console: Console
-    given: Mapping[str, Any]  # the options set by a flag or by the config, checked
+    values: Mapping[str, Any]  # what flags and the config set, by name
 
     def options(self, cls: type[AnyOptions]) -> AnyOptions:
-        return cls.parse(self.given)
+        return cls.parse(self.values)
 
 
 class _Value(click.ParamType):  # type: ignore[type-arg]
@@ -136,8 +137,6 @@ class Command(click.Command):
     def _load_config(self, context: click.Context, _: click.Parameter, name: str | None) -> None:
         if name is None:
             return
-        from ctrlr.cli.main import load_command
-
         config, own = load_config(name), self.config_keys()
         context.default_map = {}
         for table in (*self._tables, str(self.name)):
@@ -150,13 +149,13 @@ class Command(click.Command):
 
     def invoke(self, context: click.Context) -> int | None:
         arguments = dict(context.params)
-        given = {}
+        values = {}
         for name, flag in self._flags.items():
             value = arguments.pop(name)
             if flag.multiple:
                 value = sum(value, ()) or None
             if value is not None:
-                given[name] = value
+                values[name] = value
         streams = arguments.get("output") == "-"
         console = Console(arguments.pop("quiet"), arguments.pop("json"), streams)
         log = logging.getLogger("ctrlr")
@@ -165,7 +164,7 @@ class Command(click.Command):
         log.setLevel(logging.INFO)
         try:
             assert self.callback is not None
-            status: int | None = self.callback(Call(console, given), **arguments)
+            status: int | None = self.callback(Call(console, values), **arguments)
             return status
         finally:
             log.removeHandler(console)
@@ -204,11 +203,15 @@ def command(
     """
     declared = [
         dataclasses.replace(option, kind=(kinds or {}).get(option.name, option.kind))
-        for cls in classes
-        for option in options_of(cls).values()
+        for option in options_of(*classes).values()
         if option.name not in without
     ]
     return click.command(name, cls=Command, declared=declared, tables=also_reads, epilog=examples)
+
+
+def load_command(name: str) -> Command:
+    found: Command = importlib.import_module(f"ctrlr.cli.{name}").main
+    return found
 
 
 data_argument = click.argument("data", nargs=-1, required=True)

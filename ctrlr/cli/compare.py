@@ -5,6 +5,7 @@ import click
 from ctrlr.cli.command import Call, command, data_argument
 from ctrlr.cli.console import table
 from ctrlr.cli.eval import READING, SHOWN_SEGMENTS, UNUSED, report_option
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import CompareOptions
 
 NOT_BETTER = 3
@@ -34,12 +35,12 @@ def main(
     from ctrlr.persistence.model_file import load_model
     from ctrlr.report.pages import check_report, write_compare_report
 
-    inputs = find_inputs(data)
+    options, inputs = call.options(CompareOptions), find_inputs(data)
     if report:
         check_report(report, [baseline, candidate, *(each.path for each in inputs)])
     models = load_model(baseline), load_model(candidate)
     with call.console.progress() as progress:
-        comparison = compare_models(*models, inputs, call.given, progress)
+        comparison = compare_models(*models, inputs, options, call.options(DataOptions), progress)
     if report:
         write_compare_report(report, comparison, name_of(inputs), models, (baseline, candidate))
 
@@ -50,5 +51,4 @@ def main(
         sections.append(f"{table(shown)}\n{wording.footnote(metrics, shown)}".rstrip())
     call.console.show("\n\n".join([*sections, metrics["verdict"]]))
     call.console.json(metrics)
-    required = call.options(CompareOptions).require_better
-    return NOT_BETTER if required and not comparison.better else 0
+    return NOT_BETTER if options.require_better and not comparison.better else 0

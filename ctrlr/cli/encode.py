@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 @click.option("--encoder", metavar="FILE", help="Encode as this .json or this model does.")
 def main(call: Call, data: tuple[str, ...], output: str, encoder: str | None) -> None:
     """Turn raw logs (CSV, TSV or Parquet) into LibSVM rows."""
-    if encoder is None and "label" not in call.given:
+    if encoder is None and call.options(EncodeOptions).label is None:
         raise UsageError("Name the column to predict with --label, or pass --encoder.")
 
     from ctrlr.io.inputs import find_inputs

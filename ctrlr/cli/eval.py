@@ -8,8 +8,9 @@ import click
 from ctrlr.cli.command import Call, command
 from ctrlr.cli.console import table
 from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import EvalOptions, ScoreOptions
-from ctrlr.config.options import flag_of, select
+from ctrlr.config.options import flag_of
 from ctrlr.errors import UsageError
 
 SHOWN_SEGMENTS = 20
@@ -52,9 +53,14 @@ def main(
     report: str | None,
 ) -> None:
     """Measure a model on labelled DATA, or scores made elsewhere."""
+    scoring, options, reading = (
+        call.options(ScoreOptions),
+        call.options(EvalOptions),
+        call.options(DataOptions),
+    )
     if (model is not None) if scores else not data:
         raise UsageError("Give either MODEL and DATA, or --scores FILE.")
-    if not scores and (stray := select(ScoreOptions, call.given)):
+    if not scores and (stray := scoring.explicit()):
         flag = flag_of(next(iter(stray)))
         raise UsageError(f"{flag} goes with --scores. A model knows how to read its data.")
 
@@ -69,18 +75,18 @@ def main(
     loaded = None if model is None else load_model(model)
     with call.console.progress() as progress:
         if loaded is None:
-            evaluation = evaluate_score_files(inputs, call.given, progress)
+            evaluation = evaluate_score_files(inputs, scoring, options, reading, progress)
         else:
-            evaluation = evaluate_model(loaded, inputs, call.given, progress)
+            evaluation = evaluate_model(loaded, inputs, options, reading, progress)
     if report:
-        features = features_to_show(loaded, inputs, call.given) if loaded else []
+        features = features_to_show(loaded, inputs, reading) if loaded else []
         write_eval_report(report, evaluation, name_of(inputs), loaded, model or "", features)
     call.console.show(describe(evaluation.metrics))
     call.console.json(evaluation.metrics)
 
 
 def describe(metrics: Mapping[str, Any]) -> str:
-    """The figures of an evaluation as short tables."""
+    """The metrics of an evaluation as short tables."""
     from ctrlr.evaluation import wording
 
     rows = wording.figure_rows(metrics)

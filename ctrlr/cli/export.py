@@ -4,7 +4,6 @@ import click
 
 from ctrlr.cli.command import Call, command, output_option
 from ctrlr.config.export import ExportOptions
-from ctrlr.export.formats import export_model, format_for
 
 
 @command(
@@ -20,11 +19,11 @@ from ctrlr.export.formats import export_model, format_for
 @output_option("PATH", "The file to write.")
 def main(call: Call, model_path: str, output: str) -> None:
     """Write a model for onnxruntime, LIBLINEAR or a scorer of your own."""
-    chosen = format_for(output, call.options(ExportOptions))
-
+    from ctrlr.export.formats import export_model, format_for
     from ctrlr.persistence.model_file import load_model
     from ctrlr.runtime.files import check_output
 
+    chosen = format_for(output, call.options(ExportOptions))
     check_output(output, [model_path])
     features = export_model(load_model(model_path), output, chosen)
     place = "standard output" if output == "-" else output

@@ -8,12 +8,13 @@ import click
 from ctrlr.cli.command import Call, command
 from ctrlr.cli.console import log, table
 from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.inspect import InspectOptions
 from ctrlr.config.options import as_flags
 from ctrlr.errors import UsageError
 
 if TYPE_CHECKING:
-    from ctrlr.models.trained import Model
+    from ctrlr.models.trained import TrainedModel
 
 _TERMS = {
     "bias": "bias",
@@ -41,8 +42,8 @@ _TERMS = {
 @click.option("--explain", metavar="DATA", multiple=True, help="Break rows' margins into terms.")
 def main(call: Call, model_path: str, names: tuple[str, ...], explain: tuple[str, ...]) -> None:
     """Show how a model was trained and its strongest weights, or explain its scores."""
-    options = call.options(InspectOptions)
-    if "rows" in call.given and not explain:
+    options, reading = call.options(InspectOptions), call.options(DataOptions)
+    if "rows" in options.given and not explain:
         raise UsageError("--rows goes with --explain. For the weights, use --top.")
     if "-" in names and "-" in explain:
         raise UsageError("Standard input (-) can be read only once. Drop --names.")
@@ -55,11 +56,11 @@ def main(call: Call, model_path: str, names: tuple[str, ...], explain: tuple[str
     if explain:
         from ctrlr.evaluation.explain import explain_rows
 
-        rows = explain_rows(model, find_inputs(explain), call.given, logs)
+        rows = explain_rows(model, find_inputs(explain), options, reading, logs)
         call.console.show("\n\n".join(_explanation(model, row) for row in rows))
         call.console.json({"rows": rows})
         return
-    facts, weights = describe_model(model), strongest_weights(model, options.top, logs, call.given)
+    facts, weights = describe_model(model), strongest_weights(model, options.top, logs, reading)
     sections = [table(_fact_rows(model, facts), left=2)]
     if weights:
         cells = [(shown_name(each), f"{each['weight']:+.6g}") for each in weights]
@@ -72,7 +73,7 @@ def main(call: Call, model_path: str, names: tuple[str, ...], explain: tuple[str
         log.info("Hashing keeps no names. To see them, add --names with a raw log.")
 
 
-def _fact_rows(model: "Model", facts: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _fact_rows(model: "TrainedModel", facts: Mapping[str, Any]) -> list[tuple[str, str]]:
     history, encoder = model.history, model.encoder
     trained, features = f"{history.rows:,} rows", f"{model.feature_count:,}"
     if facts["positives"] is not None and history.rows:
@@ -100,7 +101,7 @@ def _fact_rows(model: "Model", facts: Mapping[str, Any]) -> list[tuple[str, str]
     return [(name, text) for name, text in rows.items() if text]
 
 
-def _kept_epoch(model: "Model") -> str:
+def _kept_epoch(model: "TrainedModel") -> str:
     epochs, kept = model.history.epochs, model.history.best_epoch
     if not 1 <= kept <= len(epochs):
         return ""
@@ -112,7 +113,7 @@ def _kept_epoch(model: "Model") -> str:
     return f"{kept} of {len(epochs)}: {', '.join(metrics)}"
 
 
-def _explanation(model: "Model", row: Mapping[str, Any]) -> str:
+def _explanation(model: "TrainedModel", row: Mapping[str, Any]) -> str:
     heading = f"row {row['row']:,}" + (f", class {row['class']}" if "class" in row else "")
     if row["unseen"]:
         heading += f" ({row['unseen']:,} unseen in training)"

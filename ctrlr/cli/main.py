@@ -4,8 +4,6 @@ import atexit
 import contextlib
 import ctypes
 import gc
-import importlib
-import importlib.util
 import os
 import signal
 import sys
@@ -15,7 +13,7 @@ from typing import NoReturn
 import click
 
 from ctrlr import __version__
-from ctrlr.cli.command import Command
+from ctrlr.cli.command import Command, load_command
 from ctrlr.config.files import COMMANDS
 from ctrlr.config.options import suggestion
 from ctrlr.errors import CtrlrError
@@ -23,14 +21,9 @@ from ctrlr.errors import CtrlrError
 INTERRUPTED = 130
 
 
-def load_command(name: str) -> Command:
-    found: Command = importlib.import_module(f"ctrlr.cli.{name}").main
-    return found
-
-
 class _Commands(click.Group):
     def list_commands(self, context: click.Context) -> list[str]:
-        return [name for name in COMMANDS if importlib.util.find_spec(f"ctrlr.cli.{name}")]
+        return list(COMMANDS)
 
     def get_command(self, context: click.Context, name: str) -> Command:
         if name not in COMMANDS:

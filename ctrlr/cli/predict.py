@@ -1,8 +1,11 @@
+"""`ctrlr predict`."""
+
 import click
 
 from ctrlr.cli.command import Call, command, data_argument, output_option
 from ctrlr.cli.console import log
 from ctrlr.config.common import ReadOptions, Resources
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.predict import PredictOptions
 from ctrlr.errors import UsageError
 
@@ -28,7 +31,7 @@ def main(call: Call, model_path: str, data: tuple[str, ...], output: str) -> Non
         raise UsageError("--json prints a summary, so the scores need a file: add -o FILE.")
 
     from ctrlr.evaluation.predict import check_request, prediction_lines
-    from ctrlr.inference.predictor import Scorer
+    from ctrlr.inference.predictor import Predictor
     from ctrlr.io.inputs import find_inputs, paths_of
     from ctrlr.persistence.model_file import load_model
     from ctrlr.runtime.files import atomic_output, check_output
@@ -37,14 +40,16 @@ def main(call: Call, model_path: str, data: tuple[str, ...], output: str) -> Non
     check_output(output, [model_path, *paths_of(inputs)])
     model = load_model(model_path)
     check_request(model, options)
-    scorer = Scorer(model, inputs, call.given, labelled=False, columns=options.keep)
+    stream = Predictor(model).stream(
+        inputs, call.options(DataOptions), labelled=False, columns=options.keep
+    )
     with call.console.progress() as progress, atomic_output(output) as file:
-        for lines in prediction_lines(model, scorer, options):
+        for lines in prediction_lines(stream, options):
             file.write(lines)
             if not file.isatty():
-                progress("scoring", scorer.rows, scorer.source.fraction_read())
+                progress("scoring", stream.rows, stream.data.source.fraction_read())
     log.info(
-        f"Scored {scorer.rows:,} rows. {scorer.unseen:,} of their {scorer.entries:,} entries "
+        f"Scored {stream.rows:,} rows. {stream.unseen:,} of their {stream.entries:,} entries "
         "were features unseen in training."
     )
-    call.console.json({"rows": scorer.rows, "entries": scorer.entries, "unseen": scorer.unseen})
+    call.console.json({"rows": stream.rows, "entries": stream.entries, "unseen": stream.unseen})

@@ -8,17 +8,17 @@ import click
 
 from ctrlr.cli import eval as eval_command
 from ctrlr.cli import split as split_command
-from ctrlr.cli.command import Call, command, output_option
+from ctrlr.cli.command import Call, command, load_command, output_option
 from ctrlr.cli.console import to_json
-from ctrlr.cli.main import load_command
 from ctrlr.cli.train import EpochPrinter
+from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.common import ReadOptions, Resources
-from ctrlr.config.encode import EncodeOptions, SamplingOptions
+from ctrlr.config.encode import DataOptions, EncodeOptions, SamplingOptions
 from ctrlr.config.eval import EvalOptions
 from ctrlr.config.files import Config, load_config
-from ctrlr.config.options import Options, parse_all, select
+from ctrlr.config.options import options_of
 from ctrlr.config.split import SplitOptions
-from ctrlr.config.train import RunOptions, TrainOptions
+from ctrlr.config.train import FitOptions, RunOptions, TrainOptions
 from ctrlr.errors import UsageError
 
 _READING = (ReadOptions, Resources)
@@ -51,30 +51,35 @@ def main(call: Call, config_name: str, data: tuple[str, ...], output: str) -> No
     config = load_config(config_name)
     everywhere = config.values("run", {"data", *main.config_keys()})
     data = data or _paths(everywhere.get("data", ()), config)
-    everywhere |= call.given
-
-    def step(tables: Sequence[str], *classes: type[Options]) -> dict[str, Any]:
-        return _given(config, tables, everywhere, (*classes, *_READING))
-
-    splitting = step(("encode", "split"), SplitOptions)
-    training = step(("encode", "train"), *_TRAINING)
+    everywhere |= call.values
+    splitting, training, judging = (
+        _layered(config, tables, everywhere)
+        for tables in (("encode", "split"), ("encode", "train"), ("eval",))
+    )
     # How the log is read must be the same in every step, whichever table says it.
-    reading = {**step(("split",)), **step(("encode", "train"))}
-    judging = step(("eval",), EvalOptions)
+    told = _layered(config, ("split",), everywhere) | training
+    reading = {name: told[name] for name in options_of(*_READING) if name in told}
 
     from ctrlr.io.inputs import find_inputs
     from ctrlr.runtime.files import atomic_output
     from ctrlr.workflows import run as pipeline
 
+    steps = pipeline.RunSteps(
+        SplitOptions.parse(splitting),
+        DataOptions.parse(reading | splitting),
+        FitOptions.parse(reading | training).replace(cluster=ClusterOptions()),
+        EvalOptions.parse(judging),
+        DataOptions.parse(reading | judging),
+    )
     console = call.console
     with console.progress() as progress:
         outcome = pipeline.run_pipeline(
             find_inputs(data),
             output,
-            pipeline.Steps(reading | splitting, reading | training, reading | judging),
+            steps,
             progress,
             on_split=lambda summary: console.say(split_command.describe(summary) + "\n"),
-            on_epoch=EpochPrinter(console),
+            callbacks=[EpochPrinter(console)],
         )
     metrics = outcome.evaluation.metrics
     with atomic_output(os.path.join(output, pipeline.METRICS)) as file:
@@ -95,20 +100,14 @@ def _paths(value: Any, config: Config) -> tuple[str, ...]:
     return paths
 
 
-def _given(
-    config: Config,
-    tables: Sequence[str],
-    everywhere: Mapping[str, Any],
-    classes: Sequence[type[Options]],
+def _layered(
+    config: Config, tables: Sequence[str], everywhere: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The checked options of these classes. Later tables win, and `everywhere` over them all."""
+    """Later tables win, and `everywhere` over them all."""
     layers = [config.values(table, load_command(table).config_keys()) for table in tables]
     values: dict[str, Any] = {}
     for layer in (*layers, everywhere):
         if "time" in layer and layer["time"] != values.get("time"):
             values.pop("time_format", None)  # it was that of another column
         values |= {name: value for name, value in layer.items() if name not in _UNUSED}
-    checked: dict[str, Any] = {}
-    for cls in classes:
-        checked |= parse_all(cls, select(cls, values))
-    return checked
+    return values

@@ -1,3 +1,6 @@
+"""`ctrlr train`."""
+
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -7,10 +10,11 @@ from ctrlr.cli.console import Console
 from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import EncodeOptions, SamplingOptions
-from ctrlr.config.train import RunOptions, TrainOptions, train_options
+from ctrlr.config.train import FitOptions, RunOptions, TrainOptions
+from ctrlr.training.callbacks import Callback
 
 if TYPE_CHECKING:
-    from ctrlr.models.trained import Model
+    from ctrlr.models.trained import TrainedModel
 
 valid_option = click.option(
     "--valid",
@@ -19,7 +23,7 @@ valid_option = click.option(
     help="Held-out rows. Training goes on while they gain, and keeps the best epoch.",
 )
 
-FIGURES = {
+METRIC_NAMES = {
     "train_loss": "train loss",
     "valid_auc": "valid AUC",
     "valid_log_loss": "valid log loss",
@@ -54,52 +58,47 @@ def main(
     call: Call, data: tuple[str, ...], output: str, valid: tuple[str, ...], resume: str | None
 ) -> None:
     """Train a model on LibSVM, libffm or a raw log."""
-    if resume is None:
-        train_options(call.given)  # a mistake here need not wait for numba
-
     from ctrlr.io.inputs import find_inputs
+    from ctrlr.models.options import resolve
     from ctrlr.persistence.model_file import load_model
-    from ctrlr.training.trainer import Job, train
+    from ctrlr.workflows.train import train
 
-    job_class: type[Job] = Job
-    if call.options(ClusterOptions).wanted:
-        from ctrlr.distributed.job import ClusterJob
-
-        job_class = ClusterJob
-
-    inputs, held_out = find_inputs(data), find_inputs(valid) if valid else []
+    options = call.options(FitOptions)
+    if resume is None:
+        resolve(options.train)  # wrong usage is named before a missing file
+    inputs, held_out = find_inputs(data), find_inputs(valid) if valid else None
     resumed = None if resume is None else load_model(resume)
     epochs = EpochPrinter(call.console)
     with call.console.progress() as progress:
-        model = train(inputs, call.given, held_out, resumed, output, progress, epochs, job_class)
+        model = train(inputs, options, held_out, resumed, output, [epochs], progress)
     summarise(call.console, model, epochs.seen, output)
 
 
-class EpochPrinter:
+class EpochPrinter(Callback):
     def __init__(self, console: Console) -> None:
         self.seen: list[dict[str, Any]] = []
         self._console = console
 
-    def __call__(self, epoch: dict[str, Any]) -> None:
-        self.seen.append(epoch)
+    def on_epoch(self, epoch: Mapping[str, Any]) -> None:
+        self.seen.append(dict(epoch))
         metrics = (
             f"{label} {epoch[name]:.5f}"
-            for name, label in FIGURES.items()
+            for name, label in METRIC_NAMES.items()
             if epoch.get(name) is not None
         )
         speed = f"{epoch['rows'] / max(epoch['seconds'], 1e-9):,.0f} rows/s"
         self._console.say("  ".join([f"epoch {epoch['epoch']:<2}", *metrics, speed]))
 
 
-def summarise(console: Console, model: "Model", epochs: list[dict[str, Any]], path: str) -> None:
+def summarise(
+    console: Console, model: "TrainedModel", epochs: list[dict[str, Any]], path: str
+) -> None:
 
     history, options = model.history, model.options
     metrics = {
         "rows": history.epochs[-1]["rows"],
         "features": model.feature_count,
-        "nonzero_weights": model.parameters.nonzero_count()
-        if options.optimizer == "ftrl"
-        else None,
+        "nonzero_weights": model.parameters.nonzero_count() if model.optimizer.sparse else None,
         "best_epoch": history.best_epoch,
         "picked": {name: getattr(options, name) for name in history.picked},
         "options": options.as_dict(),

@@ -1,18 +1,20 @@
+"""`ctrlr tune`."""
+
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ctrlr.cli.command import Call, command, data_argument, output_option
 from ctrlr.cli.console import table
-from ctrlr.cli.train import FIGURES
+from ctrlr.cli.train import METRIC_NAMES
 from ctrlr.config.common import ReadOptions, Resources
-from ctrlr.config.encode import EncodeOptions, SamplingOptions
+from ctrlr.config.encode import DataOptions, EncodeOptions, SamplingOptions
 from ctrlr.config.options import as_flags
 from ctrlr.config.train import TrainOptions
-from ctrlr.config.tune import CANDIDATE_KINDS, TuneOptions
+from ctrlr.config.tune import CANDIDATE_KINDS, TuneOptions, candidate_values
 
 if TYPE_CHECKING:
-    from ctrlr.workflows.tune import Outcome
+    from ctrlr.workflows.tune import TuneResult
 
 
 @command(
@@ -45,26 +47,27 @@ def main(call: Call, data: tuple[str, ...], output: str, valid: tuple[str, ...])
     from ctrlr.io.inputs import find_inputs
     from ctrlr.workflows.tune import tune
 
-    inputs, held_out = find_inputs(data), find_inputs(valid) if valid else []
+    inputs, held_out = find_inputs(data), find_inputs(valid) if valid else None
+    lists, how = candidate_values(call.values), call.options(TuneOptions)
     with call.console.progress() as progress:
-        outcome = tune(inputs, call.given, held_out, output, progress)
-    ranking = _ranking(outcome)
+        result = tune(inputs, held_out, lists, how, call.options(DataOptions), output, progress)
+    ranking = _ranking(result)
     call.console.show(_as_table(ranking))
-    config = f", and its options to {outcome.config_path}" if outcome.config_path else ""
-    call.console.say(f"Saved the best by {FIGURES[outcome.judged_by]} to {output}{config}.")
+    config = f", and its options to {result.config_path}" if result.config_path else ""
+    call.console.say(f"Saved the best by {METRIC_NAMES[result.metric]} to {output}{config}.")
     call.console.json(
         {
-            "metric": outcome.judged_by,
-            "best": outcome.options,
-            "config": outcome.config_path,
+            "metric": result.metric,
+            "best": result.options,
+            "config": result.config_path,
             "candidates": ranking,
         }
     )
 
 
-def _ranking(outcome: "Outcome") -> list[dict[str, Any]]:
+def _ranking(result: "TuneResult") -> list[dict[str, Any]]:
     """Each candidate is named by the options in which it differs from some other."""
-    shared = set.intersection(*(set(entry.candidate.items()) for entry in outcome.ranking))
+    shared = set.intersection(*(set(entry.candidate.items()) for entry in result.ranking))
     return [
         {
             "rank": rank,
@@ -73,13 +76,13 @@ def _ranking(outcome: "Outcome") -> list[dict[str, Any]]:
             "best_epoch": entry.best_epoch,
             "status": entry.status,
         }
-        for rank, entry in enumerate(outcome.ranking, 1)
+        for rank, entry in enumerate(result.ranking, 1)
     ]
 
 
 def _as_table(ranking: list[dict[str, Any]]) -> str:
-    names = [name for name in FIGURES if any(row.get(name) is not None for row in ranking)]
-    lines = [["rank", "options", *(FIGURES[name] for name in names), "best epoch", ""]]
+    names = [name for name in METRIC_NAMES if any(row.get(name) is not None for row in ranking)]
+    lines = [["rank", "options", *(METRIC_NAMES[name] for name in names), "best epoch", ""]]
     for row in ranking:
         metrics = ("-" if row.get(name) is None else f"{row[name]:.5f}" for name in names)
         status = "" if row["status"] == "finished" else row["status"]

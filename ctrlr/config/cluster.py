@@ -1,9 +1,8 @@
-"""The options of training on Dask, and what can be trained there."""
+"""The options of training on Dask."""
 
 from dataclasses import dataclass
 
 from ctrlr.config.options import Options, integer, option, text
-from ctrlr.config.train import RunOptions, TrainOptions
 from ctrlr.errors import UsageError
 
 
@@ -36,16 +35,3 @@ class ClusterOptions(Options):
     @property
     def flag(self) -> str:
         return "--workers" if self.scheduler is None else "--scheduler"
-
-    def check(self, options: TrainOptions, how: RunOptions) -> None:
-        """Refuse, by name, what only one machine can train."""
-        for refused, subject, advice in (
-            (options.model not in ("linear", "fm"), f"--model {options.model}", "use linear or fm"),
-            (options.optimizer == "exact", "--optimizer exact", "use lbfgs"),
-            (options.batch_size not in (None, 1), "--batch-size", "drop it"),
-            (how.hogwild, "--hogwild", "drop it"),
-        ):
-            if refused:
-                raise UsageError(
-                    f"{subject} does not go with {self.flag}. Train on one machine, or {advice}."
-                )

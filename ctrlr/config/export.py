@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from ctrlr.config.options import Options, choice, option
+from ctrlr.registry import EXPORTS
 
 
 @dataclass(frozen=True)
 class ExportOptions(Options):
     format: str | None = option(
-        None, choice("onnx", "liblinear", "tsv"), "What to write. Default: as PATH's extension."
+        None, choice(*EXPORTS), "What to write. Default: as PATH's extension."
     )

@@ -115,16 +115,6 @@ def refuse_unknown(names: Iterable[str], *classes: type[Options]) -> None:
             raise UsageError(f"Unknown option {quoted(name)}.{suggestion(name, known)}")
 
 
-def parse_all(cls: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
-    kinds = options_of(cls)
-    return {name: kinds[name].kind.checked(name, value) for name, value in given.items()}
-
-
-def select(cls: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
-    known = options_of(cls)
-    return {name: value for name, value in given.items() if name in known and value is not None}
-
-
 def as_flags(values: Mapping[str, Any]) -> str:
     """Values spelled as on the command line."""
     words = []

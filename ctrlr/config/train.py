@@ -1,33 +1,26 @@
-"""The options of training, and which of them go together."""
+"""The options of training. `models/options.py` says which of them go together."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ctrlr import limits
+from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.common import DEFAULT_SEED
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.options import (
     SEED,
     SWITCH,
     Kind,
     Options,
     choice,
-    flag_of,
     integer,
     listed,
     number,
     option,
-    select,
 )
-from ctrlr.errors import UsageError, quoted
-
-VECTOR_MODELS = ("fm", "ffm", "dnn", "deepfm")
-NETWORKS = ("dnn", "deepfm")
-BINARY_LOSSES = ("logistic", "hinge", "perceptron")
-SOLVERS = ("lbfgs", "exact")  # they take all rows at once, where the others take steps
-_DESCENT = ("adagrad", "sgd")
-_ONLINE = (*_DESCENT, "ftrl", "bayes")
+from ctrlr.errors import quoted
+from ctrlr.registry import LOSSES, MODELS, OPTIMIZERS
 
 _RATE = number(above=0, most=1e30)
 _PENALTY = number(least=0, most=1e30)
@@ -40,16 +33,12 @@ class TrainOptions(Options):
 
     GROUP = "Learning"
 
-    model: str = option(
-        "linear", choice("linear", *VECTOR_MODELS, "kernel"), "The kind of model.", "Model"
-    )
-    loss: str = option(
-        "logistic", choice(*BINARY_LOSSES, "squared", "softmax"), "What to minimise.", "Model"
-    )
+    model: str = option("linear", choice(*MODELS), "The kind of model.", "Model")
+    loss: str = option("logistic", choice(*LOSSES), "What to minimise.", "Model")
     bias: bool = option(
         True, SWITCH, "Learn an intercept, never penalised. For kernel, only if given.", "Model"
     )
-    optimizer: str = option("adagrad", choice(*_ONLINE, *SOLVERS), "How to minimise it.")
+    optimizer: str = option("adagrad", choice(*OPTIMIZERS), "How to minimise it.")
     lr: float | None = option(None, _RATE, "The learning rate. Default: picked.")
     lr_decay: float = option(
         0.0, number(least=0, most=1e6), "The rate becomes lr / (1 + X · epoch)."
@@ -135,113 +124,6 @@ class TrainOptions(Options):
         "Kernel ridge",
     )
 
-    def __post_init__(self) -> None:
-        for name in self.changed():
-            for deciding, allowed, advice in _ONLY_WITH.get(name, ()):
-                self._require(flag_of(name), deciding, allowed, advice)
-        for (name, value), needs in _VALUE_ONLY_WITH.items():
-            for deciding, allowed in needs.items() if getattr(self, name) == value else ():
-                self._require(f"{flag_of(name)} {value}", deciding, allowed, "")
-        for name in ("l1", "l2"):
-            if getattr(self, name) is not None and getattr(self, f"{name}_sum") is not None:
-                raise UsageError(f"Give --{name} or --{name}-sum, not both.")
-        if self.optimizer == "sgd" and (self.lr or 0) * (self.l2 or 0) >= 1:
-            raise UsageError("With sgd, --lr times --l2 must be below 1. Lower one of them.")
-        if self.optimizer == "bayes" and (self.epochs or 1) > 1:
-            raise UsageError("bayes makes one pass: a second would count each row twice.")
-        if self.batch_size not in (None, 1) and self.model in ("fm", "ffm"):
-            raise UsageError(f"--model {self.model} learns row by row: drop --batch-size.")
-        if self.in_batches and self.l2_mode == "touched":
-            raise UsageError("--l2-mode touched goes row by row: drop it, or --batch-size.")
-        if self.batch_size == "all" and self.model in NETWORKS:
-            raise UsageError("A network needs mini-batches: give --batch-size a number.")
-        if self.model in NETWORKS and not 1 <= len(self.hidden) <= 32:
-            raise UsageError("--hidden needs from 1 to 32 widths, as in 128,64.")
-
-    def _require(self, subject: str, deciding: str, allowed: tuple[str, ...], advice: str) -> None:
-        if (value := getattr(self, deciding)) not in allowed:
-            either = " or ".join(filter(None, (", ".join(allowed[:-1]), allowed[-1])))
-            raise UsageError(
-                f"{subject} does not go with {flag_of(deciding)} {value}. "
-                f"Use {flag_of(deciding)} {either}{advice or ', or drop it'}."
-            )
-
-    @property
-    def wants_fields(self) -> bool:
-        return self.model in ("ffm", *NETWORKS)
-
-    @property
-    def in_batches(self) -> bool:
-        """Whether a linear model steps by more than one row."""
-        return self.model == "linear" and self.batch_size not in (None, 1)
-
-
-def train_options(given: Mapping[str, Any]) -> TrainOptions:
-    """From the user's options of any class, with those that the others imply."""
-    return TrainOptions.parse(_with_implied(select(TrainOptions, given)))
-
-
-def _with_implied(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    if values.get("model") == "kernel":
-        return {"loss": "squared", "optimizer": "exact", "bias": False, **values}
-    return values
-
-
-def applicable(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Checked values, less those to which the others leave no meaning."""
-    deciding = {**vars(TrainOptions()), **_with_implied(values)}
-    return {
-        name: value
-        for name, value in values.items()
-        if all(deciding[other] in allowed for other, allowed, _ in _ONLY_WITH.get(name, ()))
-    }
-
-
-_STEPPED = ("optimizer", (*_DESCENT, "ftrl"), "")
-_PENALISED = ("optimizer", (*_DESCENT, "ftrl", *SOLVERS), ", or give --prior-variance instead")
-_WITH_VECTORS, _WITH_LAYERS = ("model", VECTOR_MODELS, ""), ("model", NETWORKS, "")
-_WITH_KERNEL = ("model", ("kernel",), "")
-
-# For each option: another that decides whether it means anything, and the values at which it does.
-_ONLY_WITH: dict[str, list[tuple[str, tuple[str, ...], str]]] = {
-    "lr": [_STEPPED],
-    "lr_decay": [("optimizer", _DESCENT, "")],
-    "l2": [_PENALISED],
-    "l2_sum": [_PENALISED],
-    "l2_mode": [("optimizer", _DESCENT, "")],
-    "l1": [("optimizer", ("ftrl",), "")],
-    "l1_sum": [("optimizer", ("ftrl",), "")],
-    "prior_variance": [("optimizer", ("bayes",), "")],
-    "forget": [("optimizer", ("bayes",), "")],
-    "batch_size": [("optimizer", _DESCENT, "")],
-    "tolerance": [("optimizer", SOLVERS, ""), ("model", ("linear",), "")],
-    "epochs": [("model", ("linear", *VECTOR_MODELS), "")],
-    "patience": [("optimizer", _ONLINE, "")],
-    "positive_weight": [("loss", BINARY_LOSSES, ", or give rows weights")],
-    "metric": [("loss", BINARY_LOSSES, "")],
-    "bias": [("model", ("linear", "fm", "ffm", "kernel"), "")],
-    "factors": [_WITH_VECTORS],
-    "factor_lr": [_WITH_VECTORS],
-    "factor_l2_sum": [_WITH_VECTORS],
-    "fields": [("model", ("ffm", *NETWORKS), "")],
-    "hidden": [_WITH_LAYERS],
-    "layer_lr": [_WITH_LAYERS],
-    "activation": [_WITH_LAYERS],
-    "dropout": [_WITH_LAYERS],
-    "kernel": [_WITH_KERNEL],
-    "gamma": [_WITH_KERNEL, ("kernel", ("rbf", "poly"), "")],
-    "degree": [_WITH_KERNEL, ("kernel", ("poly",), "")],
-    "landmarks": [_WITH_KERNEL],
-}
-_VALUE_ONLY_WITH: dict[tuple[str, str], dict[str, tuple[str, ...]]] = {
-    **{("model", model): {"optimizer": _DESCENT} for model in VECTOR_MODELS},
-    ("model", "kernel"): {"loss": ("squared",), "optimizer": ("exact",)},
-    ("loss", "softmax"): {"model": ("linear",)},
-    ("optimizer", "bayes"): {"loss": ("logistic",)},
-    ("optimizer", "lbfgs"): {"loss": ("logistic", "squared", "softmax")},
-    ("optimizer", "exact"): {"loss": ("squared",)},
-}
-
 
 @dataclass(frozen=True)
 class Interval:
@@ -276,3 +158,13 @@ class RunOptions(Options):
         "Save MODEL.ckpt this often, as in 5000000 or 10m, and when stopped by a signal.",
     )
     hogwild: bool = option(False, SWITCH, "Learn on all threads at once. Runs then differ a bit.")
+
+
+@dataclass(frozen=True)
+class FitOptions(Options):
+    """All that one run of training takes."""
+
+    train: TrainOptions = TrainOptions()
+    data: DataOptions = DataOptions()
+    run: RunOptions = RunOptions()
+    cluster: ClusterOptions = ClusterOptions()

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ctrlr.config.common import ReadOptions
 from ctrlr.data.block import BadRows
 from ctrlr.distributed.cluster import Cluster, Task
 from ctrlr.distributed.reading import Findings, HeldShard, Note, ShardSpec, findings_of
 from ctrlr.errors import DataError, NoRowsError
 from ctrlr.runtime.checksum import crc32
-from ctrlr.training.monitor import Seen
+from ctrlr.training.monitor import LabelStats
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +53,7 @@ class ShardedData:
         }
         self.digest = crc32(np.array([each.digest for each in found], "<u4"))
         self.classes = np.concatenate([each.classes for each in found])
-        self.seen = Seen()
+        self.seen = LabelStats()
         for each in found:
             self.seen.add(each.seen)
 
@@ -76,8 +75,7 @@ class ShardedData:
         return task
 
     def _raise_faults(self, found: Sequence[Findings]) -> None:
-        given = self._specs[0].given
-        bad_rows = BadRows(ReadOptions.parse(given).skip_bad_rows)
+        bad_rows = BadRows(self._specs[0].options.read.skip_bad_rows)
         for each in found:
             for error in each.bad_rows:
                 bad_rows.add(error)

@@ -9,27 +9,30 @@ from ctrlr.data.feature_map import FIRST_FEATURE
 from ctrlr.distributed.cluster import Task, received
 from ctrlr.distributed.data import ShardedData
 from ctrlr.distributed.reading import HeldShard
-from ctrlr.models.trained import Model
+from ctrlr.metrics.results import Metrics
+from ctrlr.models.trained import Checkpoint, TrainedModel
+from ctrlr.optim.objective import Survey
+from ctrlr.optim.state import CELL
 from ctrlr.runtime.arrays import Array
-from ctrlr.training.objective import Survey
+from ctrlr.training.callbacks import Callbacks
 
 
-class Sums(NamedTuple):
-    """Over the rows of some shards: figures for each slot that they touch, and others."""
+class ShardSums(NamedTuple):
+    """Over the rows of some shards: sums for each slot that they touch, and others."""
 
     slots: Array  # the client's, ascending
     by_slot: Array
     others: Array
 
 
-def add(left: Sums, right: Sums) -> Sums:
+def add(left: ShardSums, right: ShardSums) -> ShardSums:
     touched = np.zeros(max(left.slots[-1], right.slots[-1]) + 1, bool)
     touched[left.slots] = touched[right.slots] = True
     places = np.cumsum(touched, dtype=np.int32) - 1
     by_slot = np.zeros((places[-1] + 1, left.by_slot.shape[1]))
     by_slot[places[left.slots]] = left.by_slot
     by_slot[places[right.slots]] += right.by_slot
-    return Sums(np.flatnonzero(touched).astype(np.uint32), by_slot, left.others + right.others)
+    return ShardSums(np.flatnonzero(touched).astype(np.uint32), by_slot, left.others + right.others)
 
 
 class Placing(NamedTuple):
@@ -50,25 +53,30 @@ def place(held: HeldShard, slots: Array, classes: tuple[int, ...]) -> Placing:
     return Placing(slots[own], own, classes)
 
 
-def survey(held: HeldShard, placing: Placing) -> Sums:
-    held.content.model.classes = placing.classes
+def survey(held: HeldShard, placing: Placing) -> ShardSums:
+    held.content.objective.classes = placing.classes
     moments, targets = held.content.objective.survey()
-    return Sums(placing.slots, moments[placing.own], targets)
+    return ShardSums(placing.slots, moments[placing.own], targets)
 
 
-def evaluate(held: HeldShard, placing: Placing, weights: Array) -> Sums:
-    held.content.model.classes = placing.classes
+def evaluate(held: HeldShard, placing: Placing, weights: Array) -> ShardSums:
+    held.content.objective.classes = placing.classes
     loss, gradient = held.content.objective.evaluate(received(weights))
-    return Sums(placing.slots, gradient[placing.own], np.array([loss]))
+    return ShardSums(placing.slots, gradient[placing.own], np.array([loss]))
 
 
-class ShardedObjective:
-    """Making one gives the model a slot for each feature of the data."""
+class ShardedSolver:
+    """A solver's one epoch, and its objective."""
 
-    def __init__(self, model: Model, data: ShardedData) -> None:
-        self.latest: Array | None = None  # the weights last evaluated
-        self._model, self._data = model, data
+    def __init__(self, model: TrainedModel, data: ShardedData, callbacks: Callbacks) -> None:
+        self._model, self._data, self._progress = model, data, callbacks.progress
         self._slots: dict[int, Array] = {}
+        self._latest: Array | None = None  # the weights last evaluated
+
+    def __call__(self, at: Checkpoint) -> Metrics:
+        from ctrlr.training.solving import solve  # scipy is slow to import
+
+        model, data = self._model, self._data
         found = data.cluster.run(
             lambda: [data.submit(each, feature_ids) for each in data.row_counts]
         )
@@ -76,13 +84,27 @@ class ShardedObjective:
             slots = self._slots[shard] = np.arange(FIRST_FEATURE + len(ids), dtype=np.uint32)
             model.features.add(received(ids), slots[FIRST_FEATURE:])
         model.parameters.add_features(model.features.ids)
+        at.rows = data.seen.rows
+        model.history.rows += at.rows
+        return solve(model, self, at.rows, self._progress)
+
+    def salvage(self) -> bool:
+        """Leave a plain model, which the solver takes as its start. The rows will count then."""
+        model, seen = self._model, self._data.seen
+        if self._latest is None:
+            return False
+        model.history.rows -= seen.rows
+        model.history.positives -= seen.clicks * model.loss.binary
+        model.history.passes += 1
+        model.parameters.table[:, ::CELL], model.checkpoint = self._latest, None
+        return True
 
     def survey(self) -> Survey:
         return Survey(*self._summed(lambda shard: (survey,)))
 
     def evaluate(self, weights: Array) -> tuple[float, Array]:
         gradient, loss = self._summed(lambda shard: (evaluate, weights[self._slots[shard]]))
-        self.latest = weights.copy()
+        self._latest = weights.copy()
         return float(loss[0]), gradient
 
     def _summed(self, call_for: Callable[[int], tuple[Any, ...]]) -> tuple[Array, Array]:

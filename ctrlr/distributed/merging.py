@@ -10,15 +10,15 @@ import numpy as np
 
 from ctrlr.data.feature_map import BIAS
 from ctrlr.distributed.cluster import received
-from ctrlr.models.parameters import Parameters, Rates
+from ctrlr.models.parameters import Parameters
 from ctrlr.models.row import VECTOR_CELL, VECTOR_START
-from ctrlr.rules import CELL
+from ctrlr.optim.base import MergedRound, optimizer_of
+from ctrlr.optim.state import CELL, LAST_STEP, SCALE, SQUARES, WEIGHT
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.jit import f64, inline, kernel
 
-# The places in a cell. While it is merged, it holds the squares gained, and G as its memo.
-_WEIGHT, _SQUARES, _MEMO, _SCALE = range(CELL)
-_GAINED, _MASS = _SQUARES, _MEMO
+# While a cell is merged, it holds the squares gained, and G.
+_GAINED, _MASS = SQUARES, LAST_STEP
 _FIRST_SQUARES = 1.0  # as in AdaGrad; without it a shard with tiny gradients would have no say
 
 
@@ -37,14 +37,10 @@ def _cells(table: Array, count: int) -> list[Array]:
     return [table[:, CELL * cell : CELL * (cell + 1)] for cell in range(count)]
 
 
-def _cell_count(parameters: Parameters) -> int:
-    return parameters.layout.outputs + parameters.layout.has_vectors
-
-
 def _squares_in_unit(before: Array, scale: Array) -> Array:
     """The cells' squares as they count once their scales have grown to `scale`."""
-    ratio = before[:, _SCALE] / np.maximum(scale, np.finfo(np.float32).tiny)
-    squares: Array = before[:, _SQUARES] * ratio * ratio
+    ratio = before[:, SCALE] / np.maximum(scale, np.finfo(np.float32).tiny)
+    squares: Array = before[:, SQUARES] * ratio * ratio
     return squares
 
 
@@ -52,32 +48,21 @@ def update_of(
     learned: Parameters, start: Array, ids: Array, share: float, loss: float, weight: float
 ) -> ModelUpdate:
     """`start` is the table, from the bias on, before the round. `learned` is used up."""
-    learned.settle()
-    table, count = learned.table[BIAS:], _cell_count(learned)
+    learned.flush_decay()
+    table, count = learned.table[BIAS:], learned.layout.cells
     for place, (cell, before) in enumerate(
         zip(_cells(table, count), _cells(start, count), strict=True)
     ):
         if learned.layout.has_vectors and place == VECTOR_CELL // CELL:
-            table[:, VECTOR_START:] *= cell[:, _WEIGHT, None]
-            cell[:, _WEIGHT] = 1
-        elif learned.options.optimizer == "ftrl":
-            # L1 makes many weights 0, and so hides z. So −w is merged as it is without penalties.
-            cell[:, _WEIGHT] = cell[:, _MEMO] / _stiffness(cell)
-        earlier = _squares_in_unit(before, cell[:, _SCALE])
-        cell[:, _GAINED] = np.maximum(cell[:, _SQUARES] - earlier, 0)
+            table[:, VECTOR_START:] *= cell[:, WEIGHT, None]
+            cell[:, WEIGHT] = 1
+        else:
+            optimizer_of(learned.options).before_merge(cell)
+        earlier = _squares_in_unit(before, cell[:, SCALE])
+        cell[:, _GAINED] = np.maximum(cell[:, SQUARES] - earlier, 0)
         cell[:, _MASS] = cell[:, _GAINED] + share * (_FIRST_SQUARES + earlier)
     keys = np.concatenate((np.zeros(1, np.uint64), ids))
     return ModelUpdate(keys, table, np.full(len(table), share, np.float32), count, loss, weight)
-
-
-def _scale(cell: Array) -> Array:
-    scale: Array = np.maximum(cell[:, _SCALE], 1e-15)
-    return scale
-
-
-def _stiffness(cell: Array) -> Array:
-    stiffness: Array = (1 + np.sqrt(cell[:, _SQUARES])) * _scale(cell)
-    return stiffness
 
 
 def merge(left: ModelUpdate, right: ModelUpdate) -> ModelUpdate:
@@ -120,13 +105,13 @@ def _merge(left: ModelUpdate, right: ModelUpdate, both: ModelUpdate) -> int:
 def _blend(row: Array, other: Array, cells: int) -> None:
     pull = 0.0
     for at in range(0, CELL * cells, CELL):
-        scale = max(f64(row[at + _SCALE]), f64(other[at + _SCALE]), 1e-38)
-        own, others = (row[at + _SCALE] / scale) ** 2, (other[at + _SCALE] / scale) ** 2
+        scale = max(f64(row[at + SCALE]), f64(other[at + SCALE]), 1e-38)
+        own, others = (row[at + SCALE] / scale) ** 2, (other[at + SCALE] / scale) ** 2
         mass = own * row[at + _MASS] + others * other[at + _MASS]
         pull = others * other[at + _MASS] / mass if mass > 0 else 0.5
-        row[at + _WEIGHT] += pull * (f64(other[at + _WEIGHT]) - row[at + _WEIGHT])
+        row[at + WEIGHT] += pull * (f64(other[at + WEIGHT]) - row[at + WEIGHT])
         row[at + _GAINED] = own * row[at + _GAINED] + others * other[at + _GAINED]
-        row[at + _MASS], row[at + _SCALE] = mass, max(row[at + _SCALE], other[at + _SCALE])
+        row[at + _MASS], row[at + SCALE] = mass, max(row[at + SCALE], other[at + SCALE])
     # A vector follows its cell, which is the last.
     for column in range(CELL * cells, len(row)):
         row[column] += pull * (f64(other[column]) - row[column])
@@ -135,34 +120,19 @@ def _blend(row: Array, other: Array, cells: int) -> None:
 def absorb(
     parameters: Parameters, slots: Array, update: ModelUpdate, rows: int, shards: int
 ) -> None:
-    """Move settled parameters on by a round of `rows` rows. `slots` are those of the lesson."""
-    table, optimizer = update.table.copy(), parameters.options.optimizer
+    """Move flushed parameters on by a round of `rows` rows. `slots` are those of the update."""
+    table, optimizer = update.table.copy(), optimizer_of(parameters.options)
     start = parameters.table.take(slots, axis=0)
     touching = np.maximum(update.shares * shards, 1)  # how many shards, were they of one size
-    # A weight has paid decay only for the rows of the shards that touched it. It owes that of the
+    # A weight has decayed only for the rows of the shards that touched it. It owes that of the
     # other rows, divided among those shards just as their gradients were.
     owed = rows * np.maximum(1 - update.shares, 0) / touching
+    merged = MergedRound(rows, parameters.rates, touching, rows - owed)
     for cell, before in zip(_cells(table, update.cells), _cells(start, update.cells), strict=True):
         # A mean goes only as far as one shard, so steps should shrink only as one shard's do.
-        gained = cell[:, _GAINED] / (1 if optimizer == "bayes" else touching)
-        cell[:, _SQUARES] = _squares_in_unit(before, cell[:, _SCALE]) + gained
-        if optimizer == "ftrl":
-            cell[:, _MEMO] = cell[:, _WEIGHT] * _stiffness(cell)
-            cell[1:, _MEMO] += _ftrl_refund(cell, before, parameters.rates, rows, touching)[1:]
-        else:
-            cell[:, _MEMO] = 0 if optimizer == "bayes" else rows - owed
+        gained = cell[:, _GAINED] / (1 if optimizer.merges_as_sum else touching)
+        cell[:, SQUARES] = _squares_in_unit(before, cell[:, SCALE]) + gained
+        cell[:, LAST_STEP] = optimizer.merged_last_step(cell, before, merged)
     parameters.table[slots] = table
     parameters.clock = rows
-    parameters.settle()
-
-
-def _ftrl_refund(cell: Array, before: Array, rates: Rates, rows: int, touching: Array) -> Array:
-    """What to add to z. FTRL's penalties grow with all rows of a round, but a mean of shards has
-    the gradient of just one shard's, so they would count as many times as there are shards."""
-    weight, excess = before[:, _WEIGHT], rows * (1 - 1 / touching) / _scale(cell)
-    # A weight at 0 has no slope of the penalty to offset, but its gradients simply add up.
-    gradient = cell[:, _MEMO] - before[:, _MEMO] * (before[:, _SCALE] / _scale(cell))
-    at_zero = np.clip((touching - 1) * gradient, -excess * rates.l1, excess * rates.l1)
-    return np.where(
-        weight == 0, at_zero, -excess * (rates.l2 * weight + rates.l1 * np.sign(weight))
-    )
+    parameters.flush_decay()

@@ -1,6 +1,5 @@
 """Rounds of online learning: each shard learns some of its rows, and the results are merged."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,11 +14,12 @@ from ctrlr.distributed.data import ShardedData
 from ctrlr.distributed.merging import ModelUpdate, absorb, merge, update_of
 from ctrlr.distributed.reading import HeldShard
 from ctrlr.distributed.slices import ParameterSlice, touched_ids, with_bias
-from ctrlr.models.trained import Checkpoint, History, Model
+from ctrlr.metrics.results import Metrics
+from ctrlr.models.trained import Checkpoint, History, TrainedModel
+from ctrlr.optim.base import Rates
 from ctrlr.runtime.arrays import Array
-from ctrlr.runtime.progress import Progress
-from ctrlr.training.checkpoints import Checkpoints
-from ctrlr.training.learner import Learner, rates_at
+from ctrlr.training.callbacks import Callbacks
+from ctrlr.training.learner import Learner
 
 _ROUNDS = 16  # in an epoch, unless a shard's round would then have fewer or more rows than these:
 _FEWEST_ROWS, _MOST_ROWS = 64, 1 << 22
@@ -38,13 +38,12 @@ class Assignment:
     number: int  # unlike any other in the epoch; it seeds the shuffle
     parameter_slice: ParameterSlice
     history: History
-    classes: tuple[int, ...]
 
 
 def learn(held: HeldShard, assignment: Assignment) -> ModelUpdate:
     parameters = assignment.parameter_slice.parameters()
     history = dataclasses.replace(assignment.history)
-    learner = Learner(Model(parameters, FeatureMap(), history, assignment.classes))
+    learner = Learner(TrainedModel(parameters, FeatureMap(), history))
     loss = weight = 0.0
     for place, piece in enumerate(held.rows(assignment.span)):
         rows, order = learner.begin(Window(piece, 0), assignment.number << 20 | place)
@@ -57,14 +56,11 @@ def learn(held: HeldShard, assignment: Assignment) -> ModelUpdate:
 class Rounds:
     """The model stays on the client, and changes only when a round is complete."""
 
-    def __init__(
-        self, model: Model, data: ShardedData, checkpoints: Checkpoints | None, progress: Progress
-    ) -> None:
-        self._model, self._data = model, data
-        self._checkpoints, self._progress = checkpoints, progress
+    def __init__(self, model: TrainedModel, data: ShardedData, callbacks: Callbacks) -> None:
+        self._model, self._data, self._callbacks = model, data, callbacks
         self._count = round_count(max(data.row_counts.values()))
 
-    def learn_epoch(self, at: Checkpoint) -> None:
+    def __call__(self, at: Checkpoint) -> Metrics:
         model, history = self._model, self._model.history
         ids = None
         while at.window < self._count:
@@ -74,10 +70,10 @@ class Rounds:
                 ids = self._run(lambda: self._ask_ids(at.window))
             known = history.rows + rows * (at.epoch == 1)
             divisor = known  # of --l2-sum and --l1-sum
-            if model.options.optimizer == "ftrl" and at.epoch == 1:
-                # Its merge needs penalties that grow evenly with the rows.
+            if not model.optimizer.counts_steps and at.epoch == 1:
+                # Its penalties are not decay, and its merge needs them to grow evenly.
                 divisor = history.rows - at.rows + self._data.seen.rows
-            model.parameters.set_rates(rates_at(model.options, history.passes, divisor))
+            model.parameters.set_rates(Rates.at(model.options, history.passes, divisor))
             counted = History(rows=divisor, passes=history.passes, penalty_rows=divisor)
             update, *ids = self._round(at.window, spans, ids, counted)
             absorb(
@@ -86,17 +82,18 @@ class Rounds:
             history.rows, history.penalty_rows = known, divisor
             at.window, at.rows = at.window + 1, at.rows + rows
             at.loss, at.weight = at.loss + update.loss, at.weight + update.weight
-            if self._checkpoints is not None:
-                self._checkpoints.after(rows, model)
-            detail = f"loss {at.loss / (at.weight or 1):.4f}"
-            self._progress(f"epoch {at.epoch}", at.rows, at.window / self._count, detail)
+            self._callbacks.on_rows(rows)
+            detail = f"loss {at.mean_loss:.4f}"
+            self._callbacks.progress(f"epoch {at.epoch}", at.rows, at.window / self._count, detail)
         history.passes += 1
+        return {}
 
-    def rewind(self) -> None:
-        """Make the model a checkpoint again, if the cluster was lost while an epoch was judged."""
+    def salvage(self) -> bool:
+        """Whether there is anything to save. An epoch that was being validated is not over."""
         at = self._model.checkpoint
         if at is not None and at.window == self._count:
             self._model.history.passes -= 1
+        return self._model.parameters.steps > 0
 
     def _spans(self, number: int) -> dict[int, range]:
         """Each shard gives the same share of its rows, so that all end together."""
@@ -113,7 +110,7 @@ class Rounds:
     def _round(
         self, number: int, spans: dict[int, range], ids: list[Array], history: History
     ) -> list[Any]:
-        """The merged lesson, and then the features that each shard will touch next."""
+        """The merged update, and then the features that each shard will touch next."""
         model, data = self._model, self._data
         rows = sum(map(len, spans.values()))
         assignments = {}
@@ -121,12 +118,7 @@ class Rounds:
             slots = self._slots(touched)
             parameter_slice = ParameterSlice.of(model.parameters, slots)
             assignments[shard] = Assignment(
-                span,
-                len(span) / rows,
-                number << 12 | shard,
-                parameter_slice,
-                history,
-                model.classes,
+                span, len(span) / rows, number << 12 | shard, parameter_slice, history
             )
 
         def lay_out() -> list[Task]:
@@ -142,6 +134,5 @@ class Rounds:
         return slots
 
     def _run(self, lay_out: Callable[[], list[Task]]) -> list[Any]:
-        checkpoints = self._checkpoints
-        with contextlib.nullcontext() if checkpoints is None else checkpoints.between_steps():
+        with self._callbacks.between_steps():
             return self._data.cluster.run(lay_out)

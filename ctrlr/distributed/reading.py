@@ -6,13 +6,12 @@ import itertools
 import logging
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctrlr.config.common import Resources
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.train import TrainOptions
 from ctrlr.data.block import BadRows, Block, Labels, Needs, Source
@@ -20,16 +19,13 @@ from ctrlr.data.feature_map import FIRST_FEATURE, FeatureMap
 from ctrlr.data.sampling import SampledSource
 from ctrlr.data.spool import Spool
 from ctrlr.data.windows import Rows, windows
-from ctrlr.distributed.shards import Part, Shard
+from ctrlr.distributed.shards import FilePart, Shard
 from ctrlr.errors import DataError, NoRowsError
 from ctrlr.features.dataset import open_part
 from ctrlr.features.encoder import Encoder
-from ctrlr.models.layout import Layout
-from ctrlr.models.parameters import Parameters
-from ctrlr.models.trained import Model
+from ctrlr.optim.objective import SpooledObjective
 from ctrlr.runtime.arrays import Array
-from ctrlr.training.monitor import Seen
-from ctrlr.training.objective import SpooledObjective
+from ctrlr.training.monitor import LabelStats
 
 Note = tuple[int, str]  # a log message and its level
 
@@ -39,7 +35,7 @@ class ShardSpec:
     """All that decides which rows a shard has."""
 
     shard: Shard
-    given: Mapping[str, Any]
+    options: DataOptions
     needs: Needs
     encoder: Encoder | None
     keep_negatives: float = 1.0
@@ -52,7 +48,7 @@ class ShardSpec:
 class Findings:
     """What the client needs to know of a shard."""
 
-    seen: Seen = field(default_factory=Seen)
+    seen: LabelStats = field(default_factory=LabelStats)
     digest: int = 0
     classes: Array = field(default_factory=lambda: np.empty(0))
     bad_rows: list[DataError] = field(default_factory=list)  # a sample of them
@@ -70,7 +66,7 @@ class Touched(NamedTuple):
 
 
 class HeldShard:
-    """A shard's rows, by slots of its own. If Dask moves or spills it, only the recipe goes."""
+    """A shard's rows, by slots of its own. If Dask moves or spills it, only the spec goes."""
 
     def __init__(self, spec: ShardSpec) -> None:
         self._spec = spec
@@ -146,15 +142,14 @@ class _Content:
     def __init__(self, spec: ShardSpec) -> None:
         self.findings = found = Findings()
         self.starts = [0]  # each window's first row, and then the number of rows
-        spec = dataclasses.replace(spec, given=with_own_threads(spec.given))
-        resources = Resources.parse(spec.given)
+        spec = dataclasses.replace(spec, options=with_own_threads(spec.options))
+        resources = spec.options.resources
         self.spool = Spool(resources)
         weakref.finalize(self, self.spool.__exit__)
         features = FeatureMap()
         keep = self.spool.append
         if spec.solving is not None:
-            self.model = Model(Parameters(spec.solving, Layout.of(spec.solving)), features)
-            self.objective = SpooledObjective(self.model, self.spool, resources.thread_count)
+            self.objective = SpooledObjective(spec.solving, self.spool, resources.thread_count)
             keep = self.objective.append
         source: Source = _ShardSource(spec, found)
         if spec.keep_negatives < 1:
@@ -164,7 +159,7 @@ class _Content:
                 for window in windows(source.blocks(), features, digests=True):
                     keep(window)
                     self.starts.append(self.spool.row_count)
-                    found.seen.add(Seen.of(window))
+                    found.seen.add(LabelStats.of(window))
                     found.digest = window.digest
                     if spec.needs.labels is Labels.CLASS:
                         found.classes = np.union1d(found.classes, window.rows.labels)
@@ -187,7 +182,7 @@ class _ShardSource:
     def blocks(self) -> Iterator[Block]:
         spec, found = self._spec, self._findings
         for part in spec.shard:
-            source = open_part(part.open(), DataOptions.parse(spec.given), spec.needs, spec.encoder)
+            source = open_part(part.open(), spec.options, spec.needs, spec.encoder)
             source.bad_rows = _NotedBadRows(source.bad_rows.allowed, part, found)
             try:
                 yield from source.blocks()
@@ -197,17 +192,17 @@ class _ShardSource:
                 raise part.located(error) from None
 
 
-def with_own_threads(given: Mapping[str, Any]) -> dict[str, Any]:
+def with_own_threads(options: DataOptions) -> DataOptions:
     """--threads is the client's. A worker uses those that it was started with."""
     from distributed import get_worker
 
-    return {**given, "threads": get_worker().state.nthreads}
+    return options.replace(resources=options.resources.replace(threads=get_worker().state.nthreads))
 
 
 class _NotedBadRows(BadRows):
     """Only the client can count the bad rows of all shards, and so it reports them."""
 
-    def __init__(self, allowed: int, part: Part, findings: Findings) -> None:
+    def __init__(self, allowed: int, part: FilePart, findings: Findings) -> None:
         super().__init__(allowed)
         self._part, self._findings = part, findings
 
@@ -225,7 +220,7 @@ class _NotedBadRows(BadRows):
 
 
 @contextlib.contextmanager
-def collected_notes(parts: Sequence[Part]) -> Iterator[list[Note]]:
+def collected_notes(parts: Sequence[FilePart]) -> Iterator[list[Note]]:
     """What is logged meanwhile on this thread or about these files, for the client to show."""
     notes: list[Note] = []
     thread = threading.get_ident()

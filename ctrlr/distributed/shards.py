@@ -3,9 +3,9 @@
 import codecs
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from ctrlr.config.encode import DataOptions
 from ctrlr.errors import DataError, UsageError
@@ -16,7 +16,7 @@ _PIECE_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
-class Part:
+class FilePart:
     """A whole file or, given `span`, the lines of a plain LibSVM file that begin within it."""
 
     name: str  # as the user gave it
@@ -25,7 +25,7 @@ class Part:
     span: tuple[int, int] | None = None
 
     @classmethod
-    def of(cls, each: Input, span: tuple[int, int] | None = None) -> "Part":
+    def of(cls, each: Input, span: tuple[int, int] | None = None) -> "FilePart":
         if each.path is None or each.size is None or each.path.startswith(("/dev/fd", "/dev/std")):
             raise UsageError(f"{each.name}: workers cannot read a pipe. Save it where they can.")
         return cls(each.name, os.path.abspath(each.path), each.size, span)
@@ -58,35 +58,35 @@ class Part:
         return DataError(error.cause, error.file, error.line + lines)
 
 
-Shard = tuple[Part, ...]
+Shard = tuple[FilePart, ...]
 
 
-def plan_shards(inputs: Sequence[Input], count: int, given: Mapping[str, Any]) -> list[Shard]:
+def plan_shards(inputs: Sequence[Input], count: int, options: DataOptions) -> list[Shard]:
     """At most `count` shards. One after another, they hold the inputs' rows in order."""
-    files = [Part.of(each) for each in inputs]
+    files = [FilePart.of(each) for each in inputs]
     total = sum(file.size for file in files)
-    shards: list[list[Part]] = [[] for _ in range(count)]
+    shards: list[list[FilePart]] = [[] for _ in range(count)]
     before = 0
     for each, file in zip(inputs, files, strict=True):
         if not file.size:
             continue
         first, last = (byte * count // total for byte in (before, before + file.size - 1))
-        if first == last or not _can_cut(each, given):
+        if first == last or not _can_cut(each, options):
             shards[(before + file.size // 2) * count // total].append(file)
         else:
             for shard in range(first, last + 1):
                 start, end = (-(-cut * total // count) - before for cut in (shard, shard + 1))
-                shards[shard].append(Part.of(each, (max(start, 0), min(end, file.size))))
+                shards[shard].append(FilePart.of(each, (max(start, 0), min(end, file.size))))
         before += file.size
     return [tuple(parts) for parts in shards if parts] or [tuple(files)]
 
 
-def _can_cut(each: Input, given: Mapping[str, Any]) -> bool:
+def _can_cut(each: Input, options: DataOptions) -> bool:
     """Whether the bytes on disk are the text itself, and each newline in them ends a row."""
     head = each.head()
     with open(str(each.path), "rb") as file:
         on_disk = file.read(len(codecs.BOM_UTF8) + len(head)).removeprefix(codecs.BOM_UTF8)
-    return b"\n" in head and on_disk.startswith(head) and not is_raw(each, DataOptions.parse(given))
+    return b"\n" in head and on_disk.startswith(head) and not is_raw(each, options)
 
 
 def _line_start(file: BinaryIO, position: int) -> int:

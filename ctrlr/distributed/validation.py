@@ -1,4 +1,4 @@
-"""Judging a model on held-out rows that the workers hold. Only labels and margins come back."""
+"""Metrics on held-out rows that the workers hold. Only labels and margins come back."""
 
 from typing import Any
 
@@ -6,17 +6,14 @@ from ctrlr.distributed.cluster import received
 from ctrlr.distributed.data import ShardedData
 from ctrlr.distributed.reading import HeldShard
 from ctrlr.distributed.slices import ParameterSlice, touched_ids
-from ctrlr.inference.predictor import raw_margins
-from ctrlr.models.trained import Model
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
-from ctrlr.training.validation import Scored, check_judges, figures_of
+from ctrlr.training.validation import RawScores, metrics_of
 
 
-def score(held: HeldShard, span: range, parameter_slice: ParameterSlice) -> list[Scored]:
+def score(held: HeldShard, span: range, parameter_slice: ParameterSlice) -> list[RawScores]:
     parameters = parameter_slice.parameters()
-    return [
-        Scored(rows.labels, raw_margins(parameters, rows), rows.weights) for rows in held.rows(span)
-    ]
+    return [RawScores.of(parameters, rows) for rows in held.rows(span)]
 
 
 class ShardedValidation:
@@ -27,7 +24,7 @@ class ShardedValidation:
             lambda: [data.submit(shard, touched_ids, span) for shard, span in self._spans.items()]
         )
 
-    def metrics(self, model: Model) -> dict[str, Any]:
+    def __call__(self, model: TrainedModel) -> dict[str, Any]:
         data = self._data
         slots = (model.features.find(received(ids)) for ids in self._ids)
         slices = [ParameterSlice.of(model.parameters, each) for each in slots]
@@ -37,6 +34,4 @@ class ShardedValidation:
                 for (shard, span), parameter_slice in zip(self._spans.items(), slices, strict=True)
             ]
         )
-        metrics = figures_of(model, (scored for shard in shards for scored in shard))
-        check_judges(model.options, metrics, data.name)
-        return metrics
+        return metrics_of(model, (scored for shard in shards for scored in shard), data.name)

@@ -2,22 +2,20 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from ctrlr.config.eval import CalibrateOptions
+from ctrlr.config.encode import DataOptions
 from ctrlr.errors import DataError, ModelError
-from ctrlr.evaluation.model_scores import ModelScores, predicts_clicks, weights_are_counts
-from ctrlr.io.inputs import Input, name_of
+from ctrlr.evaluation.model_scores import ModelScores, weights_are_counts
+from ctrlr.features.dataset import Data
 from ctrlr.metrics.accumulators import ClickAccumulator
 from ctrlr.metrics.calibration import Calibration
 from ctrlr.metrics.fitting import fit_isotonic, fit_platt
 from ctrlr.metrics.ranking import Ranking
 from ctrlr.metrics.results import Metrics
 from ctrlr.metrics.scales import Scale
-from ctrlr.models.trained import Model
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.progress import Progress, silent
 
 log = logging.getLogger(__name__)
@@ -28,18 +26,16 @@ _ENOUGH_CLICKS = {"platt": 100, "isotonic": 1_000}
 
 
 def calibrate_model(
-    model: Model, inputs: Sequence[Input], given: Mapping[str, Any], progress: Progress = silent
-) -> tuple[Model, Metrics]:
-    """The calibrated model, in place of any earlier calibration, and what `--json` prints.
-
-    `given` may hold CalibrateOptions, ReadOptions and Resources, by name.
-    """
-    method = CalibrateOptions.parse(given).method
-    if not predicts_clicks(model):
+    model: TrainedModel, data: Data, method: str, options: DataOptions, progress: Progress = silent
+) -> tuple[TrainedModel, Metrics]:
+    """The calibrated model, in place of any earlier calibration, and what `--json` prints."""
+    if not model.loss.binary:
         raise ModelError(
             f"Only a click model can be calibrated, not one with {model.options.loss} loss."
         )
-    scores = ModelScores(model, inputs, given, calibrated=False, progress=progress)
+    scores = ModelScores(
+        dataclasses.replace(model, calibration=None), data, options, progress=progress
+    )
     sampled = scores.negatives_kept < 1
     counts = weights_are_counts(model) and not sampled
     if sampled:
@@ -56,7 +52,7 @@ def calibrate_model(
     ranking = accumulator.ranking()
     fewest = min(each.effective_rows for each in ranking)
     if not fewest:
-        raise DataError("calibrating needs both clicks and non-clicks.", name_of(inputs))
+        raise DataError("calibrating needs both clicks and non-clicks.", scores.name)
     if fewest < _ENOUGH_CLICKS[method]:
         log.warning(
             "the rarer class has only %.0f rows, so this calibration is rough. Give it %s or more.",
@@ -74,13 +70,13 @@ def calibrate_model(
     scale = Scale.LOGIT if model.gives_probabilities else Scale.MARGIN
     metrics = {
         "calibration": calibration.stored(),
-        "before": _figures(ranking, model.calibration, ClickAccumulator(scale, counts=counts)),
-        "after": _figures(ranking, calibration, ClickAccumulator(counts=counts)),
+        "before": _metrics(ranking, model.calibration, ClickAccumulator(scale, counts=counts)),
+        "after": _metrics(ranking, calibration, ClickAccumulator(counts=counts)),
     }
     return dataclasses.replace(model, calibration=calibration), metrics
 
 
-def _figures(
+def _metrics(
     ranking: Ranking, calibration: Calibration | None, accumulator: ClickAccumulator
 ) -> Metrics:
     for label, own in zip((1, 0), ranking, strict=True):

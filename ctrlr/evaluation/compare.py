@@ -1,11 +1,11 @@
 """Whether a candidate model is better than a baseline, beyond noise and in each segment."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import CompareOptions, EvalOptions
 from ctrlr.errors import ModelError
 from ctrlr.evaluation import wording
@@ -13,7 +13,6 @@ from ctrlr.evaluation.kept_rows import segments
 from ctrlr.evaluation.model_scores import (
     accumulator_for,
     is_libsvm,
-    predicts_clicks,
     weights_are_counts,
 )
 from ctrlr.evaluation.paired_rows import ROLES, PairedRows, pair_rows
@@ -28,7 +27,7 @@ from ctrlr.metrics.results import (
     Undefined,
     settled,
 )
-from ctrlr.models.trained import Model
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.progress import Progress, silent
 
 # With hardly any clicks, whichever model predicts less would seem to win beyond all doubt.
@@ -44,9 +43,7 @@ _JUDGED = {
 @dataclass(frozen=True)
 class Comparison:
     metrics: Metrics  # just what `compare --json` prints
-    accumulators: tuple[
-        MetricAccumulator, ...
-    ]  # the baseline's and the candidate's, for the curves of a report
+    accumulators: tuple[MetricAccumulator, ...]  # of both models, for the curves of a report
 
     @property
     def better(self) -> bool:
@@ -54,22 +51,21 @@ class Comparison:
 
 
 def compare_models(
-    baseline: Model,
-    candidate: Model,
+    baseline: TrainedModel,
+    candidate: TrainedModel,
     inputs: Sequence[Input],
-    given: Mapping[str, Any],
+    options: CompareOptions,
+    data_options: DataOptions,
     progress: Progress = silent,
 ) -> Comparison:
-    """`given` may hold CompareOptions, ReadOptions and Resources, by name."""
-    options = CompareOptions.parse(given)
     models = (baseline, candidate)
     metric = _deciding_metric(models, options.require_better)
-    if is_libsvm(inputs, given) and not _read_indices_alike(baseline, candidate):
+    if is_libsvm(inputs, data_options) and not _read_indices_alike(baseline, candidate):
         raise ModelError(
             "The two models were encoded differently, so the same LibSVM indices cannot serve "
             "both. Compare them on the raw log."
         )
-    paired, keys = pair_rows(models, inputs, given, options.by, progress)
+    paired, keys = pair_rows(models, inputs, data_options, options.by, progress)
     metrics, accumulators = _compare(models, paired, metric, _MISS)
     metrics = {"metric": metric, **metrics}
     if options.by and keys:
@@ -83,7 +79,7 @@ def compare_models(
     return Comparison({"verdict": _verdict(metrics), **metrics}, accumulators)
 
 
-def _read_indices_alike(first: Model, second: Model) -> bool:
+def _read_indices_alike(first: TrainedModel, second: TrainedModel) -> bool:
     if first.encoder is None or second.encoder is None:
         return True
     # Either may have the vocabulary that grew out of the other's.
@@ -92,15 +88,15 @@ def _read_indices_alike(first: Model, second: Model) -> bool:
     )
 
 
-def _deciding_metric(models: Sequence[Model], required: bool) -> str:
+def _deciding_metric(models: Sequence[TrainedModel], required: bool) -> str:
     first, second = models
-    if not all(map(predicts_clicks, models)):
+    if not (first.loss.binary and second.loss.binary):
         if first.options.loss != second.options.loss:
             raise ModelError(
                 f"A model with {first.options.loss} loss and one with {second.options.loss} loss "
                 "predict different things, and cannot be compared."
             )
-        if first.options.loss == "squared":
+        if not first.loss.multiclass:
             return "mse"
         if first.classes != second.classes:
             raise ModelError("The two models have different classes, and cannot be compared.")
@@ -115,7 +111,7 @@ def _deciding_metric(models: Sequence[Model], required: bool) -> str:
 
 
 def _compare(
-    models: Sequence[Model], rows: PairedRows, metric: str, miss: float
+    models: Sequence[TrainedModel], rows: PairedRows, metric: str, miss: float
 ) -> tuple[Metrics, tuple[MetricAccumulator, ...]]:
     """`miss` is the chance allowed of calling noise better or worse."""
     accumulators = tuple(accumulator_for(model, EvalOptions()) for model in models)
@@ -144,16 +140,16 @@ def _compare(
 
 
 def _differences(
-    models: Sequence[Model],
+    models: Sequence[TrainedModel],
     accumulators: Sequence[MetricAccumulator],
     rows: PairedRows,
     loss_key: str,
 ) -> tuple[dict[str, Estimate | Undefined], Undefined | None]:
-    """Candidate less baseline for each figure, and why they have no interval, if they have none."""
+    """Candidate less baseline for each metric, and why they have no interval, if they have none."""
     counts = all(map(weights_are_counts, models))
     labels, weights = rows.labels, rows.weights
     estimates: dict[str, Estimate | Undefined] = {}
-    if predicts_clicks(models[0]):
+    if models[0].loss.binary:
         clicked = labels > 0
         clicks, others = (effective_rows(weights[own], counts) for own in (clicked, ~clicked))
         if clicks and others:

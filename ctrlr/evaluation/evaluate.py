@@ -1,10 +1,9 @@
-"""Every figure for scored rows: those of a model on data, of a file, or in memory."""
+"""Every metric for scored rows: those of a model on data, of a file, or in memory."""
 
 import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -13,15 +12,16 @@ from ctrlr.config.eval import EvalOptions, ScoreOptions
 from ctrlr.config.options import flag_of
 from ctrlr.errors import UsageError, quoted
 from ctrlr.evaluation.kept_rows import KeptRows, Keys, segments
-from ctrlr.evaluation.model_scores import QID, ModelScores, accumulator_for, predicts_clicks
+from ctrlr.evaluation.model_scores import QID, ModelScores, accumulator_for
 from ctrlr.evaluation.score_tables import ScoredRows, read_scores
+from ctrlr.features.dataset import Data
 from ctrlr.io.inputs import Input, fraction_read
 from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator
 from ctrlr.metrics.columns import part
 from ctrlr.metrics.pairs import group_auc
 from ctrlr.metrics.results import Metrics, settled
 from ctrlr.metrics.scales import CLIP, Scale
-from ctrlr.models.trained import Model
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.progress import Progress, silent
 
@@ -35,19 +35,16 @@ class Evaluation:
 
 
 def evaluate_model(
-    model: Model,
-    inputs: Sequence[Input] | Any,
-    given: Mapping[str, Any],
+    model: TrainedModel,
+    data: Data,
+    options: EvalOptions,
+    data_options: DataOptions,
     progress: Progress = silent,
 ) -> Evaluation:
-    """`inputs` may also be a pyarrow Table.
-
-    `given` may hold EvalOptions, ReadOptions and Resources, by name.
-    """
-    options = options_for(model, given)
-    scores = ModelScores(model, inputs, given, (options.by, options.group), progress=progress)
+    _check_options(model, options)
+    scores = ModelScores(model, data, data_options, (options.by, options.group), progress)
     found = _evaluate(scores, lambda: accumulator_for(model, options), options)
-    _warn_if_unmet(given.get("positive_label") or model.positive_label, found)
+    _warn_if_unmet(data_options.read.positive_label or model.positive_label, found)
     found.metrics["unseen_entries"] = scores.unseen
     if unknown := found.metrics.get("unknown_label_rows"):
         log.warning(
@@ -58,27 +55,26 @@ def evaluate_model(
     return found
 
 
-def options_for(model: Model, given: Mapping[str, Any]) -> EvalOptions:
-    """Refuses those that make no sense for this model."""
-    options = EvalOptions.parse(given)
-    if not predicts_clicks(model):
+def _check_options(model: TrainedModel, options: EvalOptions) -> None:
+    if not model.loss.binary:
         for name in ("threshold", "at", "group"):
             if getattr(options, name) is not None:
                 loss = model.options.loss
                 raise UsageError(f"{flag_of(name)} is for click models, not for {loss} loss.")
     if model.gives_probabilities:
         _check_threshold(options)
-    return options
 
 
 def evaluate_score_files(
-    inputs: Sequence[Input], given: Mapping[str, Any], progress: Progress = silent
+    inputs: Sequence[Input],
+    scoring: ScoreOptions,
+    options: EvalOptions,
+    data_options: DataOptions,
+    progress: Progress = silent,
 ) -> Evaluation:
-    """Lines of `label score [weight]` or, with ScoreOptions that name its columns, a table."""
-    options = EvalOptions.parse(given)
-    scoring = ScoreOptions.parse(given)
+    """Lines of `label score [weight]` or, if `scoring` names its columns, a table."""
     keys = [name for name in (options.by, options.group) if name]
-    batches = read_scores(inputs, scoring, DataOptions.parse(given), keys)
+    batches = read_scores(inputs, scoring, data_options, keys)
 
     def watched() -> Iterator[ScoredRows]:
         rows = 0
@@ -88,7 +84,7 @@ def evaluate_score_files(
             yield batch
 
     found = evaluate_clicks(watched(), scoring.margin, options)
-    _warn_if_unmet(reading.positive_label, found)
+    _warn_if_unmet(data_options.read.positive_label, found)
     return found
 
 

@@ -3,22 +3,23 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.inspect import InspectOptions
 from ctrlr.data.feature_map import UNSEEN
 from ctrlr.errors import ModelError
 from ctrlr.evaluation.inspect import feature_names, largest
 from ctrlr.evaluation.model_scores import is_libsvm
-from ctrlr.evaluation.predict import scores_of
 from ctrlr.inference.coefficients import Coefficients
-from ctrlr.inference.predictor import Scorer
+from ctrlr.inference.predictor import Predictor, ScoredStream
 from ctrlr.io.inputs import Input
 from ctrlr.io.replay import Replay
-from ctrlr.models.trained import Model
+from ctrlr.models.trained import TrainedModel
+from ctrlr.registry import MODELS
 from ctrlr.runtime.arrays import Array
 
 log = logging.getLogger(__name__)
@@ -30,48 +31,51 @@ _PAIRED = 512
 
 
 def explain_rows(
-    model: Model,
+    model: TrainedModel,
     inputs: Sequence[Input],
-    given: Mapping[str, Any],
+    options: InspectOptions,
+    data_options: DataOptions,
     logs: Sequence[Input] | None = None,
 ) -> list[dict[str, Any]]:
     """The first rows, each with its `margin` and `terms`.
 
     Hashed features are named after `logs` or, if the inputs are a raw log, after those.
     """
-    if model.options.model not in ("linear", "fm"):
+    if not model.spec.additive:
+        able = MODELS.names_where(lambda spec: spec.additive, "and")
         raise ModelError(
-            f"--explain is for linear and fm models, and this is --model {model.options.model}."
+            f"--explain is for {able} models, and this is --model {model.options.model}."
         )
-    options = InspectOptions.parse(given)
     hashed = model.encoder is not None and model.encoder.vocabulary is None
-    if logs is None and hashed and not any(is_libsvm([each], given) for each in inputs):
-        folder = given.get("temp_dir")
+    if logs is None and hashed and not any(is_libsvm([each], data_options) for each in inputs):
+        folder = data_options.resources.temp_dir
         inputs = logs = [Replay(each, folder) if each.size is None else each for each in inputs]
-    explained = _Explainer(model, options.top).rows(Scorer(model, inputs, given, labelled=False))
+    explained = _Explainer(model, options.top).rows(
+        Predictor(model).stream(inputs, data_options, labelled=False)
+    )
     rows = list(itertools.islice(explained, options.rows))
     if next(explained, None) is not None:
         log.info("Stopped at --rows %d, before the end of the data.", options.rows)
     del explained  # stops its reader, as the inputs may be read again
 
     features = [each for row in rows for term in row["terms"] for each in term.get("features", ())]
-    names = feature_names(model, {each["index"] for each in features}, logs, given)
+    names = feature_names(model, {each["index"] for each in features}, logs, data_options)
     for feature in features:
         feature["name"] = names.get(feature["index"])
     return rows
 
 
 class _Explainer:
-    def __init__(self, model: Model, most_terms: int) -> None:
+    def __init__(self, model: TrainedModel, most_terms: int) -> None:
         self._model, self._most_terms = model, most_terms
         self._numbers = Coefficients.by_slot(model)
 
-    def rows(self, scorer: Scorer) -> Iterator[dict[str, Any]]:
+    def rows(self, stream: ScoredStream) -> Iterator[dict[str, Any]]:
         before = 0
-        for block, margins in scorer:
+        for block, margins in stream:
             slots = self._model.features.find(block.indices)
             values = np.ones(len(slots)) if block.values is None else block.values.astype(float)
-            scores = scores_of(self._model, margins)
+            scores = stream.predictor.scores(margins)
             for row, (start, end) in enumerate(itertools.pairwise(block.offsets)):
                 # Skipped rows count, so that the number is that of the row's line from predict.
                 number = before + row + 1 + int(block.skipped.searchsorted(row, "right"))
@@ -91,8 +95,8 @@ class _Explainer:
         model, numbers = self._model, self._numbers
         terms = [_term("bias", numbers.bias[output]), *self._feature_terms(slots, values, output)]
         if numbers.variances.shape[1]:
-            spread = numbers.bias_variance + numbers.variances[slots, 0] @ values**2
-            confidence = 1 / math.sqrt(1 + math.pi / 8 * spread)
+            variance = numbers.bias_variance + numbers.variances[slots, 0] @ values**2
+            confidence = 1 / math.sqrt(1 + math.pi / 8 * variance)
             terms.append(_term("shrinkage", (confidence - 1) * _sum(terms)))
         if model.sampling_shift:
             terms.append(_term("sampling", model.sampling_shift))

@@ -6,20 +6,17 @@ from typing import Any
 import numpy as np
 
 from ctrlr.config.encode import DataOptions
-from ctrlr.config.train import BINARY_LOSSES
 from ctrlr.data.feature_map import BIAS, FIRST_FEATURE
 from ctrlr.errors import UsageError
-from ctrlr.models.trained import Model
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 
-WEIGHTED_MODELS = ("linear", "fm", "ffm", "deepfm")  # those with a weight for each feature
 
-
-def describe_model(model: Model) -> dict[str, Any]:
+def describe_model(model: TrainedModel) -> dict[str, Any]:
     """The facts that `inspect --json` prints before the weights."""
     options, history, encoder = model.options, model.history, model.encoder
     bias = nonzero = encoding = None
-    if options.model in WEIGHTED_MODELS:
+    if model.spec.has_weights:
         weights = model.parameters.weights()
         bias = (weights[BIAS] if model.classes else weights[BIAS, 0]).tolist()
         nonzero = int(np.count_nonzero(weights[FIRST_FEATURE:]))
@@ -38,7 +35,7 @@ def describe_model(model: Model) -> dict[str, Any]:
         "bias": bias,
         "classes": list(model.classes) or None,
         "rows": history.rows,
-        "positives": history.positives if options.loss in BINARY_LOSSES else None,
+        "positives": history.positives if model.loss.binary else None,
         "positive_label": model.positive_label,
         "negatives_kept": model.negatives_kept,
         "passes": history.passes,
@@ -54,18 +51,18 @@ def describe_model(model: Model) -> dict[str, Any]:
 
 
 def strongest_weights(
-    model: Model, count: int, logs: Any = None, given: Mapping[str, Any] | None = None
+    model: TrainedModel, count: int, logs: Any = None, options: DataOptions = DataOptions()
 ) -> list[dict[str, Any]]:
     """The largest linear weights by size, each with its `index`, `name` and perhaps `class`.
 
     A hashed model's names come from `logs`: inputs, or a pyarrow Table.
     """
-    if model.options.model not in WEIGHTED_MODELS:
+    if not model.spec.has_weights:
         return []
     weights = model.parameters.weights()[FIRST_FEATURE:]
     features, outputs = np.divmod(largest(weights.reshape(-1), count), weights.shape[1])
     indices = model.features.ids[FIRST_FEATURE + features].tolist()
-    names = feature_names(model, indices, logs, given)
+    names = feature_names(model, indices, logs, options)
     return [
         {"index": index, "name": names.get(index), "weight": float(weights[feature, output])}
         | ({"class": model.classes[output]} if model.classes else {})
@@ -74,11 +71,12 @@ def strongest_weights(
 
 
 def strongest_features(
-    model: Model, count: int, logs: Any = None, given: Mapping[str, Any] | None = None
+    model: TrainedModel, count: int, logs: Any = None, options: DataOptions = DataOptions()
 ) -> list[tuple[str, float]]:
     """`strongest_weights` as names to show, with their weights."""
     return [
-        (shown_name(each), each["weight"]) for each in strongest_weights(model, count, logs, given)
+        (shown_name(each), each["weight"])
+        for each in strongest_weights(model, count, logs, options)
     ]
 
 
@@ -88,7 +86,7 @@ def shown_name(feature: Mapping[str, Any]) -> str:
 
 
 def feature_names(
-    model: Model, indices: Iterable[int], logs: Any, given: Mapping[str, Any] | None
+    model: TrainedModel, indices: Iterable[int], logs: Any, options: DataOptions
 ) -> dict[int, str]:
     if model.encoder is None:
         if logs is not None:
@@ -98,7 +96,7 @@ def feature_names(
         return model.encoder.names(indices)
     from ctrlr.features.naming import name_features
 
-    return name_features(model.encoder, indices, logs, DataOptions.parse(given or {}))
+    return name_features(model.encoder, indices, logs, options)
 
 
 def largest(numbers: Array, count: int) -> Array:

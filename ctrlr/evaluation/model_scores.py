@@ -1,85 +1,76 @@
-"""A model's scores on labelled data, and the tally that suits the model."""
+"""A model's scores on labelled data, and the accumulator that suits the model."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ctrlr.config.encode import column_key
+from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.config.eval import EvalOptions
-from ctrlr.config.train import BINARY_LOSSES
 from ctrlr.data.block import NO_GROUP, Block
 from ctrlr.errors import DataError, UsageError, quoted
-from ctrlr.inference.predictor import Scorer
-from ctrlr.io.formats.libsvm import looks_like_libsvm
-from ctrlr.io.inputs import Input
-from ctrlr.io.scores import ScoredRows
-from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator, new_accumulator
+from ctrlr.evaluation.score_tables import ScoredRows
+from ctrlr.features.dataset import Data, is_raw
+from ctrlr.inference.predictor import Predictor
+from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator
 from ctrlr.metrics.scales import Scale
-from ctrlr.models.trained import Model
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.progress import Progress, silent
 
 QID = "qid"
 
 
-def predicts_clicks(model: Model) -> bool:
-    return model.options.loss in BINARY_LOSSES
-
-
-def weights_are_counts(model: Model) -> bool:
+def weights_are_counts(model: TrainedModel) -> bool:
     """Whether a row's weight is a number of impressions, each a separate observation."""
     options = None if model.encoder is None else model.encoder.options
     return options is not None and bool(options.impressions) and not options.weight
 
 
-def accumulator_for(model: Model, options: EvalOptions) -> MetricAccumulator:
-    if not predicts_clicks(model):
-        return new_accumulator(model.options.loss, model.classes)
+def accumulator_for(model: TrainedModel, options: EvalOptions) -> MetricAccumulator:
+    if not model.loss.binary:
+        return model.loss.accumulator(model.classes)
     scale = Scale.LOGIT if model.gives_probabilities else Scale.MARGIN
     return ClickAccumulator(scale, options.threshold, options.at, weights_are_counts(model))
 
 
 class ModelScores:
-    """Iterate it once. Each `ScoredRows` has the `columns` as keys, and any qids under QID.
-
-    `inputs` may also be a pyarrow Table.
-    """
+    """Iterate it once. Each `ScoredRows` has the `columns` as keys, and any qids under QID."""
 
     def __init__(
         self,
-        model: Model,
-        inputs: Sequence[Input] | Any,
-        given: Mapping[str, Any],
+        model: TrainedModel,
+        data: Data,
+        options: DataOptions,
         columns: Sequence[str | None] = (),
-        calibrated: bool = True,
         progress: Progress = silent,
         stage: str = "scoring",
     ) -> None:
         self._progress, self._stage = progress, stage
         names = tuple(dict.fromkeys(filter(None, columns)))
-        self._qid_names = names if names and is_libsvm(inputs, given) else ()
+        self._qid_names = names if names and is_libsvm(data, options) else ()
         for name in self._qid_names:
             if column_key(name) != QID:
                 raise UsageError(
                     f"LibSVM rows have no column {quoted(name)}, only qid. Pass the raw log."
                 )
         carried = () if self._qid_names else names
-        self._scorer = Scorer(model, inputs, given, columns=carried, calibrated=calibrated)
-        self.negatives_kept = self._scorer.data.negatives_kept  # by the data, not by the model
-        self.rows = 0
+        self._stream = Predictor(model).stream(data, options, columns=carried)
+        self.negatives_kept = self._stream.data.negatives_kept  # by the data, not by the model
+        self.name, self.rows = self._stream.data.source.name, 0
         self.skipped: list[Array] = []  # for each bad row, the good rows before it
 
     @property
     def unseen(self) -> int:
-        return self._scorer.unseen
+        return self._stream.unseen
 
     def __iter__(self) -> Iterator[ScoredRows]:
-        for block, margins in self._scorer:
+        for block, margins in self._stream:
             if len(block.skipped):
                 self.skipped.append(block.skipped + self.rows)
             self.rows += block.rows
-            self._progress(self._stage, self.rows, self._scorer.source.fraction_read())
+            self._progress(self._stage, self.rows, self._stream.data.source.fraction_read())
             if block.rows:
                 yield ScoredRows(block.labels, margins, block.weights, self._keys(block))
 
@@ -87,15 +78,11 @@ class ModelScores:
         if block.groups is not None and np.all(block.groups != NO_GROUP):
             return dict.fromkeys((QID, *self._qid_names), block.groups)
         if self._qid_names:
-            raise DataError("not every row has a qid to group it by.", self._scorer.source.name)
+            raise DataError("not every row has a qid to group it by.", self.name)
         return block.columns
 
 
-def is_libsvm(inputs: Sequence[Input] | Any, given: Mapping[str, Any]) -> bool:
+def is_libsvm(data: Data, options: DataOptions) -> bool:
     """Judged by the first input that is not empty."""
-    if not isinstance(inputs, Sequence):
-        return False
-    if named := given.get("input_format"):
-        return named in ("libsvm", "ffm")
-    head = next(filter(bytes.strip, (each.head() for each in inputs)), None)
-    return head is not None and looks_like_libsvm(head)
+    filled = (each for each in data if each.head().strip()) if isinstance(data, Sequence) else ()
+    return any(not is_raw(first, options) for first in itertools.islice(filled, 1))

@@ -1,20 +1,20 @@
 """Two models' outcomes on the very same rows."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ctrlr.config.common import Resources
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import EvalOptions
 from ctrlr.errors import DataError
 from ctrlr.evaluation.kept_rows import KeptRows, Keys
 from ctrlr.evaluation.model_scores import ModelScores, accumulator_for
 from ctrlr.io.inputs import Input, name_of
 from ctrlr.io.replay import Replay
-from ctrlr.models.trained import Model
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.progress import Progress
 
@@ -35,9 +35,9 @@ class PairedRows:
 
 
 def pair_rows(
-    models: Sequence[Model],
+    models: Sequence[TrainedModel],
     inputs: Sequence[Input],
-    given: Mapping[str, Any],
+    options: DataOptions,
     by: str | None,
     progress: Progress,
 ) -> tuple[PairedRows, tuple[Array, Any] | None]:
@@ -45,12 +45,12 @@ def pair_rows(
 
     Each model reads the data in its own way, so a pipe is first copied to a temporary file.
     """
-    folder = Resources.parse(given).temp_dir
+    folder = options.resources.temp_dir
     inputs = [Replay(each, folder) if each.size is None else each for each in inputs]
     keys, sides, readable = Keys(), [], []
     for role, model in zip(ROLES, models, strict=True):
         column = by if role == "baseline" else None
-        scores = ModelScores(model, inputs, given, [column], progress=progress, stage=role)
+        scores = ModelScores(model, inputs, options, [column], progress=progress, stage=role)
         accumulator, kept = accumulator_for(model, EvalOptions()), KeptRows()
         for batch in scores:
             kept.add(batch.labels, accumulator.outcomes(batch.labels, batch.scores), batch.weights)

@@ -9,50 +9,37 @@ import numpy as np
 from ctrlr.config.predict import PredictOptions
 from ctrlr.data.block import Block
 from ctrlr.errors import UsageError
-from ctrlr.inference.predictor import Scorer, margin_deviations
+from ctrlr.inference.predictor import ScoredStream
 from ctrlr.io.formatting import format_lines, format_numbers
-from ctrlr.metrics.scales import sigmoid
-from ctrlr.models.trained import Model
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 
 log = logging.getLogger(__name__)
 
 
-def scores_of(model: Model, margins: Array) -> Array:
-    """Probabilities if the model has any, and else its margins or predicted values."""
-    if not model.gives_probabilities:
-        return margins
-    if model.options.loss != "softmax":
-        return sigmoid(margins)
-    shares: Array = np.exp(margins - margins.max(axis=1, keepdims=True))
-    shares /= shares.sum(axis=1, keepdims=True)
-    return shares
-
-
-def check_request(model: Model, options: PredictOptions) -> None:
-    loss = model.options.loss
-    if options.uncertainty and model.options.optimizer != "bayes":
+def check_request(model: TrainedModel, options: PredictOptions) -> None:
+    if options.uncertainty and not model.optimizer.has_variance:
         raise UsageError("--uncertainty needs a model trained with --optimizer bayes.")
     if options.threshold is not None:
-        if loss == "softmax":
+        if model.loss.multiclass:
             raise UsageError("--threshold needs one score a row, and softmax has one a class.")
         if model.gives_probabilities and not options.margin and not 0 <= options.threshold <= 1:
             raise UsageError("--threshold is a probability, from 0 to 1. For a logit add --margin.")
-    elif loss in ("hinge", "perceptron") and not (model.gives_probabilities or options.margin):
+    elif model.loss.binary and not (model.gives_probabilities or options.margin):
         log.warning("these are margins, not probabilities. For those, run `ctrlr calibrate`.")
-    if loss == "softmax":
+    if model.loss.multiclass:
         log.info("The columns are the classes %s.", ", ".join(map(str, model.classes)))
 
 
-def prediction_lines(model: Model, scorer: Scorer, options: PredictOptions) -> Iterator[Any]:
+def prediction_lines(stream: ScoredStream, options: PredictOptions) -> Iterator[Any]:
     """Pieces of UTF-8 text. A bad row that is skipped still has its line, which reads nan."""
 
     def lines(block: Block, margins: Array) -> Any:
-        answers = margins if options.margin else scores_of(model, margins)
+        answers = margins if options.margin else stream.predictor.scores(margins)
         if options.threshold is not None:
             answers = (answers > options.threshold).astype(np.float64)
         if options.uncertainty:
-            answers = np.column_stack((answers, margin_deviations(model, block)))
+            answers = np.column_stack((answers, stream.predictor.deviations(block)))
         if len(block.skipped):
             answers = np.insert(answers, block.skipped, np.nan, axis=0)
         answers = np.ascontiguousarray(answers)
@@ -60,7 +47,7 @@ def prediction_lines(model: Model, scorer: Scorer, options: PredictOptions) -> I
             _after_cells(block, options.keep, answers) if options.keep else format_numbers(answers)
         )
 
-    return scorer.map(lines)
+    return stream.map(lines)
 
 
 def _after_cells(block: Block, names: tuple[str, ...], answers: Array) -> Any:

@@ -5,18 +5,16 @@ from typing import Any
 import numpy as np
 
 from ctrlr.data.block import Block
-from ctrlr.evaluation.predict import scores_of
-from ctrlr.inference.predictor import score_block
-from ctrlr.models.trained import Model
+from ctrlr.inference.predictor import Predictor
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 
 VERSION = 1
 _TEST_VALUES: list[list[float]] = [[], [1.0], [1.0, 1.0, 1.0, 1.0], [2.0, -0.5, 0.25]]
 
 
-def description(model: Model, indices: Array) -> dict[str, Any]:
+def description(model: TrainedModel, indices: Array) -> dict[str, Any]:
     """`indices` are those exported."""
-    link = "softmax" if model.classes else "sigmoid" if model.gives_probabilities else "none"
     encoding = None
     if model.encoder is not None:
         from ctrlr.features.naming import describe
@@ -26,25 +24,26 @@ def description(model: Model, indices: Array) -> dict[str, Any]:
         "version": VERSION,
         "model": model.options.model,
         "loss": model.options.loss,
-        "link": link,
+        "link": model.link.name,
         "classes": list(model.classes) or None,
         "test_vectors": [_test_row(model, indices, each[: len(indices)]) for each in _TEST_VALUES],
         "encoding": encoding,
     }
 
 
-def _test_row(model: Model, indices: Array, values: list[float]) -> dict[str, Any]:
+def _test_row(model: TrainedModel, indices: Array, values: list[float]) -> dict[str, Any]:
     """A row of features from all over the model, scored by the code that `predict` runs."""
     count, field_count = len(values), model.parameters.layout.field_count
     chosen = indices[np.arange(count) * len(indices) // max(count, 1)]
     fields = (np.arange(count) % field_count).astype(np.uint16) if field_count else None
     offsets = np.array([0, count], np.int64)
     block = Block(offsets, chosen, np.zeros(1), np.array(values, np.float32), fields=fields)
-    margins, _ = score_block(model, block, "a test vector")
+    predictor = Predictor(model)
+    margins = predictor.margins(predictor.rows(block), "a test vector")
     return {
         "indices": chosen.tolist(),
         "values": values,
         **({} if fields is None else {"fields": fields.tolist()}),
         "margin": margins[0].tolist(),
-        "score": scores_of(model, margins)[0].tolist(),
+        "score": predictor.scores(margins)[0].tolist(),
     }

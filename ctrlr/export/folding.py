@@ -7,10 +7,10 @@ import numpy as np
 
 from ctrlr.errors import ModelError
 from ctrlr.inference.coefficients import Coefficients
-from ctrlr.models.trained import Model
+from ctrlr.models.trained import TrainedModel
 
 
-def folded(model: Model) -> tuple[Coefficients, float]:
+def folded(model: TrainedModel) -> tuple[Coefficients, float]:
     """The coefficients in use, and what is left to add after a Bayesian model's shrinkage.
 
     Isotonic calibration is no straight line, and is left to the caller.

@@ -1,38 +1,37 @@
 """Choosing a format, and refusing the models that it cannot express."""
 
-import importlib
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ctrlr.config.export import ExportOptions
 from ctrlr.errors import ModelError, UsageError, import_extra
+from ctrlr.models.trained import TrainedModel
+from ctrlr.registry import EXPORTS, in_words
 
-if TYPE_CHECKING:
-    from ctrlr.models.trained import Model
 
-# Each format is a module here with a function `write(model, path)`.
-_MODELS = {
-    "onnx": ("linear", "fm", "ffm", "dnn", "deepfm"),
-    "tsv": ("linear", "fm"),
-    "liblinear": ("linear",),
-}
+class ExportSpec(NamedTuple):
+    write: Callable[[TrainedModel, str], int]  # returns how many features it wrote
+    expresses: Callable[[TrainedModel], bool]  # by the kind of model alone
+    extra: str | None = None  # the optional library that it needs
 
 
 def format_for(path: str, options: ExportOptions) -> str:
     chosen = options.format or os.path.splitext(path)[1][1:].lower()
-    if chosen not in _MODELS:
-        raise UsageError("Say what to write with --format onnx, liblinear or tsv.")
-    if chosen == "onnx":
-        import_extra("onnx", "onnx", "Export to ONNX")
+    if chosen not in EXPORTS:
+        raise UsageError(f"Say what to write with --format {in_words(list(EXPORTS))}.")
+    if extra := EXPORTS[chosen].extra:
+        import_extra(extra, extra, f"Export to {chosen.upper()}")
     return chosen
 
 
-def export_model(model: "Model", path: str, chosen: str) -> int:
-    """Returns how many features were written. Settles the model's table."""
-    kind = model.options.model
-    if kind not in _MODELS[chosen]:
-        others = " or ".join(name for name, kinds in _MODELS.items() if kind in kinds)
+def export_model(model: TrainedModel, path: str, chosen: str) -> int:
+    """Returns how many features were written."""
+    spec: ExportSpec = EXPORTS[chosen]
+    if not spec.expresses(model):
+        others = EXPORTS.names_where(lambda other: other.expresses(model))
         advice = f"Use --format {others}." if others else "Score it with `ctrlr predict`."
-        raise ModelError(f"--format {chosen} cannot express --model {kind}. {advice}")
-    features: int = importlib.import_module(f"ctrlr.export.{chosen}").write(model, path)
-    return features
+        raise ModelError(
+            f"--format {chosen} cannot express --model {model.options.model}. {advice}"
+        )
+    return spec.write(model, path)

@@ -5,11 +5,14 @@ import logging
 import numpy as np
 
 from ctrlr import limits
+from ctrlr.data.block import Labels
 from ctrlr.errors import ModelError
 from ctrlr.export.folding import folded
+from ctrlr.export.formats import ExportSpec
 from ctrlr.inference.coefficients import Coefficients
 from ctrlr.io.formatting import format_numbers
-from ctrlr.models.trained import Model
+from ctrlr.losses.links import IDENTITY, SIGMOID, SOFTMAX
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import atomic_output
 
@@ -18,7 +21,7 @@ log = logging.getLogger(__name__)
 _NUMBERS_AT_ONCE = 1 << 18
 
 
-def write(model: Model, path: str) -> int:
+def write(model: TrainedModel, path: str) -> int:
     numbers, _ = folded(model)
     highest = int(numbers.indices.max(initial=1))
     if lacking := _beyond_liblinear(model, numbers, highest):
@@ -37,9 +40,11 @@ def write(model: Model, path: str) -> int:
     return len(indices)
 
 
-def _beyond_liblinear(model: Model, numbers: Coefficients, highest: int) -> str | None:
-    if model.options.optimizer == "bayes":
-        return "the variances of --optimizer bayes, which shrink each margin"
+def _beyond_liblinear(model: TrainedModel, numbers: Coefficients, highest: int) -> str | None:
+    if model.link not in (IDENTITY, SIGMOID, SOFTMAX):
+        return f"the scores of --loss {model.options.loss}"
+    if model.optimizer.has_variance:
+        return f"the variances of --optimizer {model.options.optimizer}, which shrink each margin"
     if model.calibration is not None and model.calibration.method != "platt":
         return f"{model.calibration.method} calibration, only platt"
     if 0 in numbers.indices[:1]:
@@ -54,9 +59,9 @@ def _beyond_liblinear(model: Model, numbers: Coefficients, highest: int) -> str 
     return None
 
 
-def _solver(model: Model) -> str:
+def _solver(model: TrainedModel) -> str:
     """The lines that tell LIBLINEAR what the margins mean."""
-    if model.options.loss == "squared":
+    if model.loss.labels is Labels.REAL:
         return "solver_type L2R_L2LOSS_SVR\nnr_class 2"
     labels = model.classes or (1, 0)
     if len(labels) != 2:
@@ -69,3 +74,6 @@ def _solver(model: Model) -> str:
 def _as_text(weights: Array) -> memoryview:
     # Softmax over two classes is the logistic function of their margins' difference.
     return format_numbers(weights[:, 0] - weights[:, 1] if weights.shape[1] == 2 else weights)
+
+
+SPEC = ExportSpec(write, lambda model: model.spec.additive and not model.spec.has_embeddings)

@@ -12,10 +12,11 @@ import pyarrow.compute as compute
 
 from ctrlr.export.description import description
 from ctrlr.export.folding import folded
+from ctrlr.export.formats import ExportSpec
 from ctrlr.features.encoder import Encoder, Vocabulary
 from ctrlr.inference.coefficients import Coefficients
 from ctrlr.io.formatting import format_lines
-from ctrlr.models.trained import Model
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import atomic_output
 
@@ -26,7 +27,7 @@ _ESCAPED, _ESCAPED_FIRST = [*range(32), 127, *b'%"#'], list(b"=+-@")
 _HEX_DIGITS = np.frombuffer(b"0123456789ABCDEF", np.uint8)
 
 
-def write(model: Model, path: str) -> int:
+def write(model: TrainedModel, path: str) -> int:
     numbers, offset = folded(model)
     header = description(model, numbers.indices) | _constants(model, numbers, offset)
     header["encoding"] = header.pop("encoding")  # the longest part goes last
@@ -44,7 +45,7 @@ def write(model: Model, path: str) -> int:
     return len(numbers.indices)
 
 
-def _constants(model: Model, numbers: Coefficients, offset: float) -> dict[str, Any]:
+def _constants(model: TrainedModel, numbers: Coefficients, offset: float) -> dict[str, Any]:
     constants: dict[str, Any] = {"bias": numbers.bias.tolist()}
     if numbers.variances.shape[1]:
         constants["shrinkage"] = {"bias_variance": numbers.bias_variance, "offset": offset}
@@ -60,7 +61,7 @@ def _commented(header: dict[str, Any]) -> bytes:
     return textwrap.indent(text + "\n", "# ").encode()
 
 
-def _number_columns(model: Model, numbers: Coefficients) -> list[str]:
+def _number_columns(model: TrainedModel, numbers: Coefficients) -> list[str]:
     weights = [f"weight_{label}" for label in model.classes] or ["weight"]
     factors = [f"factor_{place + 1}" for place in range(numbers.vectors.shape[2])]
     return weights + ["variance"] * numbers.variances.shape[1] + factors
@@ -114,3 +115,6 @@ def _escaped(tokens: Vocabulary) -> Any:
 def _texts(text: Array | memoryview, ends: Array) -> Any:
     buffers = [None, pa.py_buffer(ends), pa.py_buffer(text)]
     return pa.Array.from_buffers(_TEXT, len(ends) - 1, buffers)
+
+
+SPEC = ExportSpec(write, lambda model: model.spec.additive)

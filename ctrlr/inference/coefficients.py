@@ -1,4 +1,4 @@
-"""A model as the plain numbers of its formula, with no optimizer state and no decay owed."""
+"""A model as the plain numbers of its formula, with no optimizer state and no decay pending."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ import numpy as np
 
 from ctrlr.data.feature_map import BIAS, FIRST_FEATURE
 from ctrlr.data.windows import Rows
-from ctrlr.inference.predictor import raw_margins
+from ctrlr.models.base import model_of
 from ctrlr.models.parameters import Parameters
-from ctrlr.models.trained import Model
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 
 
@@ -25,20 +25,20 @@ class Coefficients:
     bias_variance: float
 
     @classmethod
-    def by_slot(cls, model: Model) -> "Coefficients":
-        """Row UNSEEN is all zeros, and row BIAS belongs to no feature. Settles the table."""
+    def by_slot(cls, model: TrainedModel) -> "Coefficients":
+        """Row UNSEEN is all zeros, and row BIAS belongs to no feature."""
         parameters = model.parameters
         weights = parameters.weights()
         count = len(weights)
         vectors = parameters.vectors() if parameters.layout.has_vectors else np.empty((count, 0, 0))
         variances, bias_variance = np.empty((count, 0)), 0.0
-        if model.options.optimizer == "bayes":
+        if model.optimizer.has_variance:
             variances, bias_variance = _variances(parameters)
         bias = weights[BIAS].astype(np.float64)
         return cls(model.features.ids[:count], weights, bias, vectors, variances, bias_variance)
 
     @classmethod
-    def in_use(cls, model: Model) -> "Coefficients":
+    def in_use(cls, model: TrainedModel) -> "Coefficients":
         """The features that can move a margin, in the order of their indices."""
         whole = cls.by_slot(model)
         used = np.logical_or(whole.weights.any(axis=1), whole.variances.any(axis=1))
@@ -52,20 +52,20 @@ class Coefficients:
 
 
 def _variances(parameters: Parameters) -> tuple[Array, float]:
-    """Asked of the rule itself, as the variance of a row that holds just that one feature."""
+    """Asked of the optimizer itself, as the variance of a row that holds just that one feature."""
     count = parameters.slot_count
-    unbiased = dataclasses.replace(parameters.options, bias=False)
+    unbiased = parameters.options.replace(bias=False)
     variances = np.zeros((count, 1))
-    variances[FIRST_FEATURE:, 0] = _spreads(
+    variances[FIRST_FEATURE:, 0] = _row_variances(
         dataclasses.replace(parameters, options=unbiased),
         np.arange(count - FIRST_FEATURE + 1, dtype=np.int32),
         np.arange(FIRST_FEATURE, count, dtype=np.uint32),
     )
-    of_empty_row = _spreads(parameters, np.zeros(2, np.int32), np.empty(0, np.uint32))
+    of_empty_row = _row_variances(parameters, np.zeros(2, np.int32), np.empty(0, np.uint32))
     return variances, float(of_empty_row[0])
 
 
-def _spreads(parameters: Parameters, offsets: Array, slots: Array) -> Array:
+def _row_variances(parameters: Parameters, offsets: Array, slots: Array) -> Array:
     count = len(offsets) - 1
     rows = Rows(
         offsets=offsets,
@@ -76,6 +76,6 @@ def _spreads(parameters: Parameters, offsets: Array, slots: Array) -> Array:
         labels=np.zeros(count),
         weights=np.ones(count, np.float32),
     )
-    spreads = np.empty(count)
-    raw_margins(parameters, rows, spreads)
-    return spreads
+    variances = np.empty(count)
+    model_of(parameters.options).margins(parameters, rows, variances)
+    return variances

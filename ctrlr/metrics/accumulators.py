@@ -1,11 +1,11 @@
-"""Accumulators that take scored rows block by block and give the figures for their loss.
+"""Accumulators that take scored rows block by block and give the metrics for their loss.
 
-No figure depends on where the blocks end.
+No metric depends on where the blocks end.
 """
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -35,12 +35,12 @@ class MetricAccumulator(abc.ABC):
         self.add_outcomes(labels, self.outcomes(labels, margins), weights)
 
     def headline(self) -> Metrics:
-        """The few figures that judge an epoch. An undefined one is None."""
+        """The few metrics that judge an epoch. An undefined one is None."""
         metrics = self.metrics()
         return {key: metrics[key] for key in self.HEADLINE}
 
     def outcomes(self, labels: Array, margins: Array) -> Array:
-        """The least that must be kept of each row's margins to tally it later."""
+        """The least that must be kept of each row's margins to add it later."""
         return margins
 
     @abc.abstractmethod
@@ -120,7 +120,7 @@ class ClickAccumulator(MetricAccumulator):
         return self._builder.ranking(self._counts)
 
     def _walk(self, ranking: Ranking, sums: Sequence[click_sums.Sums]) -> Metrics:
-        # The margins of a diverged model give NaN figures, which its trainer then reports.
+        # The margins of a diverged model give NaN metrics, which its trainer then reports.
         with np.errstate(invalid="ignore", over="ignore"):
             for levels in ranking.walk():
                 predictions = self.scale.predictions(levels.scores)
@@ -132,10 +132,14 @@ class ClickAccumulator(MetricAccumulator):
 class RegressionAccumulator(MetricAccumulator):
     HEADLINE = ("rmse",)
 
-    def __init__(self) -> None:
+    def __init__(self, predict: Callable[[Array], Array]) -> None:
         super().__init__()
+        self._predict = predict
         self._origin: float | None = None  # sums about a real label do not cancel
         self._sums = [0.0] * 5
+
+    def outcomes(self, labels: Array, margins: Array) -> Array:
+        return self._predict(margins)
 
     def add_outcomes(self, labels: Array, outcomes: Array, weights: Array | None) -> None:
         self.rows += len(labels)
@@ -159,10 +163,12 @@ class RegressionAccumulator(MetricAccumulator):
         metrics: Metrics = {"rows": self.rows, "weight": whole_if_possible(weight)}
         if not weight:
             return settled(metrics | dict.fromkeys(("rmse", "mse", "mae", "r2"), NO_WEIGHT))
-        spread = second - first * first / weight
+        variation = second - first * first / weight
         mse = squared / weight
         metrics |= {"rmse": math.sqrt(mse), "mse": mse, "mae": absolute / weight}
-        metrics["r2"] = 1 - squared / spread if spread > 0 else Undefined("all labels are equal")
+        metrics["r2"] = (
+            1 - squared / variation if variation > 0 else Undefined("all labels are equal")
+        )
         return settled(metrics)
 
 
@@ -226,13 +232,3 @@ class ClassAccumulator(MetricAccumulator):
                 "unknown_label_rows": self._unknown_rows,
             }
         )
-
-
-def new_accumulator(loss: str, classes: Sequence[float] | Array | None = None) -> MetricAccumulator:
-    """The tally for the uncalibrated margins of a model with this loss."""
-    if loss == "squared":
-        return RegressionAccumulator()
-    if loss == "softmax":
-        assert classes is not None
-        return ClassAccumulator(classes)
-    return ClickAccumulator(Scale.LOGIT if loss == "logistic" else Scale.MARGIN)

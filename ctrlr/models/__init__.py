@@ -1,1 +1,1 @@
-"""Each model's forward and backward pass, and nothing else."""
+"""A file for each model, with its spec and its compiled passes, and the parts that they share."""

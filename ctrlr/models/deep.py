@@ -22,7 +22,7 @@ class Deep(NamedTuple):
     table: Array
     width: int
     linear: Linear
-    vectors: Embedding
+    embedding: Embedding
     with_fm: bool
     input_size: int
     inputs: Array  # written by `forward`, unless it is empty
@@ -30,27 +30,30 @@ class Deep(NamedTuple):
     layer_margins: Array  # what the layers gave; read by `forward` if there are no inputs to write
 
     def forward(self, row: Row, scratch: Scratch) -> None:
-        self.vectors.lookup(row, scratch)
+        self.embedding.lookup(row, scratch)
         scratch.margins[0] = 0.0
         if self.with_fm:
             self.linear.forward(row, scratch)
-            scratch.margins[0] += pair_sum(self.vectors, row, scratch)
+            scratch.margins[0] += pair_sum(self.embedding, row, scratch)
         if len(self.inputs) == 0:
-            # The FM gets a fresh slope for each row: a batch of stale ones would make it swing.
+            # The FM's gradient is taken anew for each row. Those of the batch's start would
+            # all push the same way, and overshoot.
             scratch.margins[0] += self.layer_margins[row.position]
             return
         for part in range(0, self.input_size, LANES):
             store(self.inputs, row.position * self.input_size + part, broadcast(0.0))
         for entry in range(row.entries):
             place = self.place_of(row, entry)
-            for part in range(0, self.vectors.size, LANES):
-                pooled = load(self.inputs, place + part) + term(self.vectors, scratch, entry, part)
+            for part in range(0, self.embedding.size, LANES):
+                pooled = load(self.inputs, place + part) + term(
+                    self.embedding, scratch, entry, part
+                )
                 store(self.inputs, place + part, pooled)
 
     def backward(self, row: Row, weight: float, scratch: Scratch) -> None:
         if self.with_fm:
             self.linear.backward(row, weight, scratch)
-        grad, size = f32(weight * scratch.grads[0]), self.vectors.size
+        grad, size = f32(weight * scratch.grads[0]), self.embedding.size
         for entry in range(row.entries):
             place = self.place_of(row, entry)
             start = scratch.starts[u64(entry)] = (1 + entry) * size
@@ -58,12 +61,12 @@ class Deep(NamedTuple):
             for part in range(0, size, LANES):
                 direction = load(self.input_gradients, place + part)
                 if self.with_fm:
-                    direction += grad * partners(self.vectors, scratch, entry, part)
+                    direction += grad * partners(self.embedding, scratch, entry, part)
                 store(scratch.directions, start + part, direction)
                 squares += direction * direction
             scratch.norms[u64(entry)] = reduce_sum(squares)
-        self.vectors.update(row, scratch)
+        self.embedding.update(row, scratch)
 
     def place_of(self, row: Row, entry: int) -> int:
-        field = i64(row.fields[u64(entry)]) if self.input_size > self.vectors.size else 0
-        return row.position * self.input_size + field * self.vectors.size
+        field = i64(row.fields[u64(entry)]) if self.input_size > self.embedding.size else 0
+        return row.position * self.input_size + field * self.embedding.size

@@ -7,11 +7,11 @@ from ctrlr.models.row import (
     VECTOR_START,
     Row,
     Scratch,
-    get_cells,
-    moment_of,
-    put_cells,
+    get_state,
+    put_state,
+    step_of,
 )
-from ctrlr.rules import Cells, DescentRule, per_scale
+from ctrlr.optim.state import DescentOptimizer, OptimizerState, per_scale
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.jit import compiled, i64, kernel, u64
 from ctrlr.runtime.lanes import LANES, gather, load, scatter, store, where
@@ -27,7 +27,7 @@ class Embedding(NamedTuple):
     table: Array
     width: int
     size: int  # of a vector, padded with zeros to whole lanes
-    rule: DescentRule
+    optimizer: DescentOptimizer
 
     def start_of(self, scratch: Scratch, entry: int) -> int:
         return i64(scratch.slots[u64(entry)]) * self.width + VECTOR_START
@@ -36,36 +36,38 @@ class Embedding(NamedTuple):
         """Find the coefficients that turn each entry's stored numbers into x·v."""
         for first in range(0, row.entries, LANES):
             x = load(scratch.x, first)
-            stored = Cells(*gather(self.table, self.width, VECTOR_CELL, scratch.slots, first))
-            cells = self.rule.recall(stored, moment_of(row, first))
+            stored = OptimizerState(
+                *gather(self.table, self.width, VECTOR_CELL, scratch.slots, first)
+            )
+            state = self.optimizer.apply_lazy_decay(stored, step_of(row, first))
             if row.learning:
                 # The random start counts from a feature's first row on, at that row's scale.
-                cells = self.rule.observe(cells, x)
-                multiplier = where(stored.scale > 0.0, cells.weight, per_scale(cells))
-                cells = Cells(multiplier, cells.squares, cells.memo, cells.scale)
-                put_cells(scratch.vector_cells, first, cells)
-            store(scratch.coefficients, first, x * cells.weight)
+                state = self.optimizer.observe(state, x)
+                multiplier = where(stored.scale > 0.0, state.weight, per_scale(state))
+                state = OptimizerState(multiplier, state.squares, state.last_step, state.scale)
+                put_state(scratch.vector_state, first, state)
+            store(scratch.coefficients, first, x * state.weight)
 
     def update(self, row: Row, scratch: Scratch) -> None:
         """Step each entry's vector, given the loss's gradient by x·v in `directions`, from its
         place in `starts` on, and that gradient's squared length in `norms`."""
         for first in range(0, row.entries, LANES):
-            moment = moment_of(row, first)
-            cells = get_cells(scratch.vector_cells, first)
-            unit = per_scale(cells)
+            step = step_of(row, first)
+            state = get_state(scratch.vector_state, first)
+            unit = per_scale(state)
             x = load(scratch.x, first) * unit
-            squared = where(moment.penalised > 0.0, x * x * load(scratch.norms, first), 0.0)
-            keep, step, after = self.rule.descend(cells, squared, moment)
+            squared = where(step.penalised > 0.0, x * x * load(scratch.norms, first), 0.0)
+            keep, rate, after = self.optimizer.descend(state, squared, step)
             # These two arrays have served, and now carry each entry's factors.
-            store(scratch.coefficients, first, keep * cells.weight)
-            store(scratch.norms, first, step * unit * x)
-            after = Cells(moment.penalised, after.squares, after.memo, after.scale)
+            store(scratch.coefficients, first, keep * state.weight)
+            store(scratch.norms, first, rate * unit * x)
+            after = OptimizerState(step.penalised, after.squares, after.last_step, after.scale)
             scatter(self.table, self.width, VECTOR_CELL, scratch.slots, first, after)
         for entry in range(row.entries):
             start, direction = self.start_of(scratch, entry), scratch.starts[u64(entry)]
-            keep, step = scratch.coefficients[u64(entry)], scratch.norms[u64(entry)]
+            keep, rate = scratch.coefficients[u64(entry)], scratch.norms[u64(entry)]
             for part in range(0, self.size, LANES):
-                change = step * load(scratch.directions, direction + part)
+                change = rate * load(scratch.directions, direction + part)
                 store(self.table, start + part, keep * load(self.table, start + part) - change)
 
 

@@ -7,9 +7,15 @@ An entry then meets all its partners in one contiguous dot product with its own 
 
 from typing import NamedTuple
 
+from ctrlr.config.train import TrainOptions
+from ctrlr.errors import DataError
+from ctrlr.models.base import HOW_TO_ADD_FIELDS, EmbeddingSpec, OnnxParts
 from ctrlr.models.embedding import Embedding
-from ctrlr.models.linear import Linear
+from ctrlr.models.layout import Layout, padded
+from ctrlr.models.linear import Linear, bind_linear
+from ctrlr.models.parameters import Parameters
 from ctrlr.models.row import LINE, Row, Scratch
+from ctrlr.optim.search import Candidate
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import prefetch
 from ctrlr.runtime.jit import compiled, f32, i64, u64
@@ -23,23 +29,23 @@ class Ffm(NamedTuple):
     table: Array
     width: int
     linear: Linear
-    vectors: Embedding
+    embedding: Embedding
     field_count: int
     factors: int  # padded with zeros to half lanes
 
     def forward(self, row: Row, scratch: Scratch) -> None:
         self.linear.forward(row, scratch)
-        self.vectors.lookup(row, scratch)
+        self.embedding.lookup(row, scratch)
         self.sum_by_fields(row, scratch)
         pairs = broadcast(0.0)
         for entry in range(row.entries):
             if entry < len(row.upcoming):  # a little at a time, while there is work to hide it
                 for column in range(LINE, self.width + LINE // 2, LINE):
                     prefetch(self.table, i64(row.upcoming[u64(entry)]) * self.width + column)
-            start = self.vectors.start_of(scratch, entry)
+            start = self.embedding.start_of(scratch, entry)
             direction = scratch.starts[u64(entry)] = self.find_partners(row, scratch, entry)
             products = squares = broadcast(0.0)
-            for part in range(0, self.vectors.size, LANES):
+            for part in range(0, self.embedding.size, LANES):
                 partners = load(scratch.directions, direction + part)
                 products += partners * load(self.table, start + part)
                 squares += partners * partners
@@ -49,21 +55,21 @@ class Ffm(NamedTuple):
 
     def backward(self, row: Row, weight: float, scratch: Scratch) -> None:
         self.linear.backward(row, weight, scratch)
-        # The slope goes into x, which is far shorter than the directions.
+        # The gradient goes into x, which is far shorter than the directions.
         grad = f32(weight * scratch.grads[0])
         for first in range(0, row.entries, LANES):
             store(scratch.x, first, grad * load(scratch.x, first))
-        self.vectors.update(row, scratch)
+        self.embedding.update(row, scratch)
 
     def sum_by_fields(self, row: Row, scratch: Scratch) -> None:
         table, sums, field_counts = self.table, scratch.directions, scratch.field_counts
-        size, factors, fields = self.vectors.size, self.factors, self.field_count
+        size, factors, fields = self.embedding.size, self.factors, self.field_count
         for field in range(fields):
             field_counts[u64(field)] = 0
         for entry in range(row.entries):
             field, coefficient = i64(row.fields[u64(entry)]), scratch.coefficients[u64(entry)]
             for part in range(0, factors, HALF):
-                source = self.vectors.start_of(scratch, entry) + part
+                source = self.embedding.start_of(scratch, entry) + part
                 target = field * factors + part
                 if field_counts[u64(field)] == 0:
                     for other in range(fields):
@@ -83,9 +89,16 @@ class Ffm(NamedTuple):
 
     def find_partners(self, row: Row, scratch: Scratch, entry: int) -> int:
         """Where the sums of an entry's field are, less the entry itself."""
-        directions, size, field = scratch.directions, self.vectors.size, i64(row.fields[u64(entry)])
+        directions, size, field = (
+            scratch.directions,
+            self.embedding.size,
+            i64(row.fields[u64(entry)]),
+        )
         shared = own = field * size
-        coefficient, start = scratch.coefficients[u64(entry)], self.vectors.start_of(scratch, entry)
+        coefficient, start = (
+            scratch.coefficients[u64(entry)],
+            self.embedding.start_of(scratch, entry),
+        )
         alone = scratch.field_counts[u64(field)] == 1
         if not alone:
             own = (self.field_count + entry) * size
@@ -97,3 +110,37 @@ class Ffm(NamedTuple):
             )
             store_half(directions, own + part, broadcast(0.0) if alone else others)
         return own
+
+
+class FfmSpec(EmbeddingSpec):
+    options = EmbeddingSpec.options | {"fields"}
+    uses_fields = True
+    default_factors = 4
+
+    def pick_shape(self, options: TrainOptions, field_count: int, name: str) -> Candidate:
+        if not (field_count or options.fields):
+            raise DataError(f"--model ffm needs fields, and it has none. {HOW_TO_ADD_FIELDS}", name)
+        return super().pick_shape(options, field_count, name)
+
+    def layout(self, options: TrainOptions) -> Layout:
+        factors, fields = options.factors or 0, options.fields or 0
+        return Layout(1, factors, fields, factor_sets=fields, factor_stride=padded(factors, HALF))
+
+    def bind(self, parameters: Parameters) -> Ffm:
+        linear, layout = bind_linear(parameters), parameters.layout
+        shared = linear.table, linear.width, linear, self.embedding(parameters)
+        return Ffm(*shared, layout.field_count, layout.factor_stride)
+
+    def onnx(self, parts: OnnxParts) -> str:
+        """Half of what each two fields show to each other, less each entry's pair with itself."""
+        graph, layout, terms = parts.graph, parts.parameters.layout, parts.embedded()
+        shape = [0, 0, layout.field_count, layout.factors]
+        shown = graph("Reshape", parts.by_field(terms), shape)
+        met = graph("Mul", shown, graph("Transpose", shown, perm=[0, 2, 1, 3]))
+        own = graph("Mul", graph("Reshape", terms, shape), graph("Unsqueeze", parts.in_field, [3]))
+        twice = graph("Sub", graph.sum(met, 1, 2, 3), graph.sum(graph("Mul", own, own), 1, 2, 3))
+        pairs = graph("Mul", twice, 0.5)
+        return graph("Sum", parts.linear(), graph("Unsqueeze", pairs, [1]))
+
+
+SPEC = FfmSpec()

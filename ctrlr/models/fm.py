@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from ctrlr.models.base import EmbeddingSpec, OnnxParts
 from ctrlr.models.embedding import Embedding
-from ctrlr.models.linear import Linear
+from ctrlr.models.linear import Linear, bind_linear
+from ctrlr.models.parameters import Parameters
 from ctrlr.models.row import Row, Scratch
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.jit import compiled, f32, inline, u64
@@ -15,46 +17,46 @@ class Fm(NamedTuple):
     table: Array
     width: int
     linear: Linear
-    vectors: Embedding
+    embedding: Embedding
 
     def forward(self, row: Row, scratch: Scratch) -> None:
         self.linear.forward(row, scratch)
-        self.vectors.lookup(row, scratch)
-        scratch.margins[0] += pair_sum(self.vectors, row, scratch)
+        self.embedding.lookup(row, scratch)
+        scratch.margins[0] += pair_sum(self.embedding, row, scratch)
 
     def backward(self, row: Row, weight: float, scratch: Scratch) -> None:
         self.linear.backward(row, weight, scratch)
         grad = f32(weight * scratch.grads[0])
-        size = self.vectors.size
+        size = self.embedding.size
         for entry in range(row.entries):
             start = scratch.starts[u64(entry)] = (1 + entry) * size
             squares = broadcast(0.0)
             for part in range(0, size, LANES):
-                direction = grad * partners(self.vectors, scratch, entry, part)
+                direction = grad * partners(self.embedding, scratch, entry, part)
                 store(scratch.directions, start + part, direction)
                 squares += direction * direction
             scratch.norms[u64(entry)] = reduce_sum(squares)
-        self.vectors.update(row, scratch)
+        self.embedding.update(row, scratch)
 
 
 @inline
-def term(vectors: Embedding, scratch: Scratch, entry: int, part: int) -> Lanes:
+def term(embedding: Embedding, scratch: Scratch, entry: int, part: int) -> Lanes:
     """Eight numbers of an entry's x·v."""
-    start = vectors.start_of(scratch, entry)
-    return scratch.coefficients[u64(entry)] * load(vectors.table, start + part)
+    start = embedding.start_of(scratch, entry)
+    return scratch.coefficients[u64(entry)] * load(embedding.table, start + part)
 
 
 @inline
-def pair_sum(vectors: Embedding, row: Row, scratch: Scratch) -> float:
+def pair_sum(embedding: Embedding, row: Row, scratch: Scratch) -> float:
     """The sum over pairs, in one pass: each entry meets the sum of those before it.
 
     Unlike ½((Σ x·v)² − Σ (x·v)²), this takes no difference of large numbers.
     """
     pairs = broadcast(0.0)
-    for part in range(0, vectors.size, LANES):
+    for part in range(0, embedding.size, LANES):
         earlier = broadcast(0.0)
         for entry in range(row.entries):
-            own = term(vectors, scratch, entry, part)
+            own = term(embedding, scratch, entry, part)
             pairs += own * earlier
             earlier += own
         store(scratch.directions, part, earlier)
@@ -62,6 +64,27 @@ def pair_sum(vectors: Embedding, row: Row, scratch: Scratch) -> float:
 
 
 @inline
-def partners(vectors: Embedding, scratch: Scratch, entry: int, part: int) -> Lanes:
+def partners(embedding: Embedding, scratch: Scratch, entry: int, part: int) -> Lanes:
     """The derivative of `pair_sum` by an entry's x·v: the sum of all the others'."""
-    return load(scratch.directions, part) - term(vectors, scratch, entry, part)
+    return load(scratch.directions, part) - term(embedding, scratch, entry, part)
+
+
+def onnx_terms(parts: OnnxParts, terms: str) -> list[str]:
+    """The linear margin, and the pairs: each entry's x·v meets the sum of those before it."""
+    graph = parts.graph
+    pairs = graph.sum(graph("Mul", terms, graph("CumSum", terms, 1, exclusive=1)), 1, 2)
+    return [parts.linear(), graph("Unsqueeze", pairs, [1])]
+
+
+class FmSpec(EmbeddingSpec):
+    additive = distributed = True
+
+    def bind(self, parameters: Parameters) -> Fm:
+        linear = bind_linear(parameters)
+        return Fm(linear.table, linear.width, linear, self.embedding(parameters))
+
+    def onnx(self, parts: OnnxParts) -> str:
+        return parts.graph("Sum", *onnx_terms(parts, parts.embedded()))
+
+
+SPEC = FmSpec()

@@ -78,7 +78,7 @@ def forward(
 def backward(
     layers: list[Layer], outputs: list[Array], grads: Array, activation: str, dropped: float
 ) -> list[Array]:
-    """The loss's gradient by each layer's units, before their activation, from its slopes."""
+    """The loss's gradient by each layer's units before their activation, given that by margins."""
     deltas = [grads]
     for layer, below in zip(layers[:0:-1], outputs[-2:0:-1], strict=True):
         above = deltas[0]

@@ -3,8 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from ctrlr.config.train import NETWORKS, VECTOR_MODELS, TrainOptions
-from ctrlr.rules import CELL
+from ctrlr.optim.state import CELL
 from ctrlr.runtime.lanes import LANES
 
 
@@ -17,30 +16,20 @@ class Layout:
     """A slot's row of the table is a cell for each output or, for a model with vectors, the
     linear cell, the vector's cell and the vector."""
 
-    model: str
     outputs: int = 1
     factors: int = 0
     field_count: int = 0  # 0 if the model has no use for fields, or its data had none
+    factor_sets: int = 1  # FFM has a set for each field
+    factor_stride: int = 0  # the room for one set
     hidden: tuple[int, ...] = ()
-
-    @classmethod
-    def of(cls, options: TrainOptions, outputs: int = 1) -> "Layout":
-        """From options whose `factors` and `fields` are settled."""
-        hidden = options.hidden if options.model in NETWORKS else ()
-        return cls(options.model, outputs, options.factors or 0, options.fields or 0, hidden)
 
     @property
     def has_vectors(self) -> bool:
-        return self.model in VECTOR_MODELS
+        return self.factors > 0
 
     @property
-    def factor_stride(self) -> int:
-        """The room for one set of factors. FFM has a set for each field."""
-        return padded(self.factors, LANES // 2 if self.model == "ffm" else LANES)
-
-    @property
-    def factor_sets(self) -> int:
-        return self.field_count if self.model == "ffm" else 1
+    def cells(self) -> int:
+        return self.outputs + self.has_vectors
 
     @property
     def vector_size(self) -> int:
@@ -48,7 +37,7 @@ class Layout:
 
     @property
     def width(self) -> int:
-        return 2 * CELL + self.vector_size if self.has_vectors else CELL * self.outputs
+        return CELL * self.cells + self.vector_size
 
     @property
     def input_size(self) -> int:

@@ -1,7 +1,7 @@
 """The one row loop, for every model, loss and rule."""
 
 from ctrlr.data.windows import Rows
-from ctrlr.losses import Loss
+from ctrlr.losses.base import Loss
 from ctrlr.models.row import LINE, LONGEST_PREFETCHED, Row, RowModel, Scratch, stage
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import prefetch

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ctrlr.data.windows import Rows
-from ctrlr.rules import CELL, Cells, Moment
+from ctrlr.optim.state import CELL, OptimizerState, Step
 from ctrlr.runtime import memory
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.jit import inline
@@ -35,10 +35,10 @@ class Scratch(NamedTuple):
     x: Array
     margins: Array  # float64, one for each output
     grads: Array
-    margin_variance: Array  # [0], if the rule keeps one
-    cells: Array
+    margin_variance: Array  # [0], if the optimizer keeps one
+    state: Array
     # The rest serves models with a vector for each feature.
-    vector_cells: Array
+    vector_state: Array
     coefficients: Array
     norms: Array
     directions: Array  # a vector of sums for each set of factors, then a vector for each entry
@@ -67,7 +67,7 @@ class RowModel(Protocol):
         """Write the row's margins."""
 
     def backward(self, row: Row, weight: float, scratch: Scratch) -> None:
-        """Update the row's features by the loss's slopes, times the row's weight."""
+        """Update the row's features by the loss's gradient, times the row's weight."""
 
 
 def new_scratch(longest_row: int, outputs: int, vector_size: int, sets: int) -> Scratch:
@@ -75,8 +75,8 @@ def new_scratch(longest_row: int, outputs: int, vector_size: int, sets: int) -> 
     vector_places = places if vector_size else 0
     sizes = {
         "x": places,
-        "cells": CELL * places * outputs,
-        "vector_cells": CELL * vector_places,
+        "state": CELL * places * outputs,
+        "vector_state": CELL * vector_places,
         "coefficients": vector_places,
         "norms": vector_places,
         "directions": (sets + vector_places) * vector_size,
@@ -105,24 +105,24 @@ def stage(rows: Rows, start: int, entries: int, values: int, scratch: Scratch) -
 
 
 @inline
-def moment_of(row: Row, first: int) -> Moment:
+def step_of(row: Row, first: int) -> Step:
     """For the lanes that start at entry `first`."""
-    return Moment(broadcast(row.now), where(first_lanes(row.entries - first), 1.0, 0.0))
+    return Step(broadcast(row.now), where(first_lanes(row.entries - first), 1.0, 0.0))
 
 
 @inline
-def put_cells(array: Array, first: int, cells: Cells) -> None:
+def put_state(array: Array, first: int, state: OptimizerState) -> None:
     place = CELL * first
-    store(array, place, cells.weight)
-    store(array, place + LANES, cells.squares)
-    store(array, place + 2 * LANES, cells.memo)
-    store(array, place + 3 * LANES, cells.scale)
+    store(array, place, state.weight)
+    store(array, place + LANES, state.squares)
+    store(array, place + 2 * LANES, state.last_step)
+    store(array, place + 3 * LANES, state.scale)
 
 
 @inline
-def get_cells(array: Array, first: int) -> Cells:
+def get_state(array: Array, first: int) -> OptimizerState:
     place = CELL * first
-    return Cells(
+    return OptimizerState(
         load(array, place),
         load(array, place + LANES),
         load(array, place + 2 * LANES),

@@ -1,18 +1,19 @@
 """A trained model: what it learned, from what, and how its margins become predictions."""
 
+import copy
 import math
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from ctrlr.config.train import BINARY_LOSSES, TrainOptions
-from ctrlr.data.block import Labels, Needs
+from ctrlr.config.train import TrainOptions
 from ctrlr.data.feature_map import FIRST_FEATURE, FeatureMap
+from ctrlr.features.encoder import Encoder
+from ctrlr.losses.base import LossSpec, loss_of
+from ctrlr.losses.links import SIGMOID, Link
+from ctrlr.metrics.calibration import Calibration
+from ctrlr.models.base import ModelSpec, model_of
 from ctrlr.models.parameters import Parameters
-from ctrlr.runtime.arrays import Array
-
-if TYPE_CHECKING:
-    from ctrlr.features.encoder import Encoder
-    from ctrlr.metrics.calibration import Calibration
+from ctrlr.optim.base import OptimizerSpec, optimizer_of
 
 
 @dataclass
@@ -25,8 +26,13 @@ class History:
     penalty_rows: int = 0  # what --l2-sum is divided by at present
     inputs: list[str] = field(default_factory=list)  # fingerprints
     picked: list[str] = field(default_factory=list)  # the options that the user did not give
-    epochs: list[dict[str, Any]] = field(default_factory=list)  # the figures of the last run
+    epochs: list[dict[str, Any]] = field(default_factory=list)  # the metrics of the last run
     best_epoch: int = 0
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """The metrics of the epoch that was kept."""
+        return self.epochs[self.best_epoch - 1]
 
 
 @dataclass
@@ -44,17 +50,20 @@ class Checkpoint:
     shards: int = 0  # on a cluster; `window` then counts the epoch's finished rounds
     best: Parameters | None = None
 
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / (self.weight or 1)
+
 
 @dataclass
-class Model:
+class TrainedModel:
     parameters: Parameters
     features: FeatureMap
     history: History = field(default_factory=History)
-    classes: tuple[int, ...] = ()  # of a softmax model, ascending
     positive_label: str | None = None
     negatives_kept: float = 1.0
-    encoder: "Encoder | None" = None
-    calibration: "Calibration | None" = None
+    encoder: Encoder | None = None
+    calibration: Calibration | None = None
     checkpoint: Checkpoint | None = None
 
     @property
@@ -66,27 +75,41 @@ class Model:
         return max(0, self.parameters.slot_count - FIRST_FEATURE)
 
     @property
+    def spec(self) -> ModelSpec:
+        return model_of(self.options)
+
+    @property
+    def loss(self) -> LossSpec:
+        return loss_of(self.options)
+
+    @property
+    def optimizer(self) -> OptimizerSpec:
+        return optimizer_of(self.options)
+
+    @property
+    def classes(self) -> tuple[int, ...]:
+        return self.parameters.classes
+
+    @property
+    def link(self) -> Link:
+        return self.loss.link if self.calibration is None else SIGMOID
+
+    @property
     def gives_probabilities(self) -> bool:
-        return self.options.loss in ("logistic", "softmax") or self.calibration is not None
+        return self.link.gives_probabilities
 
     @property
     def sampling_shift(self) -> float:
         """Added to each margin, it undoes the sampling of non-clicks (He et al. 2014)."""
-        return math.log(self.negatives_kept) if self.options.loss == "logistic" else 0.0
+        return math.log(self.negatives_kept) if self.loss.log_odds else 0.0
 
-    def corrected(self, margins: Array, calibrated: bool = True) -> Array:
-        """Raw margins as every command reports them."""
-        margins = margins + self.sampling_shift
-        if calibrated and self.calibration is not None:
-            return self.calibration.apply(margins)
-        return margins
-
-
-def needs_of(options: TrainOptions, labelled: bool = True, columns: tuple[str, ...] = ()) -> Needs:
-    if not labelled:
-        labels = Labels.IGNORED
-    elif options.loss in BINARY_LOSSES:
-        labels = Labels.BINARY
-    else:
-        labels = Labels.CLASS if options.loss == "softmax" else Labels.REAL
-    return Needs(labels, options.wants_fields, columns)
+    def copy(self) -> "TrainedModel":
+        """One that can be trained without changing this."""
+        at = self.checkpoint
+        return replace(
+            self,
+            parameters=self.parameters.copy(),
+            features=FeatureMap(self.features.ids[FIRST_FEATURE:]),
+            history=copy.deepcopy(self.history),
+            checkpoint=at and replace(at, best=at.best and at.best.copy()),
+        )

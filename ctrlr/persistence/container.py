@@ -13,11 +13,11 @@ from safetensors.numpy import save_file
 
 from ctrlr import limits
 from ctrlr.errors import ModelError, readable_size
+from ctrlr.persistence.schema import FORMAT
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.checksum import crc32
 from ctrlr.runtime.files import atomic_path
 
-FORMAT = 1
 _KEY = "ctrlr"
 _OPENING = re.compile(rb'"ctrlr":"\{\\"format\\":([0-9]{1,9}),\\"crc32\\":\\"([0-9a-f]{8})\\"')
 _LENGTH_BYTES = 8
@@ -60,6 +60,7 @@ def read_container(path: str) -> tuple[dict[str, Any], dict[str, Array]]:
         raise ModelError(f"{path}: {error.strerror or error}.") from None
     except (SafetensorError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise ModelError(f"{path}: the model file is damaged: {error}") from None
+    del document["format"], document["crc32"]
     return document, arrays
 
 

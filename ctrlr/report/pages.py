@@ -15,10 +15,9 @@ from ctrlr.evaluation.inspect import strongest_features
 from ctrlr.features.dataset import is_raw
 from ctrlr.io.inputs import Input
 from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator
-from ctrlr.models.trained import Model
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import atomic_output, check_output
-from ctrlr.runtime.muting import muted
 
 _SEGMENTS = 50
 _FEATURES = 20
@@ -40,23 +39,18 @@ def check_report(path: str, inputs: Iterable[str | None]) -> None:
 
 
 def features_to_show(
-    model: Model, inputs: Sequence[Input], given: Mapping[str, Any]
+    model: TrainedModel, inputs: Sequence[Input], options: DataOptions
 ) -> list[tuple[str, float]]:
     """A hashed model's names come from the inputs, if those are logs that can be read again."""
-    logs = [
-        each
-        for each in inputs
-        if model.encoder and each.size and is_raw(each, DataOptions.parse(given))
-    ]
-    with muted():
-        return strongest_features(model, _FEATURES, logs or None, given)
+    logs = [each for each in inputs if model.encoder and each.size and is_raw(each, options)]
+    return strongest_features(model, _FEATURES, logs or None, options)
 
 
 def write_eval_report(
     path: str,
     evaluation: Evaluation,
     data_name: str,
-    model: Model | None = None,
+    model: TrainedModel | None = None,
     model_name: str = "",
     features: Sequence[tuple[str, float]] = (),
 ) -> None:
@@ -88,7 +82,11 @@ def write_eval_report(
 
 
 def write_compare_report(
-    path: str, comparison: Comparison, data_name: str, models: Sequence[Model], names: Sequence[str]
+    path: str,
+    comparison: Comparison,
+    data_name: str,
+    models: Sequence[TrainedModel],
+    names: Sequence[str],
 ) -> None:
     """`models` and `names` are the baseline's and the candidate's."""
     require_libraries()
@@ -180,7 +178,7 @@ def _bars(features: Sequence[tuple[str, float]]) -> list[tuple[str, str, float]]
     ]
 
 
-def _facts(model: Model) -> list[tuple[str, str]]:
+def _facts(model: TrainedModel) -> list[tuple[str, str]]:
     options, history = model.options, model.history
     facts = {
         "kind": f"{options.model}, {options.loss} loss, {options.optimizer}",

@@ -1,94 +1,175 @@
-"""Choosing the options that the user left open: a first guess, then races on the first window."""
+"""Choosing the options that the user left open: a first guess, then a search on the first rows."""
 
-import dataclasses
+import logging
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
-from ctrlr.config.train import BINARY_LOSSES, NETWORKS, VECTOR_MODELS, TrainOptions
+from ctrlr.config.common import Resources
+from ctrlr.config.options import as_flags
+from ctrlr.config.train import TrainOptions
 from ctrlr.data.feature_map import FeatureMap
-from ctrlr.data.windows import Window
-from ctrlr.errors import DataError
-from ctrlr.inference.predictor import HOW_TO_ADD_FIELDS
-from ctrlr.training.search import Candidate, Race, rounded
+from ctrlr.data.spool import Spool
+from ctrlr.data.windows import WINDOW_ROWS, Window
+from ctrlr.features.dataset import Dataset
+from ctrlr.losses.base import loss_of
+from ctrlr.models.base import EmbeddingSpec, model_of, new_parameters
+from ctrlr.models.options import is_open
+from ctrlr.models.trained import TrainedModel
+from ctrlr.optim.base import is_scale_free, optimizer_of
+from ctrlr.optim.search import CLEAR_GAIN, Candidate, Ladder, Search, rounded, scaled
+from ctrlr.training.callbacks import NO_CALLBACKS
+from ctrlr.training.learner import Learner, take_in
+from ctrlr.training.online import OnlineEpochs, WindowStream
+from ctrlr.training.trainer import Trainer
+from ctrlr.training.validation import Validation, watched
 
-_FEWEST_ROWS = 20  # below this a race tells nothing
+log = logging.getLogger(__name__)
+
+_FEWEST_ROWS = 20  # below this a search tells nothing
+_MOST_EPOCHS = 12
+_SEARCHED_STEPS = 64
+_FULL_BATCH_EPOCHS = 100
 
 
-def shape_options(
-    options: TrainOptions, window: Window, field_count: int | None, name: str
-) -> dict[str, int]:
-    """The open options that fix the model's shape."""
-    if options.model not in VECTOR_MODELS:
-        return {}
+@dataclass(frozen=True)
+class Sample:
+    """The first window of the data, and perhaps held-out rows to judge by."""
+
+    window: Window
+    features: FeatureMap
+    name: str
+    threads: int
+    validation: Validation | None = None
+
+    def new_model(self, options: TrainOptions) -> TrainedModel:
+        return TrainedModel(new_parameters(options), self.features)
+
+    def progressive_loss(self, options: TrainOptions) -> float:
+        """On the window's second half, each row scored before it is learned."""
+        model = self.new_model(options.replace(loss=loss_of(options).surrogate or options.loss))
+        take_in(model, self.window, self.name)
+        learner = Learner(model)
+        rows, order = learner.begin(self.window, 0)
+        learner.learn(rows, order[: len(order) // 2])
+        return learner.learn(rows, order[len(order) // 2 :])
+
+    def validated_loss(self, options: TrainOptions) -> float:
+        """That of the best epoch."""
+        model = self.new_model(options.replace(epochs=min(options.epochs or 99, _MOST_EPOCHS)))
+        spool = Spool(Resources(memory=1 << 62))
+        spool.append(self.window)
+        epochs = OnlineEpochs(Learner(model), WindowStream.of(self.name, spool), True, NO_CALLBACKS)
+        Trainer(model, epochs, self.validation).fit()
+        losses = [watched(options, epoch) or 0.0 for epoch in model.history.epochs]
+        return min(losses) if all(map(math.isfinite, losses)) else math.inf
+
+
+def new_model(options: TrainOptions, data: Dataset, sample: Sample) -> TrainedModel:
+    """An untrained model, with what the user left open picked from the first rows."""
+    spec, fields = model_of(options), sample.window.rows.fields
+    field_count = (data.field_count or int(fields.max()) + 1) if len(fields) else 0
+    picked = spec.pick_shape(options, field_count, sample.name)
+    shaped = options.replace(**picked)
+    if not optimizer_of(options).online:
+        from ctrlr.training.solving import pick_for_solver  # scipy is slow to import
+
+        picked |= pick_for_solver(shaped, sample.window, sample.features, sample.name)
+    elif spec.in_batches(options):
+        picked |= _pick_for_batches(shaped, sample)
+    else:
+        picked |= _pick_rates(shaped, sample, _can_run_in_full(shaped, sample))
+    model = sample.new_model(options.replace(**picked))
+    model.history.picked, model.negatives_kept = list(picked), data.negatives_kept
+    return model
+
+
+def log_picked(model: TrainedModel, first: Window) -> None:
     picked = {}
-    fields = window.rows.fields
-    if options.wants_fields and options.fields is None:
-        if len(fields):
-            picked["fields"] = field_count or int(fields.max()) + 1
-        elif options.model == "ffm":
-            raise DataError(f"--model ffm needs fields, and it has none. {HOW_TO_ADD_FIELDS}", name)
-    if options.factors is None:
-        summed = options.model in NETWORKS and not len(fields)
-        picked["factors"] = 32 if summed else 4 if options.model == "ffm" else 8
+    for name in model.history.picked:
+        value = getattr(model.options, name)
+        if first.is_short and name in ("l1_sum", "l2_sum"):  # λ is known for good
+            name, value = name.removesuffix("_sum"), float(f"{value / len(first):.12g}")
+        picked[name] = value
+    if picked:
+        log.info("Picked %s", as_flags(picked))
+
+
+def _can_run_in_full(options: TrainOptions, sample: Sample) -> bool:
+    """If the window is all the data, a trial can be the run itself."""
+    if model_of(options).has_layers or optimizer_of(options).single_pass:
+        return False
+    if sample.validation is None or not sample.window.is_short:
+        return False
+    return sample.validation.read(sample.features).row_count <= WINDOW_ROWS
+
+
+def _pick_for_batches(options: TrainOptions, sample: Sample) -> Candidate:
+    """A search needs steps, so a smaller batch may stand in: a rate that suits it is safe."""
+    size = max(2, len(sample.window) // _SEARCHED_STEPS)
+    if isinstance(options.batch_size, int):
+        size = min(size, options.batch_size)
+    picked = _pick_rates(options.replace(batch_size=size), sample, in_full=False)
+    if options.batch_size == "all" and options.epochs is None:
+        picked["epochs"] = _FULL_BATCH_EPOCHS
     return picked
 
 
-def pick_rates(
-    options: TrainOptions,
-    window: Window,
-    features: FeatureMap,
-    name: str,
-    threads: int,
-    held_out: Sequence[Window] = (),
-) -> Candidate:
-    """Values for the open options, given those of the shape.
-
-    `held_out` rows are of use if the window is all the data: a race can then be the run itself.
-    """
-    picked = _first_guess(options, window)
-    labels = window.rows.labels
-    one_class = options.loss in BINARY_LOSSES and labels.min() == labels.max()
+def _pick_rates(options: TrainOptions, sample: Sample, in_full: bool) -> Candidate:
+    window, spec, optimizer = sample.window, model_of(options), optimizer_of(options)
+    picked, labels = _first_guess(options, window), window.rows.labels
+    one_class = loss_of(options).binary and labels.min() == labels.max()
     if len(window) < _FEWEST_ROWS or one_class:
-        return _stable(options, picked, len(window))
+        return optimizer.stable(options, picked, len(window))
 
-    def in_full(candidate: Candidate) -> TrainOptions:
-        values: dict[str, Any] = _stable(options, candidate, len(window))
-        return dataclasses.replace(options, **values)
+    def search_by(loss: Callable[[TrainOptions], float]) -> Search:
+        return Search.by_loss(
+            lambda each: loss(options.replace(**optimizer.stable(options, each, len(window)))),
+            sample.threads,
+        )
 
-    def linear_part(candidate: Candidate) -> TrainOptions:
-        whole = in_full(candidate)
+    def linear_loss(whole: TrainOptions) -> float:
         shared = "loss", "lr", "l2", "l2_sum", "l2_mode", "positive_weight", "shuffle", "seed"
-        return TrainOptions(**{option: getattr(whole, option) for option in shared})
+        return sample.progressive_loss(TrainOptions(**{n: getattr(whole, n) for n in shared}))
 
     # On clicks, AdaGrad's best rate for the linear part is far quicker to find without vectors.
-    by_proxy = options.model in VECTOR_MODELS and _is_scale_free(options)
-    race = Race(linear_part if by_proxy else in_full, window, features, name, threads)
+    by_proxy = spec.has_embeddings and is_scale_free(options)
+    search = search_by(linear_loss if by_proxy else sample.progressive_loss)
     penalties = picked.keys() & {"l1_sum", "l2_sum"}
     if penalties and _has_tiny_feature(window):
         # The usual penalty would hold down the large weights that tiny values need.
-        picked = race.first_good(picked, penalties, (1e-4**rung for rung in range(6)))
-    for option in ("prior_variance", "lr", *(() if by_proxy else ("factor_lr", "layer_lr"))):
-        if option in picked:
-            picked = race.climb(picked, option, 2)
+        picked = search.first_good(scaled(picked, penalties, (1e-4**n for n in range(6))))
+    for name in ("prior_variance", "lr", *(() if by_proxy else ("factor_lr", "layer_lr"))):
+        picked = _climb(search, picked, name, 2, 12)
     if by_proxy and "factor_lr" in picked:
+        assert isinstance(spec, EmbeddingSpec)
         # Vectors pay off late, so they get the highest rate that does no clear harm early.
-        summed = options.model in NETWORKS and not options.fields  # all their steps add up
-        picked["factor_lr"] = min(4 * picked["lr"], 0.1 if summed else 0.2)
-        whole = Race(in_full, window, features, name, threads)
-        picked = whole.first_good(picked, {"factor_lr"}, (1, 1 / 2, 1 / 4, 1 / 8))
-    if held_out and options.model not in NETWORKS and options.optimizer != "bayes":
-        race = Race(in_full, window, features, name, threads, held_out)
-        if "lr" in picked:
-            picked = race.climb(picked, "lr", 2, rungs=2)
+        picked = picked | {"factor_lr": min(4 * picked["lr"], spec.highest_factor_lr(options))}
+        lower = scaled(picked, {"factor_lr"}, (1, 1 / 2, 1 / 4, 1 / 8))
+        picked = search_by(sample.progressive_loss).first_good(lower)
+    if in_full and sample.validation is not None:
+        search = search_by(sample.validated_loss)
+        picked = _climb(search, picked, "lr", 2, 2)
         # Few rows favour a weak penalty by chance, so it must win by about a standard error.
-        noise = 0.5 / math.sqrt(sum(map(len, held_out)))
+        noise = 0.5 / math.sqrt(sample.validation.read(sample.features).row_count)
         for penalty in ("factor_l2_sum", "l2_sum"):
-            if penalty in picked:
-                picked = race.climb(picked, penalty, 4, rungs=2, gain_to_lower=noise)
-    return _stable(options, picked, len(window))
+            picked = _climb(search, picked, penalty, 4, 2, noise)
+    return optimizer.stable(options, picked, len(window))
+
+
+def _climb(
+    search: Search, start: Candidate, name: str, factor: int, rungs: int, gain: float = CLEAR_GAIN
+) -> Candidate:
+    """Divide an open option by `factor`, at that `gain`, or else multiply it."""
+    if name not in start:
+        return start
+    down, up = (
+        scaled(start, {name}, (factor ** (way * rung) for rung in range(1, rungs + 1)))
+        for way in (-1, 1)
+    )
+    return search.climb(start, Ladder(down, gain), Ladder(up))
 
 
 def _has_tiny_feature(window: Window) -> bool:
@@ -102,56 +183,20 @@ def _has_tiny_feature(window: Window) -> bool:
     return not large[rows.slots].all()
 
 
-def _is_scale_free(options: TrainOptions) -> bool:
-    """Whether good rates are much the same on any data."""
-    return options.optimizer != "sgd" and options.loss != "squared"
-
-
 def _first_guess(options: TrainOptions, window: Window) -> Candidate:
-    if options.optimizer == "bayes":
-        return {"prior_variance": 0.04} if options.prior_variance is None else {}
-    guess = {}
-    vectors, layers = options.model in VECTOR_MODELS, options.model in NETWORKS
-    if options.lr is None:
-        guess["lr"] = _first_rate(options, window)
-        free = options.optimizer == "sgd" or _is_scale_free(options)
-        if vectors and options.factor_lr is None:
-            # A pair's term is a product, so each factor needs only the root of a label's size.
-            guess["factor_lr"] = guess["lr"] if free else rounded(math.sqrt(guess["lr"] / 10))
-        if layers and options.layer_lr is None:
-            guess["layer_lr"] = rounded(guess["lr"] / 10) if free else 0.1
-    if options.optimizer == "ftrl" and options.l1 is None and options.l1_sum is None:
-        guess["l1_sum"] = 2.0
-    if options.l2 is None and options.l2_sum is None:
+    spec, optimizer, guess = model_of(options), optimizer_of(options), {}
+    if is_open("lr", options):
+        lr = guess["lr"] = optimizer.initial_lr(options, window.rows)
+        # An adaptive rate for real labels is of their size. A pair's term is a product, so each
+        # factor needs only the root of that.
+        sized = optimizer.adaptive and not is_scale_free(options)
+        if is_open("factor_lr", options):
+            guess["factor_lr"] = rounded(math.sqrt(lr / 10)) if sized else lr
+        if is_open("layer_lr", options):
+            guess["layer_lr"] = 0.1 if sized else rounded(lr / 10)
+    guess |= {name: each for name, each in optimizer.defaults.items() if is_open(name, options)}
+    if is_open("l2_sum", options):
         guess["l2_sum"] = 2.0
-        if vectors and options.factor_l2_sum is None:
-            # On few rows, most of what pairs can learn is noise.
-            pairs = 100.0 if window.is_short else 20.0
-            guess["factor_l2_sum"] = 10.0 if options.model == "dnn" else pairs
+        if isinstance(spec, EmbeddingSpec) and options.factor_l2_sum is None:
+            guess["factor_l2_sum"] = spec.initial_factor_l2(window.is_short)
     return guess
-
-
-def _first_rate(options: TrainOptions, window: Window) -> float:
-    rows = window.rows
-    if options.optimizer == "sgd":
-        # A step moves a row's own margin by the rate times its squared length and its weight.
-        ones = len(rows.slots) - len(rows.values)
-        length = 1 + (ones + np.square(rows.values, dtype=np.float64).sum()) / len(window)
-        return rounded(0.2 / (length * max(float(rows.weights.mean(dtype=np.float64)), 1e-9)))
-    if options.loss == "squared":
-        return rounded(0.1 * (math.sqrt(np.square(rows.labels).mean()) or 1.0))
-    return 0.1
-
-
-def _stable(options: TrainOptions, candidate: Candidate, rows: int) -> Candidate:
-    """Nothing picked may take SGD's rate times λ near 1."""
-    if options.optimizer != "sgd":
-        return candidate
-    stable, rates = dict(candidate), ("lr", "factor_lr")
-    l2 = max(options.l2 or 0, (options.l2_sum or 0) / rows, (options.factor_l2_sum or 0) / rows)
-    for rate in stable.keys() & rates if l2 else ():
-        stable[rate] = min(stable[rate], rounded(0.1 / l2))
-    highest = max(stable.get(rate, getattr(options, rate) or 0) for rate in rates)
-    for penalty in stable.keys() & {"l2_sum", "factor_l2_sum"}:
-        stable[penalty] = min(stable[penalty], rounded(0.1 * rows / highest))
-    return stable

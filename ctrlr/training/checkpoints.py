@@ -9,9 +9,10 @@ import time
 from collections.abc import Iterator
 
 from ctrlr.config.train import Interval
-from ctrlr.models.trained import Model
+from ctrlr.models.trained import TrainedModel
 from ctrlr.persistence.model_file import save_model
 from ctrlr.runtime.files import check_output
+from ctrlr.training.callbacks import Callback
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def discard_checkpoint(model_path: str) -> None:
         os.unlink(checkpoint_path(model_path))
 
 
-class Checkpoints:
+class Checkpoints(Callback):
     def __init__(self, model_path: str, every: Interval) -> None:
         self.path = checkpoint_path(model_path)
         self._every = every
@@ -37,6 +38,7 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         self._signalled_at: float | None = None
         self._can_stop_now = False
+        self._model: TrainedModel | None = None
 
     def check_path(self, resuming: bool) -> None:
         check_output(self.path)
@@ -47,25 +49,25 @@ class Checkpoints:
             )
 
     def rows_to_next(self, grain: int) -> int | None:
-        """A multiple of `grain`, if checkpoints go by rows."""
         if self._every.rows is None:
             return None
         return -((self._rows_since - self._every.rows) // grain) * grain
 
-    def after(self, rows: int, model: Model) -> None:
-        """Call with `model.checkpoint` up to date."""
+    def on_rows(self, rows: int) -> None:
+        assert self._model is not None
         self._rows_since += rows
         by_rows = self._every.rows is not None and self._rows_since >= self._every.rows
         seconds = self._every.seconds
         if by_rows or (seconds is not None and time.monotonic() - self._saved_at >= seconds):
-            save_model(model, self.path)
+            save_model(self._model, self.path)
             self._rows_since, self._saved_at = 0, time.monotonic()
         if self._signalled_at is not None:
             raise _BetweenSteps
 
     @contextlib.contextmanager
-    def saving_on_signal(self, model: Model) -> Iterator[None]:
+    def guarding(self, model: TrainedModel) -> Iterator[None]:
         """A signal waits until the model is between steps. If there are none left, it lapses."""
+        self._model = model
         # Only the main thread may set handlers, or ever runs them.
         main = threading.current_thread() is threading.main_thread()
         before = {
@@ -94,7 +96,6 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:
-        """Marks a time, such as a wait for input, in which the model can be saved as it is."""
         try:
             self._can_stop_now = True
             if self._signalled_at is not None:

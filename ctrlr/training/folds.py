@@ -7,29 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctrlr.config.common import Resources
-from ctrlr.data.feature_map import FIRST_FEATURE, FeatureMap
+from ctrlr.data.feature_map import FIRST_FEATURE
 from ctrlr.data.spool import Spool
 from ctrlr.data.windows import Rows, Window
 from ctrlr.errors import DataError
-from ctrlr.inference.predictor import check_fields
-from ctrlr.models.layout import Layout
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.randomness import permutation
 from ctrlr.training.validation import Validation
 
 _DEALING = 1 << 40  # keeps the deal apart from any epoch's shuffle
-
-
-class HeldRows(Validation):
-    """Held-out rows that are spooled already. Any number of threads may judge by them."""
-
-    def __init__(self, name: str, spool: Spool) -> None:
-        self.name, self._spool, self._threads = name, spool, 1
-
-    def read(self, features: FeatureMap, layout: Layout) -> Spool:
-        for window in self._spool if layout.field_count else ():
-            check_fields(layout, window.rows, self.name)
-        return self._spool
 
 
 @dataclass(frozen=True)
@@ -44,7 +30,7 @@ class Folds:
     seed: int
     resources: Resources
 
-    def __iter__(self) -> Iterator[tuple[Spool, HeldRows]]:
+    def __iter__(self) -> Iterator[tuple[Spool, Validation]]:
         """The fold with the most rows to train on comes first. Each lasts until the next."""
         parts = self.count + (not self.shuffled)
         if self.spool.row_count < 2 * parts:
@@ -53,7 +39,7 @@ class Folds:
         for fold in range(self.count, 0, -1):
             with Spool(share) as training, Spool(share) as held:
                 self._cut(fold - self.shuffled, parts, training, held)
-                yield training, HeldRows(f"{self.name}, fold {fold}", held)
+                yield training, Validation(f"{self.name}, fold {fold}", held)
 
     def _cut(self, judged: int, parts: int, training: Spool, held: Spool) -> None:
         seen = np.zeros(self.spool[len(self.spool) - 1].slot_count, bool)

@@ -2,14 +2,18 @@
 
 import logging
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from ctrlr.config.train import BINARY_LOSSES
+from ctrlr.config.train import TrainOptions
+from ctrlr.data.block import Labels
 from ctrlr.data.windows import Window
 from ctrlr.errors import DataError, ModelError
-from ctrlr.models.trained import Model
+from ctrlr.losses.base import loss_of
+from ctrlr.models.trained import TrainedModel
+from ctrlr.optim.base import optimizer_of
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +21,7 @@ _STRETCH = 4096  # rows
 
 
 @dataclass
-class Seen:
+class LabelStats:
     """Sums over rows, in their order."""
 
     rows: int = 0
@@ -30,7 +34,7 @@ class Seen:
     last_label: float = math.nan
 
     @classmethod
-    def of(cls, window: Window) -> "Seen":
+    def of(cls, window: Window) -> "LabelStats":
         labels, weights = window.rows.labels, window.rows.weights
         return cls(
             rows=len(window),
@@ -43,7 +47,7 @@ class Seen:
             last_label=float(labels[-1]),
         )
 
-    def add(self, later: "Seen") -> None:
+    def add(self, later: "LabelStats") -> None:
         if not later.rows:
             return
         if not self.rows:
@@ -60,28 +64,41 @@ class Seen:
 class TrainingMonitor:
     """Sees each window of a run once."""
 
-    def __init__(self, model: Model, name: str) -> None:
-        self.seen = Seen()
-        self._model, self._name = model, name
+    def __init__(self, options: TrainOptions, name: str) -> None:
+        self.seen = LabelStats()
+        self._options, self._name = options, name
 
-    def see(self, window: Window) -> None:
-        self.seen.add(Seen.of(window))
+    def watching(self, windows: Iterable[Window]) -> Iterator[Window]:
+        for window in windows:
+            self.seen.add(LabelStats.of(window))
+            yield window
+        self.after_reading()
+
+    def before_training(self, negatives_kept: float) -> None:
+        log_odds = loss_of(self._options).log_odds
+        if self._options.positive_weight != 1 and log_odds:
+            log.warning(
+                "--positive-weight shifts predictions on purpose, and that is not undone. "
+                "For true click rates, run `ctrlr calibrate` afterwards."
+            )
+        if negatives_kept != 1 and not log_odds:
+            log.warning("only the logistic loss can correct for the sampling of non-clicks.")
 
     def after_reading(self) -> None:
-        options, seen = self._model.options, self.seen
+        options, seen, loss = self._options, self.seen, loss_of(self._options)
         if not seen.weight:
             raise DataError(
                 "every row has a weight of 0, so there is nothing to learn.", self._name
             )
-        if options.loss == "squared":
+        if loss.labels is Labels.REAL:
             return
         if not seen.changes and seen.rows > 1:
             log.warning("%s: every row has the same label.", self._name)
             return
-        rate = seen.clicks / seen.rows if options.loss in BINARY_LOSSES else 0.5
+        rate = seen.clicks / seen.rows if loss.binary else 0.5
         by_chance = 2 * rate * (1 - rate) * seen.rows
         unmixed = seen.windows > 1 or not options.shuffle
-        in_steps = options.optimizer not in ("lbfgs", "exact") and options.batch_size != "all"
+        in_steps = optimizer_of(options).online and options.batch_size != "all"
         long_runs = seen.rows > seen.changes * (_STRETCH if options.shuffle else 50)
         if in_steps and unmixed and long_runs and seen.changes < by_chance / 10:
             log.warning(
@@ -90,18 +107,15 @@ class TrainingMonitor:
                 self._name,
             )
 
-    def after_training(self, loss: float) -> None:
+    def after_training(self, model: TrainedModel) -> None:
         """Compare the training loss with that of a model which predicts nothing."""
-        model, kind, seen = self._model, self._model.options.loss, self.seen
-        if kind == "perceptron" or not seen.weight:
-            return
-        idle = {
-            "logistic": math.log(2),
-            "hinge": 1.0,
-            "squared": seen.squares / seen.weight / 2,
-            "softmax": math.log(max(2, len(model.classes))),
-        }[kind]
-        if idle and loss > 1000 * idle:
+        if not model.optimizer.online:
+            from ctrlr.training.solving import report  # scipy is slow to import
+
+            report(model)
+        seen, loss = self.seen, model.history.best["train_loss"]
+        null = model.loss.null_loss(seen.squares / seen.weight, len(model.classes))
+        if null and loss > 1000 * null:
             raise ModelError(f"Training diverged: its loss is {loss:.3g}. Lower --lr, or omit it.")
-        if idle and loss > 2 * idle and seen.rows >= 100:
+        if null and loss > 2 * null and seen.rows >= 100:
             log.warning("the training loss of %.3g is worse than guessing. Lower --lr.", loss)

@@ -2,20 +2,18 @@
 
 import dataclasses
 import logging
-import math
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from ctrlr.config.encode import DataOptions
-from ctrlr.config.options import as_flags, flag_of, parse_all, select
-from ctrlr.config.train import SOLVERS, TrainOptions
+from ctrlr.config.options import as_flags, flag_of
+from ctrlr.config.train import TrainOptions
 from ctrlr.errors import DataError, ModelError, UsageError, quoted
 from ctrlr.features.dataset import is_raw
 from ctrlr.features.encoder import Encoder
 from ctrlr.io.formats.libsvm import looks_like_libsvm
 from ctrlr.io.inputs import Input
-from ctrlr.models.trained import Model
-from ctrlr.training.validation import watched
+from ctrlr.models.options import check
+from ctrlr.models.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +36,10 @@ _NO_ENCODER = (
 )
 
 
-def resumed_options(model: Model, given: Mapping[str, Any]) -> TrainOptions:
+def resumed_options(model: TrainedModel, given: TrainOptions) -> TrainOptions:
     """The stored options, with those given anew in their place."""
     stored = model.options
-    asked = parse_all(TrainOptions, select(TrainOptions, given))
+    asked = given.explicit()
     anew = {name: value for name, value in asked.items() if value != getattr(stored, name)}
     for name in anew:
         if model.checkpoint is not None or name in _FIXED:
@@ -54,17 +52,17 @@ def resumed_options(model: Model, given: Mapping[str, Any]) -> TrainOptions:
     retired |= {other for name in anew for other in _REPLACES.get(name, ())}
     retired -= set(asked)
     kept = {name: value for name, value in stored.changed().items() if name not in retired}
-    return TrainOptions(**{**kept, **anew})
+    return check(TrainOptions(**{**kept, **anew}))
 
 
-def continue_with(model: Model, options: TrainOptions, validated: bool) -> None:
+def continue_with(model: TrainedModel, options: TrainOptions, validated: bool) -> None:
     """Make a stored model ready for more rows."""
     if model.checkpoint is not None:
         if model.checkpoint.validated != validated:
             had = "with" if model.checkpoint.validated else "without"
             raise UsageError(f"The checkpoint's run went {had} --valid, and so must this one.")
         return
-    if options.optimizer in SOLVERS:
+    if not model.optimizer.online:
         log.warning(
             "%s fits the new rows alone, so what the model learned before is lost.",
             options.optimizer,
@@ -78,11 +76,10 @@ def continue_with(model: Model, options: TrainOptions, validated: bool) -> None:
     ]
     model.history = dataclasses.replace(history, epochs=[], best_epoch=0)
     model.parameters.options = options
-    if options.forget:
-        model.parameters.table[:, 1] *= 1 - options.forget  # the precision gained
+    model.optimizer.on_resume(options, model.parameters.table)
 
 
-def warn_if_relabelled(model: Model, positive_label: str | None) -> None:
+def warn_if_relabelled(model: TrainedModel, positive_label: str | None) -> None:
     """Not an error, since a later log may spell its clicks in another way."""
     stored = model.positive_label or (model.encoder and model.encoder.positive_label) or "1"
     if positive_label is not None and positive_label != stored:
@@ -103,36 +100,21 @@ def check_rows(same: bool, name: str) -> None:
         )
 
 
-def check_judge(model: Model, metrics: Mapping[str, Any]) -> None:
-    """`figures` are those of a checkpoint's best epoch, judged again. Epochs that were judged on
-    different rows cannot be compared."""
-    then = model.history.epochs[model.history.best_epoch - 1]
-    if not math.isclose(
-        watched(model.options, then) or 0, watched(model.options, metrics) or 0, rel_tol=1e-5
-    ):
-        raise DataError(
-            "--valid does not hold the rows that judged the checkpoint's epochs. Give the same "
-            "rows, or start afresh without --resume."
-        )
-
-
 def warn_if_learned(opened: Input, learned: Collection[str]) -> None:
     """A scheduler that retries a job may well give it the same input twice."""
     if opened.fingerprint in learned:
         log.warning("%s: the model has already learned from this input.", opened.name)
 
 
-def check_format(model: Model, first: Input, given: Mapping[str, Any]) -> None:
+def check_format(model: TrainedModel, first: Input, options: DataOptions) -> None:
     """Opening a raw log would advise --label, or count its values, and both would be in vain."""
-    if (
-        model.encoder is None
-        and not looks_like_libsvm(first.head())
-        and is_raw(first, DataOptions.parse(given))
-    ):
+    if model.encoder is None and not looks_like_libsvm(first.head()) and is_raw(first, options):
         raise DataError(f"it is not LibSVM, and {_NO_ENCODER}", first.name)
 
 
-def check_data(model: Model, negatives_kept: float, encoder: Encoder | None, name: str) -> None:
+def check_data(
+    model: TrainedModel, negatives_kept: float, encoder: Encoder | None, name: str
+) -> None:
     """Two encoders are compared where the data is opened."""
     if model.encoder is None and encoder is not None:
         raise DataError(_NO_ENCODER, name)

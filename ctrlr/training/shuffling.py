@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ctrlr.config.train import BINARY_LOSSES, TrainOptions
+from ctrlr.config.train import TrainOptions
+from ctrlr.losses.base import loss_of
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.jit import kernel, u64
 from ctrlr.runtime.randomness import permutation
@@ -17,7 +18,7 @@ def learning_order(options: TrainOptions, labels: Array, passes: int, window: in
     if not options.shuffle:
         return np.arange(len(labels), dtype=np.int32)
     order = permutation(len(labels), options.seed, passes, window)
-    if options.loss in BINARY_LOSSES:
+    if loss_of(options).binary:
         _spread_clicks(order, labels, np.empty_like(order))
     return order
 

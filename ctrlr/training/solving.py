@@ -1,11 +1,8 @@
-"""Training by a solver, which takes all rows at once: its λ, its run, and its result."""
+"""The one epoch of a solver, which takes all rows at once."""
 
-import dataclasses
 import logging
 import math
-import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -15,149 +12,104 @@ from ctrlr.config.train import TrainOptions
 from ctrlr.data.feature_map import BIAS, FeatureMap
 from ctrlr.data.spool import Spool
 from ctrlr.data.windows import Window
-from ctrlr.errors import ModelError, readable_size
-from ctrlr.models.layout import Layout
-from ctrlr.models.parameters import Parameters
-from ctrlr.models.trained import Model
-from ctrlr.rules import CELL
+from ctrlr.errors import ModelError
+from ctrlr.metrics.results import Metrics
+from ctrlr.models.base import model_of, new_parameters
+from ctrlr.models.trained import Checkpoint, TrainedModel
+from ctrlr.optim.base import Rates, optimizer_of
+from ctrlr.optim.objective import Objective, SpooledObjective
+from ctrlr.optim.preconditioner import penalise
+from ctrlr.optim.search import Candidate, Ladder, Search, rounded
+from ctrlr.optim.solver import Goal, SolverSpec, check_memory
+from ctrlr.optim.state import CELL
 from ctrlr.runtime.arrays import Array
-from ctrlr.runtime.memory import memory_limit
-from ctrlr.runtime.progress import Progress, silent
+from ctrlr.runtime.progress import Progress
 from ctrlr.runtime.randomness import permutation
-from ctrlr.training import lbfgs
-from ctrlr.training.epochs import Run
-from ctrlr.training.lbfgs import Goal, Solution
-from ctrlr.training.learner import rates_at, take_in
-from ctrlr.training.objective import Objective, SpooledObjective
-from ctrlr.training.preconditioner import penalise
-from ctrlr.training.search import rounded
+from ctrlr.training.learner import take_in
+from ctrlr.training.online import WindowStream
 
 log = logging.getLogger(__name__)
 
-MOST_PASSES = 10_000
+_MOST_PASSES = 10_000
 _MANY_ROWS = 500_000
 _FEWEST_ROWS = 40  # below this, held-out rows tell nothing
-_MOST_RUNGS = 12
-_BYTES_PER_WEIGHT, _BYTES_PER_LANDMARK_PAIR = 300, 50
 
 
-def run_solver(run: Run) -> None:
-    """Read all rows, fit the model to them, and record the result as the run's one epoch."""
-    model, started, rows_before = run.model, time.perf_counter(), run.model.history.rows
-    if model.options.model == "kernel":
-        from ctrlr.training.kernel_ridge import fit_kernel
+def fit_all_rows(
+    model: TrainedModel, stream: WindowStream, threads: int, progress: Progress, at: Checkpoint
+) -> Metrics:
+    """The stream's spool must be empty."""
 
-        for window in _read(run):
-            run.spool.append(window)
-        landmarks = min(run.spool.row_count, model.options.landmarks)
-        _check_fits(_BYTES_PER_LANDMARK_PAIR * landmarks**2, "Lower --landmarks.")
+    def read() -> Iterator[Window]:
+        for window in stream.windows:
+            take_in(model, window, stream.name)
+            at.rows += len(window)
+            yield window
+            progress("reading", at.rows, stream.fraction_read())
+
+    if model.spec.fits_itself:
+        for window in read():
+            stream.spool.append(window)
+        model.history.passes, model.history.penalty_rows = 1, at.rows
         with threadpool_limits(1):
-            metrics = fit_kernel(model, run.spool, run.threads, run.progress)
-        report(model.options, metrics)
-    else:
-        objective = SpooledObjective(model, run.spool, run.threads)
-        for window in _read(run):
-            objective.append(window)
-        rows = model.history.rows - rows_before
-        if model.options.optimizer == "exact":
-            metrics = _fit_exactly(model, objective, run.progress, rows)
-        else:
-            metrics = fit_lbfgs(model, objective, run.progress, rows)
-    seconds = time.perf_counter() - started
-    if run.validation is not None:
-        metrics |= run.validation.metrics(model)
-    run.record(metrics, seconds)
-    model.history.best_epoch = 1
+            return {"train_loss": model.spec.fit(model.parameters, stream.spool, threads, progress)}
+    objective = SpooledObjective(model.options, stream.spool, threads)
+    for window in read():
+        objective.append(window)
+    objective.classes = model.classes
+    return solve(model, objective, at.rows, progress)
 
 
-def _read(run: Run) -> Iterator[Window]:
-    for window in run.windows:
-        take_in(run.model, window, run.name)
-        yield window
-        run.progress("reading", run.spool.row_count, run.fraction_read())
-
-
-def fit_lbfgs(
-    model: Model, objective: Objective, progress: Progress = silent, rows: int | None = None
-) -> dict[str, Any]:
-    """Fit a model that has a slot for each feature of the objective, and return its figures.
-
-    `rows` are the objective's, if they are not all that the model has counted.
-    """
-    rows = rows or model.history.rows
-    _check_fits(_BYTES_PER_WEIGHT * model.parameters.table.size // CELL, "Use --optimizer adagrad.")
-    # The last digits take most of the passes, and on many rows they hardly move a prediction.
-    goal = _goal(model.options, rows, 1e-10 if rows < _MANY_ROWS else 1e-4)
-    if rows >= _MANY_ROWS and model.options.tolerance is None:
-        log.info("Picked --tolerance %g for this many rows.", goal.tolerance)
-    start = model.parameters.weights() if model.history.passes else None
+def solve(model: TrainedModel, objective: Objective, rows: int, progress: Progress) -> Metrics:
+    """Fit a model that has a slot for each feature of the objective's `rows` rows."""
+    options, parameters, solver = model.options, model.parameters, _solver_of(model.options)
+    check_memory(
+        solver.bytes_per_weight * parameters.table.size // CELL, "Use --optimizer adagrad."
+    )
+    goal = Goal(
+        penalty=Rates.at(options, 0, rows).l2 * rows,
+        tolerance=options.tolerance or _loose_tolerance(options, rows) or solver.tolerance,
+        most_passes=options.epochs or _MOST_PASSES,
+        start=parameters.weights() if model.history.passes else None,
+        on_pass=lambda passes: progress("solving", passes * rows, None, f"pass {passes}"),
+    )
     with threadpool_limits(1):
-        solution = lbfgs.minimise(objective, model.options, goal, start, _pacer(progress, rows))
-        return _adopt(model, objective, solution, goal, rows)
+        weights, passes, converged = solver.solve(objective, options, goal)
+        if not np.abs(weights).max() < np.finfo(np.float32).max:
+            raise ModelError("A weight is too large to be stored. Rescale the data, or raise --l2.")
+        parameters.table[:, ::CELL] = weights
+        model.history.passes += passes
+        model.history.penalty_rows = rows
+        summed, gradient = objective.evaluate(weights)
+        return {
+            "train_loss": summed / float(objective.survey().moments[BIAS, 0]),
+            "objective": (summed + penalise(weights, goal.penalty, gradient)) / rows,
+            "passes": passes,
+            "converged": converged,
+        }
 
 
-def _fit_exactly(
-    model: Model, objective: SpooledObjective, progress: Progress, rows: int
-) -> dict[str, Any]:
-    from ctrlr.training import least_squares
-
-    goal = _goal(model.options, rows, 1e-8)
-    with threadpool_limits(1):
-        solution = least_squares.solve(objective, model.options.bias, goal, _pacer(progress, rows))
-        return _adopt(model, objective, solution, goal, rows)
+def _solver_of(options: TrainOptions) -> SolverSpec:
+    solver = optimizer_of(options)
+    assert isinstance(solver, SolverSpec)
+    return solver
 
 
-def _check_fits(size: int, advice: str) -> None:
-    if size > (limit := memory_limit()):
-        raise ModelError(
-            f"The solver needs about {readable_size(size)}, but memory is "
-            f"{readable_size(limit)}. {advice}"
-        )
+def _loose_tolerance(options: TrainOptions, rows: int) -> float | None:
+    loose = rows >= _MANY_ROWS and options.tolerance is None
+    return _solver_of(options).loose_tolerance if loose else None
 
 
-def _goal(options: TrainOptions, rows: int, tolerance: float) -> Goal:
-    penalty = rates_at(options, 0, rows).l2 * rows
-    return Goal(penalty, options.tolerance or tolerance, options.epochs or MOST_PASSES)
-
-
-def _pacer(progress: Progress, rows: int) -> Callable[[int], None]:
-    return lambda passes: progress("solving", passes * rows, None, f"pass {passes}")
-
-
-def _adopt(
-    model: Model, objective: Objective, solution: Solution, goal: Goal, rows: int
-) -> dict[str, Any]:
-    """Put the weights into the model, and tell how the solver ended."""
-    weights, options = solution.weights, model.options
-    if not np.abs(weights).max() < np.finfo(np.float32).max:
-        raise ModelError("A weight is too large to be stored. Rescale the data, or raise --l2.")
-    model.parameters.table[:, ::CELL] = weights
-    model.history.passes += solution.passes
-    model.history.penalty_rows = rows
-    summed, gradient = objective.evaluate(weights)
-    penalty = penalise(weights, goal.penalty, gradient)
-    metrics = {
-        "epoch": 1,
-        "rows": rows,
-        "train_loss": summed / float(objective.survey().moments[BIAS, 0]),
-        "objective": (summed + penalty) / rows,
-        "passes": solution.passes,
-        "converged": solution.converged,
-    }
-    report(options, metrics)
-    return metrics
-
-
-def report(options: TrainOptions, metrics: Mapping[str, Any]) -> None:
+def report(model: TrainedModel) -> None:
     """Say how near the model is to the exact answer."""
-    if options.model == "kernel":
-        if metrics["rows"] > options.landmarks:
-            log.info(
-                "With %s rows, more than --landmarks %d, this is a Nyström approximation.",
-                f"{metrics['rows']:,}",
-                options.landmarks,
-            )
-    elif metrics["converged"]:
+    options, metrics = model.options, model.history.best
+    if model.spec.fits_itself:
+        if note := model.spec.describe_fit(options, metrics["rows"]):
+            log.info("%s", note)
+        return
+    if tolerance := _loose_tolerance(options, metrics["rows"]):
+        log.info("Picked --tolerance %g for this many rows.", tolerance)
+    if metrics["converged"]:
         log.info("%s converged after %d passes.", options.optimizer, metrics["passes"])
     else:
         log.warning(
@@ -170,50 +122,44 @@ def report(options: TrainOptions, metrics: Mapping[str, Any]) -> None:
 
 def pick_for_solver(
     options: TrainOptions, window: Window, features: FeatureMap, name: str
-) -> dict[str, float]:
+) -> Candidate:
     with threadpool_limits(1):
-        if options.model == "kernel":
-            from ctrlr.training.kernel_ridge import pick_kernel
+        if model_of(options).fits_itself:
+            return model_of(options).pick(options, window)
+        if options.l2 is not None or options.l2_sum is not None:
+            return {}
+        return _pick_penalty(TrainedModel(new_parameters(options), features), window, name)
 
-            return pick_kernel(options, window)
-        return _pick_penalty(options, window, features, name)
 
+def _pick_penalty(model: TrainedModel, window: Window, name: str) -> Candidate:
+    """Fitted on three quarters of the window, and judged on the rest."""
+    from ctrlr.optim.lbfgs import minimise  # quick from a warm start, whichever solver is asked for
 
-def _pick_penalty(
-    options: TrainOptions, window: Window, features: FeatureMap, name: str
-) -> dict[str, float]:
-    """--l2-sum, if λ is open: fit on three quarters of the window, and judged on the rest."""
-    if options.l2 is not None or options.l2_sum is not None:
-        return {}
-    rows = window.rows
+    options, rows = model.options, window.rows
     # The usual penalty would hold down the large weights that tiny values need.
     typical = float(np.square(rows.values, dtype=np.float64).mean()) if len(rows.values) else 1.0
-    start = float(f"{min(typical, 1.0) * float(rows.weights.mean(dtype=np.float64)):.1g}") or 1.0
+    unit = float(f"{min(typical, 1.0) * float(rows.weights.mean(dtype=np.float64)):.1g}") or 1.0
     held = permutation(len(window), options.seed) % 4 == 0
     if len(window) < _FEWEST_ROWS or not (rows.weights[held].any() and rows.weights[~held].any()):
-        return {"l2_sum": start}
-    model = Model(Parameters(options, Layout.of(options)), features)
+        return {"l2_sum": unit}
     take_in(model, window, name)
     fitted, judged = (_objective_of(model, window, rows.weights * part) for part in (~held, held))
-    losses: dict[int, float] = {}
     weights = None
 
-    def loss_at(rung: int) -> float:
+    def loss_of(candidate: Candidate) -> float:
         nonlocal weights
-        if rung not in losses:
-            goal = Goal(start * 2.0**rung, 1e-3, 30)
-            weights = lbfgs.minimise(fitted, options, goal, weights).weights
-            losses[rung] = judged.evaluate(weights)[0]
-        return losses[rung]
+        weights = minimise(fitted, options, Goal(candidate["l2_sum"], 1e-3, 30, weights)).weights
+        return judged.evaluate(weights)[0]
 
-    best = 3
-    for direction in (1, -1):
-        while abs(best) < _MOST_RUNGS and loss_at(best) * 0.9999 > loss_at(best + direction):
-            best += direction
-    return {"l2_sum": rounded(start * 2.0**best)}
+    up, down = (
+        [{"l2_sum": unit * 2.0**n} for n in way] for way in (range(4, 13), range(2, -13, -1))
+    )
+    best = Search.by_loss(loss_of).climb({"l2_sum": unit * 8}, Ladder(up), Ladder(down))
+    return {"l2_sum": rounded(best["l2_sum"])}
 
 
-def _objective_of(model: Model, window: Window, weights: Array) -> SpooledObjective:
-    objective = SpooledObjective(model, Spool(Resources(memory=1 << 62)), 1)
-    objective.append(dataclasses.replace(window, rows=window.rows._replace(weights=weights)))
+def _objective_of(model: TrainedModel, window: Window, weights: Array) -> SpooledObjective:
+    objective = SpooledObjective(model.options, Spool(Resources(memory=1 << 62)), 1)
+    objective.append(Window(window.rows._replace(weights=weights), window.slot_count))
+    objective.classes = model.classes
     return objective

@@ -1,114 +1,121 @@
-"""Judging a model on held-out rows after each epoch, and knowing when to stop."""
+"""Metrics on held-out rows after each epoch, and knowing when to stop."""
 
-import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ctrlr.config.train import TrainOptions
-from ctrlr.data.block import Source
+from ctrlr.data.block import Block, Source
 from ctrlr.data.feature_map import FeatureMap
 from ctrlr.data.spool import Spool
 from ctrlr.data.windows import Rows, Window, rows_of
 from ctrlr.errors import DataError
-from ctrlr.inference.predictor import check_fields, raw_margins
-from ctrlr.metrics.accumulators import new_accumulator
-from ctrlr.models.layout import Layout
-from ctrlr.models.trained import Model
+from ctrlr.losses.base import loss_of
+from ctrlr.metrics.results import Metrics
+from ctrlr.models.base import check_fields, model_of
+from ctrlr.models.parameters import Parameters
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.threads import ordered_map
 
 log = logging.getLogger(__name__)
 
-MOST_EPOCHS = 50  # with validation, unless the user says otherwise
-_CLEAR_GAIN = 2e-5  # of the figure; a smaller one is kept, but earns no more patience
+_CLEAR_GAIN = 2e-5  # of the metric; a smaller one is kept, but earns no more patience
 
 
 class Validation:
-    """The rows are parsed once, when training has seen all its features."""
+    """Held-out rows in a spool. Once they are read, any number of threads may use them."""
 
-    def __init__(self, source: Source, spool: Spool, threads: int) -> None:
-        self.name = source.name
-        self._spool, self._threads = spool, threads
-        blocks = source.blocks()
+    def __init__(self, name: str, spool: Spool, threads: int = 1) -> None:
+        self.name, self._spool, self._threads = name, spool, threads
+        self._unread: Iterator[Block] = iter(())
+        self._warned = False
+
+    @classmethod
+    def of(cls, source: Source, spool: Spool, threads: int) -> Self:
+        """The rows are parsed once, when training has seen all its features."""
+        validation, blocks = cls(source.name, spool, threads), source.blocks()
         # Unreadable or empty data should fail now, not after the first epoch.
-        self._unread = itertools.chain([next(blocks)], blocks)
+        validation._unread = itertools.chain([next(blocks)], blocks)
+        return validation
 
-    def read(self, features: FeatureMap, layout: Layout) -> Spool:
+    def read(self, features: FeatureMap) -> Spool:
         for block in self._unread:
-            rows = rows_of(block, features)
-            check_fields(layout, rows, self.name)
-            self._spool.append(Window(rows, 0))
+            self._spool.append(Window(rows_of(block, features), 0))
         return self._spool
 
-    def metrics(self, model: Model) -> dict[str, Any]:
-        spool = self.read(model.features, model.parameters.layout)
-        metrics = figures_on(model, (window.rows for window in spool), self._threads)
-        check_judges(model.options, metrics, self.name)
-        known = (np.isin(window.rows.labels, model.classes).all() for window in spool)
-        if model.classes and not model.history.epochs and not all(known):
-            log.warning("%s: its log loss leaves out classes that training lacks.", self.name)
+    def __call__(self, model: TrainedModel) -> Metrics:
+        spool = self.read(model.features)
+
+        def score(window: Window) -> RawScores:
+            check_fields(model.parameters.layout, window.rows, self.name)
+            return RawScores.of(model.parameters, window.rows)
+
+        threads = min(self._threads, len(spool))
+        metrics = metrics_of(model, ordered_map(score, spool, threads), self.name)
+        if model.classes and not model.history.epochs and not self._warned:
+            self._warned = not all(np.isin(each.rows.labels, model.classes).all() for each in spool)
+            if self._warned:
+                log.warning("%s: its log loss leaves out classes that training lacks.", self.name)
         return metrics
 
 
-class Scored(NamedTuple):
+class RawScores(NamedTuple):
     labels: Array
-    margins: Array  # raw
+    margins: Array
     weights: Array
 
-
-def figures_on(model: Model, held_out: Iterable[Rows], threads: int) -> dict[str, Any]:
-    """The headline figures, each named as in an epoch's record."""
-
-    def score(rows: Rows) -> Scored:
-        return Scored(rows.labels, raw_margins(model.parameters, rows), rows.weights)
-
-    return figures_of(model, ordered_map(score, held_out, threads))
+    @classmethod
+    def of(cls, parameters: Parameters, rows: Rows) -> "RawScores":
+        margins = model_of(parameters.options).margins(parameters, rows)
+        return cls(rows.labels, margins, rows.weights)
 
 
-def figures_of(model: Model, scored: Iterable[Scored]) -> dict[str, Any]:
-    accumulator = new_accumulator(model.options.loss, model.classes or None)
+def metrics_of(model: TrainedModel, scored: Iterable[RawScores], name: str) -> Metrics:
+    """The headline metrics, each named as in an epoch's record."""
+    accumulator = model.loss.accumulator(model.classes)
     for labels, margins, weights in scored:
-        corrected = model.corrected(margins, calibrated=False)
+        corrected = margins + model.sampling_shift
         accumulator.add(labels, corrected, None if (weights == 1).all() else weights)
-    return {f"valid_{name}": figure for name, figure in accumulator.headline().items()}
-
-
-def check_judges(options: TrainOptions, metrics: Mapping[str, Any], name: str) -> None:
-    if watched(options, metrics) is None:
+    metrics = {f"valid_{key}": value for key, value in accumulator.headline().items()}
+    if watched(model.options, metrics) is None:
         raise DataError("it has only one class or no weight, so it cannot judge.", name)
+    return metrics
+
+
+def watched_metric(options: TrainOptions) -> str:
+    return "valid_auc" if options.metric == "auc" else f"valid_{loss_of(options).metric}"
+
+
+def as_loss(name: str, metrics: Mapping[str, Any]) -> float | None:
+    """That metric, signed so that lower is better."""
+    value: float | None = metrics[name]
+    return -value if value is not None and name == "valid_auc" else value
 
 
 def watched(options: TrainOptions, metrics: Mapping[str, Any]) -> float | None:
-    """The figure that decides, signed so that lower is better."""
-    if options.loss == "squared":
-        name = "valid_rmse"
-    elif options.metric == "auc" or options.loss in ("hinge", "perceptron"):
-        name = "valid_auc"
-    else:
-        name = "valid_log_loss"
-    figure: float | None = metrics[name]
-    return -figure if figure is not None and name == "valid_auc" else figure
+    return as_loss(watched_metric(options), metrics)
 
 
-@dataclasses.dataclass(frozen=True)
-class Standing:
+class EarlyStopping(NamedTuple):
+    """It follows from the history alone, so a checkpoint needs no more."""
+
     best_epoch: int
     out_of_patience: bool
 
-
-def standing(options: TrainOptions, epochs: Sequence[Mapping[str, Any]]) -> Standing:
-    best = mark = math.inf
-    best_epoch = marked_epoch = 0
-    for number, epoch in enumerate(epochs, 1):
-        figure = watched(options, epoch)
-        assert figure is not None
-        if figure < best:
-            best, best_epoch = figure, number
-        if figure + _CLEAR_GAIN * abs(figure) < mark:
-            mark, marked_epoch = figure, number
-    return Standing(best_epoch, len(epochs) - marked_epoch >= options.patience)
+    @classmethod
+    def of(cls, options: TrainOptions, epochs: Sequence[Mapping[str, Any]]) -> "EarlyStopping":
+        best = mark = math.inf
+        best_epoch = marked_epoch = 1
+        for number, epoch in enumerate(epochs, 1):
+            loss = watched(options, epoch)
+            assert loss is not None
+            if loss < best:
+                best, best_epoch = loss, number
+            if loss + _CLEAR_GAIN * abs(loss) < mark:
+                mark, marked_epoch = loss, number
+        return cls(best_epoch, len(epochs) - marked_epoch >= options.patience)

@@ -8,47 +8,58 @@ import contextlib
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from ctrlr.config.encode import DataOptions, EncodeOptions, column_key
+from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.config.eval import EvalOptions
 from ctrlr.config.split import SplitOptions
-from ctrlr.data.block import Needs
+from ctrlr.config.train import FitOptions
+from ctrlr.data.block import Block, Needs
 from ctrlr.errors import DataError, MissingExtraError, UsageError
 from ctrlr.evaluation.evaluate import Evaluation, evaluate_model
-from ctrlr.evaluation.inspect import strongest_features
-from ctrlr.features.dataset import is_raw, open_for_training
+from ctrlr.evaluation.model_scores import QID
+from ctrlr.features.dataset import open_for_training
 from ctrlr.io.inputs import Input, name_of
-from ctrlr.models.trained import Model
+from ctrlr.models.base import needs_of
+from ctrlr.models.trained import TrainedModel
 from ctrlr.persistence.model_file import save_model
-from ctrlr.report.pages import require_libraries, write_eval_report
+from ctrlr.report.pages import features_to_show, require_libraries, write_eval_report
 from ctrlr.runtime.files import check_output
 from ctrlr.runtime.progress import Progress, silent
-from ctrlr.training.epochs import EpochListener
-from ctrlr.training.trainer import Job, train
+from ctrlr.training.callbacks import Callback
+from ctrlr.training.job import resolved
 from ctrlr.workflows.split.parts import SplitSummary, output_folder, split
+from ctrlr.workflows.train import train
 
 log = logging.getLogger(__name__)
 
 MODEL, METRICS, REPORT, PARTS_FOLDER = "model.ctrlr", "metrics.json", "report.html", "parts"
 _STAGING = ".parts.ctrlr-partial"
-_NAMED_FEATURES = 20
 
 
 @dataclass(frozen=True)
-class Steps:
-    """The options given for each step, by name. Encoding happens within training."""
+class RunSteps:
+    """The options of each step. Encoding happens within training."""
 
-    split: Mapping[str, Any]
-    train: Mapping[str, Any]
-    eval: Mapping[str, Any]
+    split: SplitOptions
+    split_data: DataOptions
+    fit: FitOptions
+    eval: EvalOptions
+    eval_data: DataOptions
+
+    def fit_sharing(self, time_format: str | None) -> FitOptions:
+        """Where both read one column, the encoder takes the format that `split` has for it."""
+        data, encode = self.fit.data, self.fit.data.encode
+        same_column = column_key(self.split.time or "") == column_key(encode.time or "")
+        if not same_column or encode.time_format or time_format in (None, "number"):
+            return self.fit
+        return self.fit.replace(data=data.replace(encode=encode.replace(time_format=time_format)))
 
 
 @dataclass(frozen=True)
-class Outcome:
-    model: Model
+class RunResult:
+    model: TrainedModel
     evaluation: Evaluation
     reported: bool
 
@@ -56,59 +67,52 @@ class Outcome:
 def run_pipeline(
     inputs: Sequence[Input],
     folder: str,
-    steps: Steps,
+    steps: RunSteps,
     progress: Progress = silent,
     on_split: Callable[[SplitSummary], None] = lambda summary: None,
-    on_epoch: EpochListener = lambda metrics: None,
-) -> Outcome:
+    callbacks: Sequence[Callback] = (),
+) -> RunResult:
     """Write the parts, the model and the report into `folder`."""
-    steps = _sharing_time_format(steps, steps.split.get("time_format"))
+    steps = replace(steps, fit=steps.fit_sharing(steps.split.time_format))
     needs = _check_before_splitting(inputs, steps)
     kept, report = os.path.join(folder, PARTS_FOLDER), os.path.join(folder, REPORT)
     reported = _can_report()
     with output_folder(folder), _staging(folder) as staging:
         _check_outputs(folder, inputs)
-        summary = split(
-            inputs,
-            staging,
-            SplitOptions.parse(steps.split),
-            DataOptions.parse(steps.split),
-            progress,
-        )
+        summary = split(inputs, staging, steps.split, steps.split_data, progress)
         on_split(_moved(summary, kept))
         training, validation, test = (
             [_part(part.path, name, inputs)] for name, part in summary.parts.items()
         )
-        # The parts are UTF-8, whatever the log was.
-        fitting = {**_sharing_time_format(steps, summary.time_format).train, "encoding": None}
-        with _blaming_the_log(inputs, steps.train, needs):
-            model = train(training, fitting, validation, None, None, progress, on_epoch)
-            evaluation = evaluate_model(model, test, {**steps.eval, "encoding": None}, progress)
+        fitting = steps.fit_sharing(summary.time_format)
+        fitting, judging = fitting.replace(data=_in_utf8(fitting.data)), _in_utf8(steps.eval_data)
+        with _blaming_the_log(inputs, steps.fit.data, needs):
+            model = train(training, fitting, validation, callbacks=callbacks, progress=progress)
+            evaluation = evaluate_model(model, test, steps.eval, judging, progress)
         save_model(model, os.path.join(folder, MODEL))
         if reported:
-            logs = (
-                training
-                if model.encoder and is_raw(training[0], DataOptions.parse(fitting))
-                else None
-            )
-            features = strongest_features(model, _NAMED_FEATURES, logs, fitting)
+            features = features_to_show(model, training, fitting.data)
             write_eval_report(report, evaluation, test[0].name, model, MODEL, features)
         elif os.path.isfile(report):
             os.remove(report)  # it describes an earlier model
         os.makedirs(kept, exist_ok=True)
         for name in os.listdir(staging):
             os.replace(os.path.join(staging, name), os.path.join(kept, name))
-    return Outcome(model, evaluation, reported)
+    return RunResult(model, evaluation, reported)
 
 
-def _check_before_splitting(inputs: Sequence[Input], steps: Steps) -> Needs:
+def _in_utf8(options: DataOptions) -> DataOptions:
+    """For the parts, whatever the log was."""
+    return options.replace(read=options.read.replace(encoding=None))
+
+
+def _check_before_splitting(inputs: Sequence[Input], steps: RunSteps) -> Needs:
     """A wrong option or column name must not wait for a sort that may take hours."""
-    judging = EvalOptions.parse(steps.eval)
-    EncodeOptions.parse(steps.train).check()
-    needs = Job(steps.train, validated=True).needs
+    steps.fit.data.encode.check()
+    needs = replace(needs_of(resolved(steps.fit).train), quiet=True)
     if _are_files(inputs):
-        columns = tuple(name for name in (judging.by, judging.group) if name and name != "qid")
-        _read_quietly(inputs, steps.train, replace(needs, columns=columns), whole=False)
+        columns = tuple(name for name in (steps.eval.by, steps.eval.group) if name and name != QID)
+        next(_blocks(inputs, steps.fit.data, replace(needs, columns=columns)))
     return needs
 
 
@@ -125,35 +129,25 @@ def _are_files(inputs: Sequence[Input]) -> bool:
     return all(source.path and source.size for source in inputs)
 
 
-def _read_quietly(
-    inputs: Sequence[Input], given: Mapping[str, Any], needs: Needs, whole: bool
-) -> None:
-    """Read the log, or its start, only for the error that it may raise."""
-    hashing = {**given, "one_hot": None, "min_count": None}  # a vocabulary would read it all
-    logger = logging.getLogger("ctrlr")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        data = open_for_training(
-            [Input(source.path) for source in inputs], DataOptions.parse(hashing), needs
-        )
-        for _ in data.source.blocks():
-            if not whole:
-                break
-    finally:
-        logger.setLevel(level)
+def _blocks(inputs: Sequence[Input], options: DataOptions, needs: Needs) -> Iterator[Block]:
+    """The log, read only for the error that it may raise. A vocabulary would take a whole pass."""
+    encode = options.encode
+    hashing = encode.replace(
+        one_hot=False, min_count=1, given=encode.given - {"one_hot", "min_count"}
+    )
+    fresh = [Input(source.path) for source in inputs]
+    return open_for_training(fresh, options.replace(encode=hashing), needs).source.blocks()
 
 
 @contextlib.contextmanager
-def _blaming_the_log(
-    inputs: Sequence[Input], given: Mapping[str, Any], needs: Needs
-) -> Iterator[None]:
+def _blaming_the_log(inputs: Sequence[Input], options: DataOptions, needs: Needs) -> Iterator[None]:
     """A line in a shuffled part tells the user little, so find the bad row in their own file."""
     try:
         yield
     except DataError as error:
         if error.file and _are_files(inputs):
-            _read_quietly(inputs, given, needs, whole=True)
+            for _ in _blocks(inputs, options, needs):
+                pass
         raise
 
 
@@ -180,14 +174,6 @@ def _part(path: str, name: str, inputs: Sequence[Input]) -> Input:
     part = Input(path)
     part.name = f"the {name} part of {os.path.basename(name_of(inputs))}"
     return part
-
-
-def _sharing_time_format(steps: Steps, form: str | None) -> Steps:
-    """Where both read one column, the encoder takes the form that `split` was given or found."""
-    columns = {column_key(step.get("time") or "") for step in (steps.split, steps.train)}
-    if len(columns) > 1 or form in (None, "number"):
-        return steps
-    return replace(steps, train={"time_format": form, **steps.train})
 
 
 def _can_report() -> bool:

@@ -6,39 +6,39 @@ import logging
 import math
 import os
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from ctrlr.config.common import ReadOptions
-from ctrlr.config.encode import EncodeOptions, SamplingOptions
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.files import format_config
-from ctrlr.config.options import select
-from ctrlr.config.train import NETWORKS, SOLVERS, TrainOptions, train_options
-from ctrlr.config.tune import Candidate, TuneOptions, candidates_of
+from ctrlr.config.train import FitOptions
+from ctrlr.config.tune import TuneOptions
 from ctrlr.data.feature_map import FeatureMap
 from ctrlr.data.spool import Spool
 from ctrlr.data.windows import windows
 from ctrlr.errors import ModelError, UsageError
-from ctrlr.features.dataset import Dataset
 from ctrlr.io.inputs import Input, paths_of
-from ctrlr.models.layout import Layout
-from ctrlr.models.parameters import Parameters
-from ctrlr.models.trained import Model
+from ctrlr.models.base import model_of
+from ctrlr.optim.base import optimizer_of
+from ctrlr.optim.search import MOST_AT_ONCE, Candidate, Grid, Search, Trial
 from ctrlr.runtime.files import atomic_output, check_output
-from ctrlr.runtime.muting import muted
 from ctrlr.runtime.progress import Progress, silent
-from ctrlr.training.contest import Arena, Trial, hold_contest, train_in
-from ctrlr.training.folds import Folds, HeldRows
-from ctrlr.training.monitor import Seen, TrainingMonitor
-from ctrlr.training.trainer import Job, check_paths, file_of
-from ctrlr.training.validation import Validation
+from ctrlr.training.autotune import log_picked
+from ctrlr.training.candidates import candidates_of, options_for
+from ctrlr.training.folds import Folds
+from ctrlr.training.job import Job, resolved
+from ctrlr.training.local import open_validation
+from ctrlr.training.monitor import TrainingMonitor
+from ctrlr.training.trials import TrialData
+from ctrlr.training.validation import watched_metric
+from ctrlr.workflows.train import check_paths, file_of, finish
 
 log = logging.getLogger(__name__)
 
-_CLEARLY_BEHIND = 0.01  # of the figure, after two folds or more
+_CLEARLY_BEHIND = 0.01  # of the loss, after two folds or more
 
 
 @dataclass
@@ -55,176 +55,155 @@ class Entry:
 
     @property
     def best_epoch(self) -> int | None:
-        epochs = [trial.metrics["epoch"] for trial in self.trials if trial.metrics]
+        epochs = [trial.report.metrics["epoch"] for trial in self.trials if trial.report.metrics]
         return statistics.median_high(epochs) if epochs else None
 
     def metrics(self) -> dict[str, float | None]:
-        """The held-out figures, as means over the folds."""
-        names = [name for name in self.trials[-1].metrics if name.startswith("valid_")]
-        found = {name: [trial.metrics[name] for trial in self.trials] for name in names}
+        """The held-out metrics, as means over the folds."""
+        names = [name for name in self.trials[-1].report.metrics if name.startswith("valid_")]
+        found = {name: [trial.report.metrics[name] for trial in self.trials] for name in names}
         return {
             name: None if None in each else statistics.fmean(each) for name, each in found.items()
         }
 
+    def winning(self) -> Candidate:
+        """The candidate, held to the epochs at which it was best."""
+        optimizer = optimizer_of(options_for(self.candidate))
+        repeats = optimizer.online and not optimizer.single_pass
+        return self.candidate | ({"epochs": self.best_epoch} if repeats else {})
+
 
 @dataclass(frozen=True)
-class Outcome:
-    model: Model
+class TuneResult:
     ranking: list[Entry]  # the winner first
-    judged_by: str
+    metric: str
     options: dict[str, Any]  # with these, `train` makes the same model
     config_path: str | None
 
 
 def tune(
     inputs: Sequence[Input],
-    given: Mapping[str, Any],
-    valid: Sequence[Input] = (),
-    output: str | None = None,
+    valid: Sequence[Input] | None,
+    lists: Grid,
+    how: TuneOptions,
+    data_options: DataOptions,
+    output: str,
     progress: Progress = silent,
-) -> Outcome:
-    """In `given`, a training option may have a list of candidates."""
-    how = TuneOptions.parse(given)
-    if bool(valid) == (how.folds is not None):
+) -> TuneResult:
+    """`lists` has the values to try for each training option that was given."""
+    if (valid is None) == (how.folds is None):
         raise UsageError("Give either --valid DATA or --folds K to judge the candidates by.")
     check_paths(inputs, valid, output)
-    path = how.save_config
-    if path is None and file_of(output) is not None:
-        path = f"{output}.toml"
-    if path is not None:
-        check_output(path, paths_of([*inputs, *valid]))
-        if output is not None and os.path.realpath(path) == os.path.realpath(output):
-            raise UsageError("--save-config and -o name the same file.")
-    outcome = _Tuning(given, how, output, progress).search(inputs, valid)
+    path = _config_path(how, output, [*inputs, *(valid or ())])
+    if len(lists.get("seed", ())) > 1 and data_options.sampling.keep_negatives < 1:
+        raise UsageError("--keep-negatives samples the rows once, so give one --seed.")
+    entries = [Entry(candidate) for candidate in candidates_of(lists)]
+    each = [options_for(entry.candidate) for entry in entries]
+    # The rows are read as the most demanding candidate needs them.
+    reader = max(each, key=lambda options: model_of(options).uses_fields)
+    job = Job(inputs, valid, resolved(FitOptions(reader, data_options)))
+    metrics = set(map(watched_metric, each))
+    metric = "valid_auc" if "valid_auc" in metrics else metrics.pop()
+    # The solvers set and restore BLAS's thread count, which is the whole process's.
+    with _read(job, metric, progress) as (rows, monitor), threadpool_limits(1):
+        if how.folds is None:
+            _judge(entries, rows, progress, "tuning", final=True)
+            model = _rank(entries).trials[0].report.model
+        else:
+            _judge_on_folds(entries, rows, how.folds, how.shuffle_folds, job, progress)
+            model = rows.fit(options_for(_rank(entries).winning()), data_options.threads)
+            log_picked(model, rows.spool[0])
+    model.encoder, model.positive_label = rows.data.encoder, data_options.read.positive_label
+    finish(job, model, monitor, output)
+    options = {name: getattr(model.options, name) for name in model.history.picked}
+    options |= entries[0].winning()
+    for given in (data_options.sampling, data_options.encode, data_options.read):
+        options |= given.explicit()
+    options |= {"threads": 1} if model.spec.has_layers else {}
     if path is not None:
         with atomic_output(path) as file:
-            file.write(format_config({"train": outcome.options}).encode())
-    return dataclasses.replace(outcome, config_path=path)
+            file.write(format_config({"train": options}).encode())
+    return TuneResult(entries, metric, options, path)
 
 
-class _Tuning(Job):
-    def __init__(
-        self, given: Mapping[str, Any], how: TuneOptions, output: str | None, progress: Progress
-    ) -> None:
-        self._entries = [Entry(candidate) for candidate in candidates_of(given)]
-        self._tuning, self._progress = how, progress
-        # The rows are read as the most demanding candidate needs them.
-        reader = max(self._entries, key=lambda entry: train_options(entry.candidate).wants_fields)
-        others = {
-            n: value for n, value in given.items() if n not in TrainOptions.__dataclass_fields__
-        }
-        super().__init__(others | reader.candidate, how.folds is None, output=output)
+def _config_path(how: TuneOptions, output: str, inputs: Sequence[Input]) -> str | None:
+    path = how.save_config or (file_of(output) and f"{output}.toml")
+    if path is not None:
+        check_output(path, paths_of(inputs))
+        if os.path.realpath(path) == os.path.realpath(output):
+            raise UsageError("--save-config and -o name the same file.")
+    return path
 
-    def search(self, inputs: Sequence[Input], valid: Sequence[Input]) -> Outcome:
-        data, held_out = self._opened(inputs, valid)
-        # The solvers set and restore BLAS's thread count, which is the whole process's.
-        with contextlib.ExitStack() as stack, threadpool_limits(1):
-            arena, seen = self._read(data, held_out, stack)
-            if held_out is None:
-                self._judge_on_folds(arena)
-                model = train_in(arena, train_options(self._winner()), self.resources.thread_count)
-            else:
-                self._judge(arena, "tuning")
-                self._rank()
-                model = self._best_model()
-        model.encoder, model.positive_label = data.encoder, self.given["positive_label"]
-        self.options = model.options
-        self._warn_of_bias(data.negatives_kept)
-        monitor = TrainingMonitor(model, data.source.name)
-        monitor.seen = seen
-        self._finish(model, monitor, inputs)
-        return Outcome(model, self._entries, arena.judged_by, self._recipe(model), None)
 
-    def _read(
-        self, data: Dataset, held_out: Dataset | None, stack: contextlib.ExitStack
-    ) -> tuple[Arena, Seen]:
-        features, spool = FeatureMap(), stack.enter_context(Spool(self.resources))
-        unread = None
-        if held_out is not None:
-            share = dataclasses.replace(self.resources, memory=self.resources.memory // 4)
-            unread = Validation(held_out.source, stack.enter_context(Spool(share)), 1)
-        layout = Layout("linear")
-        monitor = TrainingMonitor(
-            Model(Parameters(self.options, layout), features), data.source.name
-        )
-        for window in windows(data.source.blocks(), features):
-            monitor.see(window)
+@contextlib.contextmanager
+def _read(job: Job, metric: str, progress: Progress) -> Iterator[tuple[TrialData, TrainingMonitor]]:
+    (data, held_out), resources = job.open(None), job.options.data.resources
+    features, monitor = FeatureMap(), job.begin(data.source.name, data.negatives_kept, None)
+    with (
+        Spool(resources) as spool,
+        open_validation(held_out, resources.replace(threads=1)) as valid,
+    ):
+        for window in monitor.watching(windows(data.source.blocks(), features)):
             spool.append(window)
-            self._progress("reading", spool.row_count, data.source.fraction_read())
-        monitor.after_reading()
-        validation = unread and HeldRows(unread.name, unread.read(features, layout))
-        return Arena(
-            data, features, spool, validation, self._judged_by(), self.resources
-        ), monitor.seen
+            progress("reading", spool.row_count, data.source.fraction_read())
+        if valid is not None:
+            valid.read(features)
+        yield TrialData(data, features, spool, valid, metric, resources), monitor
 
-    def _judged_by(self) -> str:
-        options = [train_options(entry.candidate) for entry in self._entries]
-        if self.options.loss == "squared":
-            return "valid_rmse"
-        by_auc = any(
-            each.metric == "auc" or each.loss in ("hinge", "perceptron") for each in options
+
+def _judge(
+    entries: Sequence[Entry], rows: TrialData, progress: Progress, stage: str, final: bool
+) -> None:
+    """Search among those still in, and raise if none comes through."""
+    entries, threads = _still_in(entries), rows.resources.thread_count
+    share = max(1, threads // min(len(entries), MOST_AT_ONCE))
+    search = Search(
+        lambda candidate: rows.reports(options_for(candidate), share),
+        threads,
+        lambda ended: progress(stage, ended * rows.spool.row_count, ended / len(entries) or None),
+    )
+    trials = search.run([entry.candidate for entry in entries])
+    for entry, trial in zip(entries, trials, strict=True):
+        entry.trials.append(trial)
+        if final or trial.status == "failed":
+            entry.status = trial.status
+        if not final:
+            trial.report = dataclasses.replace(trial.report, model=None)
+    if not any(trial.status == "finished" and trial.loss < math.inf for trial in trials):
+        error = next((trial.error for trial in trials if trial.error), "It diverged.")
+        raise ModelError(f"No candidate came through. {error}")
+
+
+def _judge_on_folds(
+    entries: Sequence[Entry],
+    rows: TrialData,
+    count: int,
+    shuffled: bool,
+    job: Job,
+    progress: Progress,
+) -> None:
+    name = rows.data.source.name
+    if not shuffled and job.options.data.encode.time:
+        log.warning(
+            "folds follow the order of the rows, not --time. If %s is not in time order, "
+            "sort it with `ctrlr split --time COLUMN --no-shuffle`.",
+            name,
         )
-        return "valid_auc" if by_auc else "valid_log_loss"
+    folds = Folds(rows.spool, name, count, shuffled, job.options.train.seed, rows.resources)
+    for done, (spool, held) in enumerate(folds, 1):
+        fold = dataclasses.replace(rows, spool=spool, validation=held, picks_may_peek=False)
+        _judge(entries, fold, progress, f"fold {done} of {count}", final=False)
+        best = min(entry.loss for entry in _still_in(entries))
+        for entry in _still_in(entries):
+            if 1 < done < count and entry.loss > best + _CLEARLY_BEHIND * abs(best):
+                entry.status = "dropped"
 
-    def _judge(self, arena: Arena, stage: str) -> None:
-        """Hold a contest among those still in, and raise if none comes through."""
-        entries = [entry for entry in self._entries if entry.status == "finished"]
-        candidates = [train_options(entry.candidate) for entry in entries]
-        with muted():
-            trials = hold_contest(candidates, arena, self._progress, stage)
-        for entry, trial in zip(entries, trials, strict=True):
-            entry.trials.append(trial)
-            if trial.status == "failed" or self._tuning.folds is None:
-                entry.status = trial.status
-        if not any(trial.status == "finished" and trial.loss < math.inf for trial in trials):
-            error = next((trial.error for trial in trials if trial.error), "It diverged.")
-            raise ModelError(f"No candidate came through. {error}")
 
-    def _judge_on_folds(self, arena: Arena) -> None:
-        how, name = self._tuning, arena.data.source.name
-        assert how.folds is not None
-        if not how.shuffle_folds and self.given.get("time"):
-            log.warning(
-                "folds follow the order of the rows, not --time. If %s is not in time order, "
-                "sort it with `ctrlr split --time COLUMN --no-shuffle`.",
-                name,
-            )
-        folds = Folds(
-            arena.spool, name, how.folds, how.shuffle_folds, self.options.seed, self.resources
-        )
-        for done, (spool, held) in enumerate(folds, 1):
-            fold = dataclasses.replace(arena, spool=spool, validation=held, picks_may_peek=False)
-            self._judge(fold, f"fold {done} of {how.folds}")
-            still_in = [entry for entry in self._entries if entry.status == "finished"]
-            best = min(entry.loss for entry in still_in)
-            for entry in still_in:
-                entry.trials[-1].model = None
-                if 1 < done < how.folds and entry.loss > best + _CLEARLY_BEHIND * abs(best):
-                    entry.status = "dropped"
-        self._rank()
+def _still_in(entries: Sequence[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.status == "finished"]
 
-    def _rank(self) -> None:
-        self._entries.sort(key=lambda entry: (entry.status != "finished", entry.loss))
 
-    def _best_model(self) -> Model:
-        model = self._entries[0].trials[0].model
-        assert model is not None
-        if model.options.optimizer in SOLVERS:
-            from ctrlr.training.solving import report
-
-            report(model.options, model.history.epochs[0])
-        return model
-
-    def _winner(self) -> Candidate:
-        """The best candidate, held to the epochs at which it was best."""
-        best = self._entries[0]
-        if train_options(best.candidate).optimizer in (*SOLVERS, "bayes"):
-            return best.candidate
-        return best.candidate | {"epochs": best.best_epoch}
-
-    def _recipe(self, model: Model) -> dict[str, Any]:
-        picked = {name: getattr(model.options, name) for name in model.history.picked}
-        recipe = picked | self._winner()
-        for cls in (SamplingOptions, EncodeOptions, ReadOptions):
-            recipe |= select(cls, self.given)
-        return recipe | ({"threads": 1} if model.options.model in NETWORKS else {})
+def _rank(entries: list[Entry]) -> Entry:
+    """Sorts them, and returns the winner."""
+    entries.sort(key=lambda entry: (entry.status != "finished", entry.loss))
+    return entries[0]

@@ -1,4 +1,3 @@
-import functools
 import gzip
 import os
 import signal
@@ -7,18 +6,14 @@ from pathlib import Path
 import pytest
 
 from ctrlr.distributed.cluster import ClusterLostError
-from ctrlr.distributed.job import ClusterJob
 from ctrlr.errors import DataError
-from ctrlr.io.inputs import find_inputs
 from ctrlr.persistence.model_file import load_model
-from ctrlr.training import trainer as job
 from tests import planted
 from tests.clusters import log_loss, predictions, same_bytes
+from tests.rows import fit
 
 pytest.importorskip("distributed")
 pytestmark = pytest.mark.usefixtures("few_rounds", "data_files")
-
-train = functools.partial(job.train, job_class=ClusterJob)
 
 
 def after_steps(count, action):
@@ -38,15 +33,14 @@ def test_a_lost_worker_changes_no_bit_and_costs_only_its_tasks(cluster, doomed, 
         for seed in (1, 2)
     ]
     given = {"model": "fm", "epochs": 2, "lr": 0.2}
-    valid = find_inputs(["test.svm"])
-    train(find_inputs(names), {**given, "scheduler": cluster.address}, valid, output="unbroken")
+    fit(names, "test.svm", output="unbroken", scheduler=cluster.address, **given)
 
     def lose_worker():
         doomed.kill(doomed.workers[1])
         os.unlink(names[0])  # so the other worker must not need to read its shard again
 
     given["scheduler"], progress = doomed.address, after_steps(2, lose_worker)
-    train(find_inputs(names), given, valid, output="m", progress=progress)
+    fit(names, "test.svm", **given, output="m", progress=progress)
     assert caplog.text.count("lost the worker") == 1
     assert same_bytes("m", "unbroken")
 
@@ -58,17 +52,16 @@ def test_a_shard_that_is_read_again_must_be_the_same(doomed, write):
 
     with pytest.raises(DataError, match=r"train\.svm: it changed during training"):
         given = {"scheduler": doomed.address}
-        train(find_inputs(["train.svm"]), given, progress=after_steps(1, lose_worker))
+        fit("train.svm", **given, progress=after_steps(1, lose_worker))
 
 
 def test_a_lost_scheduler_leaves_a_checkpoint_of_the_last_round(ctrlr, on_cluster, doomed):
     options = "train.svm", "--epochs", 2, "--valid", "test.svm"
     ctrlr("train", *options, *on_cluster, "--shards", 3, "-o", "unbroken")
     given = {"epochs": 2, "shards": 3, "scheduler": doomed.address}
-    inputs, valid = find_inputs(["train.svm"]), find_inputs(["test.svm"])
     progress = after_steps(4, lambda: doomed.kill(doomed.scheduler))
     with pytest.raises(ClusterLostError, match=r"Lost the scheduler .* --resume m\.ckpt"):
-        train(inputs, given, valid, output="m", progress=progress)
+        fit("train.svm", "test.svm", **given, output="m", progress=progress)
     assert load_model("m.ckpt").checkpoint.rows == 3000
 
     resume = "--resume", "m.ckpt", "-o", "m"
@@ -86,16 +79,19 @@ def test_a_lost_scheduler_leaves_a_checkpoint_of_the_last_round(ctrlr, on_cluste
 def test_lbfgs_outlasts_a_worker_and_then_resumes_after_the_scheduler(ctrlr, on_cluster, doomed):
     options = "train.svm", "--optimizer", "lbfgs"
     ctrlr("train", *options, *on_cluster, "--shards", 2, "-o", "unbroken")
-    inputs, given = find_inputs(["train.svm"]), {"optimizer": "lbfgs", "shards": 2}
+    given = {"optimizer": "lbfgs", "shards": 2}
     given["scheduler"] = doomed.address
-    train(
-        inputs, given, output="m", progress=after_steps(3, lambda: doomed.kill(doomed.workers[0]))
+    fit(
+        "train.svm",
+        **given,
+        output="m",
+        progress=after_steps(3, lambda: doomed.kill(doomed.workers[0])),
     )
     assert same_bytes("m", "unbroken")
 
     with pytest.raises(ClusterLostError, match=r"--resume n\.ckpt"):
         progress = after_steps(8, lambda: doomed.kill(doomed.scheduler))
-        train(inputs, given, output="n", progress=progress)
+        fit("train.svm", **given, output="n", progress=progress)
     assert log_loss(ctrlr, "n.ckpt") < 0.6
     ctrlr("train", *options, *on_cluster, "--resume", "n.ckpt", "-o", "n")
     assert predictions(ctrlr, "n") == pytest.approx(predictions(ctrlr, "unbroken"), abs=1e-4)
@@ -108,7 +104,7 @@ def test_a_signal_saves_the_rounds_that_are_done(ctrlr, cluster, on_cluster):
     given = {"epochs": 2, "checkpoint_every": "1h", "scheduler": cluster.address}
     with pytest.raises(KeyboardInterrupt):
         progress = after_steps(6, lambda: signal.raise_signal(signal.SIGTERM))
-        train(find_inputs(["train.svm"]), given, output="m", progress=progress)
+        fit("train.svm", **given, output="m", progress=progress)
     at = load_model("m.ckpt").checkpoint
     assert (at.epoch, at.window) == (2, 2)
     ctrlr("train", "train.svm", "--resume", "m.ckpt", *on_cluster, "-o", "m")

@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctrlr.config.train import TrainOptions
-from ctrlr.distributed.gradient import Sums, add
+from ctrlr.distributed.gradient import ShardSums, add
 from ctrlr.distributed.merging import ModelUpdate, absorb, merge
 from ctrlr.models.layout import Layout
-from ctrlr.models.parameters import Parameters, Rates
+from ctrlr.models.parameters import Parameters
+from ctrlr.optim.base import Rates
 
 ID_SETS = st.lists(st.sets(st.sampled_from([0, 1, 2, 7, 2**40, 2**64 - 1])), min_size=2, max_size=5)
 
@@ -47,7 +48,7 @@ def test_a_merge_is_the_mean_by_accumulated_gradient(id_sets, seed):
 
 def test_decay_is_for_all_rows_of_a_round_whichever_shards_had_the_feature():
     options = TrainOptions(optimizer="sgd")
-    parameters = Parameters(options, Layout.of(options), rates=Rates(lr=0.1, l2=0.01))
+    parameters = Parameters(options, Layout(), rates=Rates(lr=0.1, l2=0.01))
     parameters.reserve(5)
     parameters.table[1:] = [1, 0, 0, 1]
     # Of four shards of 25 rows, all had feature 7, one had feature 8, and none had the third.
@@ -59,8 +60,10 @@ def test_decay_is_for_all_rows_of_a_round_whichever_shards_had_the_feature():
 
 
 def test_sums_add_by_slot():
-    left = Sums(np.array([1, 4], np.uint32), np.array([[1.0], [2.0]]), np.array([5.0]))
-    right = Sums(np.array([1, 3, 9], np.uint32), np.array([[10.0], [20.0], [30.0]]), np.ones(1))
+    left = ShardSums(np.array([1, 4], np.uint32), np.array([[1.0], [2.0]]), np.array([5.0]))
+    right = ShardSums(
+        np.array([1, 3, 9], np.uint32), np.array([[10.0], [20.0], [30.0]]), np.ones(1)
+    )
     both = add(left, right)
     assert both.slots.tolist() == [1, 3, 4, 9]
     assert both.by_slot[:, 0].tolist() == [11, 20, 2, 30]

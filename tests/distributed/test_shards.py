@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ctrlr.config.encode import DataOptions
 from ctrlr.distributed.shards import plan_shards
 from ctrlr.errors import DataError
 from ctrlr.io.inputs import find_inputs
@@ -29,7 +30,7 @@ def test_shards_hold_each_line_once_and_in_order(lengths, count, ending, mark, l
         lines = ["1" + "".join(f" {index}:1" for index in range(row)) for row in rows]
         texts[f"{number}.svm"] = (ending.join(lines) + ending * last_newline).encode()
         Path(f"{number}.svm").write_bytes(mark.encode() + texts[f"{number}.svm"])
-    shards = plan_shards(find_inputs(texts), count, {})
+    shards = plan_shards(find_inputs(texts), count, DataOptions())
     assert len(shards) <= count
     read = dict.fromkeys(texts, b"")
     for part in (part for shard in shards for part in shard):
@@ -44,7 +45,7 @@ def test_shards_hold_each_line_once_and_in_order(lengths, count, ending, mark, l
 
 def test_plain_files_make_shards_of_one_size(write):
     names = [write(f"{rows}.svm", planted.libsvm(rows)) for rows in (100, 3000, 900)]
-    shards = plan_shards(find_inputs(names), 4, {})
+    shards = plan_shards(find_inputs(names), 4, DataOptions())
     rows = [sum(content(part).count(b"\n") for part in shard) for shard in shards]
     assert rows == pytest.approx([1000] * 4, abs=10)
 
@@ -60,12 +61,12 @@ def test_plain_files_make_shards_of_one_size(write):
     ids=["gzip", "utf-16", "returns", "raw log"],
 )
 def test_other_files_stay_whole(write, stored):
-    ((part,),) = plan_shards(find_inputs([write("data", stored)]), 4, {})
+    ((part,),) = plan_shards(find_inputs([write("data", stored)]), 4, DataOptions())
     assert part.span is None
 
 
 def test_a_file_that_a_worker_sees_otherwise_is_an_error(write):
-    ((part,),) = plan_shards(find_inputs([write("a.svm", "1 1:1\n")]), 1, {})
+    ((part,),) = plan_shards(find_inputs([write("a.svm", "1 1:1\n")]), 1, DataOptions())
     write("a.svm", "1 1:1\n0 2:1\n")
     with pytest.raises(DataError, match=r"a\.svm: its size has changed"):
         part.open()

@@ -9,8 +9,6 @@ from sklearn import metrics as peer
 
 from ctrlr import evaluate, limits, load, read_libsvm
 from ctrlr.errors import DataError
-from ctrlr.evaluation.evaluate import evaluate_model
-from ctrlr.persistence.model_file import load_model
 from tests.scored import click_log, libsvm_rows, predictions
 
 TABLE = ("--label", "click", "--score", "p")
@@ -208,7 +206,7 @@ def test_a_raw_log_is_cut_by_a_column_that_is_no_feature(ctrlr):
     assert {each["value"]: each["ctr"] for each in found["segments"]} == approx(
         log.groupby("site").click.mean().to_dict()
     )
-    assert evaluate_model(load_model("model"), pa.table(log), {"by": "Site"}).metrics == found
+    assert load("model").evaluate(pa.table(log), by="Site") == found
 
 
 def test_plain_evaluation_imports_nothing_heavy(ctrlr, ctrlr_process, write, monkeypatch):

@@ -52,10 +52,10 @@ def numbers_of(model):
 def by_definition(model, numbers, row):
     layout, vectors = model.parameters.layout, numbers["vectors"]
     margin = 0.0
-    if layout.model != "dnn":
+    if model.options.model != "dnn":
         margin = numbers["bias"][0] + sum(numbers["weights"][i] * x for _, i, x in row)
         for (f, i, x), (g, j, z) in itertools.combinations(row, 2):
-            f, g = (f, g) if layout.model == "ffm" else (0, 0)
+            f, g = (f, g) if model.options.model == "ffm" else (0, 0)
             margin += vectors[i, g] @ vectors[j, f] * x * z
     if "dense" in numbers:
         units = np.zeros((max(1, layout.field_count), layout.vector_size))

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 from ctrlr.errors import CtrlrError, ModelError
 from ctrlr.persistence.container import read_container, write_container
 from ctrlr.persistence.model_file import load_model, save_model
+from ctrlr.persistence.schema import FORMAT
 from tests.rows import click_rows, fit, margins, write_rows
 
 
@@ -52,10 +53,18 @@ def test_every_cut_is_called_a_cut(saved, write):
 
 
 def test_a_newer_format_and_other_files_are_named(saved, ctrlr, write):
-    newer = write("newer", saved.replace(b'format\\":1', b'format\\":2'))
+    newer = write("newer", saved.replace(b'format\\":%d' % FORMAT, b'format\\":9'))
     assert "Upgrade ctrlr" in ctrlr("predict", newer, "rows", status=1).err
     assert "not a ctrlr model" in ctrlr("predict", "rows", "rows", status=1).err
     assert "No such file" in ctrlr("predict", "missing", "rows", status=1).err
+
+
+@pytest.mark.parametrize(("key", "value"), [("momentum", 0.9), ("model", "transformer")])
+def test_an_option_or_a_model_from_a_newer_version_asks_for_an_upgrade(saved, ctrlr, key, value):
+    document, arrays = read_container("m")
+    document["options"][key] = value
+    write_container("newer", document, arrays)
+    assert "upgrade ctrlr" in ctrlr("predict", "newer", "rows", status=1).err
 
 
 def places_in(value, path=()):
@@ -77,7 +86,6 @@ def network_parts(tmp_path_factory):
 def test_a_well_sealed_file_of_nonsense_scores_or_is_refused(network_parts, data):
     rows, document, arrays = network_parts
     document, arrays = json.loads(json.dumps(document)), dict(arrays)
-    del document["format"], document["crc32"]
     nonsense = st.sampled_from([None, -1, 0, 3, 10**30, 1e300, 0.5, "fm", "", [], [1], {}, True])
     for _ in range(data.draw(st.integers(1, 2))):
         *path, key = data.draw(st.sampled_from(list(places_in(document))[1:]))

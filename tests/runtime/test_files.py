@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 
 from ctrlr.errors import DataError
-from ctrlr.io.inputs import find_inputs
 from ctrlr.runtime.files import atomic_output, atomic_path, check_output
-from ctrlr.training.trainer import train
 from tests import planted
+from tests.rows import fit
 
 if sys.platform == "win32":
     pytest.skip("these need POSIX limits and permissions", allow_module_level=True)
@@ -104,10 +103,9 @@ def test_other_bad_places_are_found_before_any_row_is_read(ctrlr, write, options
 
 def test_an_input_that_vanishes_during_the_run_is_named(write, old_model):
     write("long.svm", planted.libsvm(120_000))
-    inputs = find_inputs(["long.svm", "a.svm"])
     with pytest.raises(DataError, match=r"^a\.svm: No such file"):
         given = {"threads": 1, "lr": 0.1}
-        train(inputs, given, output="m", progress=lambda *_: os.unlink("a.svm"))
+        fit(["long.svm", "a.svm"], **given, output="m", progress=lambda *_: os.unlink("a.svm"))
     assert Path("m").read_bytes() == old_model
     assert tree() == ["long.svm", "m"]
 

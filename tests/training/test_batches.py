@@ -3,12 +3,11 @@ import pytest
 from scipy.special import expit, softmax
 
 from ctrlr.data import windows
-from ctrlr.training import learner
-from ctrlr.training.batches import BatchSteps
+from ctrlr.models.linear import LinearSpec
 from tests.rows import by_index, click_rows, dense, fit, log_loss, margins, write_rows
 
 WIDTH = 25
-SLOPES = {
+GRADIENTS = {
     "logistic": lambda m, y: expit(m) - y[:, None],
     "squared": lambda m, y: m - y[:, None],
     "hinge": lambda m, y: ((2 * y[:, None] - 1) * m <= 1) * (1 - 2 * y[:, None]),
@@ -21,15 +20,15 @@ def naive_sgd(x, labels, weights, loss, size, rate, l2, epochs):
     w, bias = np.zeros((x.shape[1], outputs)), np.zeros(outputs)
     for start in list(range(0, len(x), size)) * epochs:
         batch = slice(start, start + size)
-        slopes = SLOPES[loss](x[batch] @ w + bias, labels[batch]) * weights[batch, None]
-        w = (1 - rate * l2) * w - rate * x[batch].T @ slopes / len(slopes)
-        bias -= rate * slopes.mean(axis=0)
+        grads = GRADIENTS[loss](x[batch] @ w + bias, labels[batch]) * weights[batch, None]
+        w = (1 - rate * l2) * w - rate * x[batch].T @ grads / len(grads)
+        bias -= rate * grads.mean(axis=0)
     return w, bias
 
 
 @pytest.mark.parametrize(
     ("loss", "count", "size"),
-    [*((loss, 500, 48) for loss in SLOPES), ("logistic", 500, "all"), ("softmax", 20_000, 9000)],
+    [*((loss, 500, 48) for loss in GRADIENTS), ("logistic", 500, "all"), ("softmax", 20_000, 9000)],
 )
 def test_sgd_steps_by_the_mean_gradient_across_windows(loss, count, size, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_ROWS", count * 7 // 20)
@@ -53,7 +52,7 @@ def test_batches_of_one_row_equal_learning_row_by_row(optimizer, monkeypatch):
     options = {"optimizer": optimizer, "lr": 0.1, "l2": 0.01, "epochs": 2}
     by_row = margins(fit(path, **options), path)
     assert (margins(fit(path, batch_size=1, **options), path) == by_row).all()
-    monkeypatch.setattr(learner, "_steps_for", lambda model, *_: BatchSteps(model, 1))
+    monkeypatch.setattr(LinearSpec, "in_batches", lambda *_: True)
     np.testing.assert_allclose(margins(fit(path, batch_size=1, **options), path), by_row, atol=1e-5)
 
 

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from ctrlr.io.inputs import find_inputs
 from ctrlr.persistence.model_file import load_model
 from ctrlr.training import learner
-from ctrlr.training.checkpoints import Checkpoints
-from ctrlr.training.trainer import train
+from ctrlr.training.callbacks import Callback
 from tests import planted
+from tests.rows import fit
 
 if sys.platform == "win32":
     pytest.skip("these need POSIX signals", allow_module_level=True)
@@ -130,21 +129,19 @@ def test_a_signal_is_obeyed_while_a_pipe_is_silent(ctrlr, unbroken, write, threa
 
 
 @pytest.fixture
-def stop_at(monkeypatch):
+def stop_at():
     """Train in this process, and leave m.ckpt as of that many steps."""
 
-    def call(steps, path, resumed=None, valid=(), **given):
-        after, calls = Checkpoints.after, iter(range(1, 1000))
+    def call(steps, path, resumed=None, valid=None, **given):
+        calls = iter(range(1, 1000))
 
-        def stopping(self, rows, model):
-            if next(calls) == steps:
-                signal.raise_signal(signal.SIGTERM)
-            after(self, rows, model)
+        class Stopping(Callback):
+            def on_rows(self, rows):
+                if next(calls) == steps:
+                    signal.raise_signal(signal.SIGTERM)
 
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Checkpoints, "after", stopping)
-            given = {"checkpoint_every": 500, **given}
-            train(find_inputs([path]), given, valid, resumed, "m")
+        with pytest.raises(KeyboardInterrupt):
+            fit(path, valid, resumed, "m", callbacks=[Stopping()], checkpoint_every=500, **given)
 
     return call
 
@@ -199,7 +196,7 @@ def test_a_checkpoint_refuses_another_run(ctrlr, stop_at, data):
 
 def test_a_checkpoint_refuses_other_held_out_rows(ctrlr, stop_at, write, data):
     path, same = data / "valid.svm", write("same.svm", planted.libsvm(500, seed=3))
-    stop_at(5, path, valid=find_inputs([same]))
+    stop_at(5, path, valid=same)
     resume = path, "--resume", "m.ckpt", "-o", "m", "--valid"
     other = write("other.svm", planted.libsvm(500, seed=4))
     assert "--valid does not hold the rows" in ctrlr("train", *resume, other, status=1).err
@@ -221,7 +218,7 @@ def test_checkpoints_by_the_clock_come_between_windows(data):
     for every, expected in (("0s", [65_536, ROWS]), ("1h", [False, False])):
         saved.clear()
         given = {"checkpoint_every": every, "lr": 0.1}
-        train(find_inputs([data / "train.svm"]), given, output="m", progress=progress)
+        fit(data / "train.svm", **given, output="m", progress=progress)
         assert saved == expected
 
 

@@ -9,7 +9,8 @@ from sklearn.datasets import dump_svmlight_file, load_digits, load_svmlight_file
 from sklearn.linear_model import LogisticRegression, Ridge
 
 from ctrlr.data import windows
-from ctrlr.training import least_squares, solving
+from ctrlr.optim import exact, solver
+from ctrlr.training import solving
 from tests.rows import by_index, click_rows, dense, fit, log_loss, margins, write_rows
 
 SETS = ["a9a", "avazu", "criteo", "criteo5", "ipinyou", "heart_scale"]
@@ -115,7 +116,7 @@ def test_many_rows_get_a_looser_tolerance_that_still_nears_the_optimum(ctrlr, mo
 
 @pytest.mark.parametrize("flags", ["--optimizer lbfgs", "--model kernel"])
 def test_a_solver_that_cannot_fit_in_memory_says_so(ctrlr, monkeypatch, flags):
-    monkeypatch.setattr(solving, "memory_limit", lambda: 1000)
+    monkeypatch.setattr(solver, "memory_limit", lambda: 1000)
     path = write_rows("a.svm", *click_rows(30))
     assert "but memory is" in ctrlr("train", path, *flags.split(), "-o", "m", status=1).err
 
@@ -130,7 +131,7 @@ def test_resuming_fits_the_new_rows_alone():
 @pytest.fixture(params=["direct", "conjugate gradients"])
 def either_way(request, monkeypatch):
     if request.param != "direct":
-        monkeypatch.setattr(least_squares, "MOST_DIRECT", 0)
+        monkeypatch.setattr(exact, "MOST_DIRECT", 0)
 
 
 @pytest.mark.parametrize("optimizer", ["exact", "lbfgs"])

@@ -5,10 +5,8 @@ import numpy as np
 import pytest
 
 from ctrlr.config.common import Resources
-from ctrlr.config.tune import candidates_of
 from ctrlr.data import windows
 from ctrlr.data.spool import Spool
-from ctrlr.models.layout import Layout
 from ctrlr.training.folds import Folds
 from tests.rows import click_rows, write_rows
 
@@ -110,12 +108,13 @@ def test_candidates_from_a_config_and_the_table(ctrlr, write):
     assert tomllib.loads(Path("best.toml").read_text())["train"]["hidden"] == [8, 4]
 
 
-def test_a_candidate_takes_only_the_options_that_apply_to_it():
-    assert candidates_of({"model": "linear,fm", "optimizer": "sgd,lbfgs", "factors": "4,8"}) == [
-        {"model": "linear", "optimizer": "sgd"},
-        {"model": "linear", "optimizer": "lbfgs"},
-        {"model": "fm", "optimizer": "sgd", "factors": 4},
-        {"model": "fm", "optimizer": "sgd", "factors": 8},
+def test_a_candidate_takes_only_the_options_that_apply_to_it(ctrlr):
+    ranking = tuned(ctrlr, "--valid v.svm --model linear,fm --optimizer sgd,lbfgs --factors 4,8")
+    assert sorted(tuple(entry["options"].values()) for entry in ranking["candidates"]) == [
+        ("fm", "sgd", 4),
+        ("fm", "sgd", 8),
+        ("linear", "lbfgs"),
+        ("linear", "sgd"),
     ]
 
 
@@ -129,7 +128,7 @@ def test_no_fold_trains_on_its_future_or_on_its_own_rows(shuffled):
         spool.append(windows.Window(rows, first + 22))
     judged = []
     for training, held in Folds(spool, "a", 3, shuffled, 0, Resources()):
-        held_rows = [window.rows for window in held.read(None, Layout("linear"))]
+        held_rows = [window.rows for window in held.read(None)]
         learned = [label for window in training for label in window.rows.labels]
         own = [label for rows in held_rows for label in rows.labels]
         assert learned == (

@@ -11,7 +11,7 @@ import numpy as np
 from ctrlr.config.synth import SynthOptions
 from ctrlr.io.compression import Text, packer, plain_name
 from ctrlr.io.libsvm.writer import format_block
-from ctrlr.metrics.accumulators import new_accumulator
+from ctrlr.metrics.accumulators import ClickAccumulator
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import atomic_output
 from ctrlr.runtime.progress import Progress, silent
@@ -79,7 +79,7 @@ def _text(impressions: Impressions, form: str, hash_bits: int) -> Text:
 
 
 def _auc(counts: Array) -> float | None:
-    cells, accumulator = np.flatnonzero(counts), new_accumulator("logistic")
+    cells, accumulator = np.flatnonzero(counts), ClickAccumulator()
     margins = (cells // 2 - _BINS // 2) / _BINS_PER_UNIT
     accumulator.add((cells % 2).astype(np.float64), margins, counts[cells].astype(np.float32))
     auc: float | None = accumulator.headline()["auc"]

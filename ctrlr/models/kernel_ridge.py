@@ -1,6 +1,6 @@
-"""Kernel ridge regression: exact on few rows, and by Nyström's approximation on many."""
+"""The algebra of kernel ridge: exact on few rows, and by Nyström's approximation on many."""
 
-import dataclasses
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,27 +8,64 @@ import scipy.linalg
 import scipy.sparse
 
 from ctrlr.config.train import TrainOptions
-from ctrlr.data.feature_map import BIAS
+from ctrlr.data.matrices import matrix_of
 from ctrlr.data.spool import Spool
 from ctrlr.data.windows import Window
 from ctrlr.errors import ModelError
-from ctrlr.models.kernel import Kernel, set_landmarks, squared_lengths
-from ctrlr.models.matrices import matrix_of
-from ctrlr.models.trained import Model
+from ctrlr.optim.base import Rates
+from ctrlr.optim.search import Candidate, Report, Search, rounded
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.progress import Progress
 from ctrlr.runtime.randomness import permutation
 from ctrlr.runtime.threads import ordered_map
-from ctrlr.training.learner import rates_at
-from ctrlr.training.search import rounded
 
 _PICKING_ROWS = 600
+_CELLS_AT_ONCE = 1 << 21
 
 
-def fit_kernel(model: Model, spool: Spool, threads: int, progress: Progress) -> dict[str, Any]:
-    """Fit a model that has taken in the spool's rows, and return its figures."""
-    options, rows, slot_count = model.options, spool.row_count, model.parameters.slot_count
-    penalty = rates_at(options, 0, rows).l2 * rows
+def squared_lengths(matrix: Any) -> Array:
+    """Entry by entry: features never seen in training share a column, but each counts."""
+    squares = scipy.sparse.csr_array((matrix.data**2, matrix.indices, matrix.indptr), matrix.shape)
+    lengths: Array = squares.sum(axis=1)
+    return lengths
+
+
+class Kernel:
+    """k(x, landmark), for options whose `gamma` is settled and landmarks that are CSR rows."""
+
+    def __init__(self, options: TrainOptions, landmarks: Any) -> None:
+        self._options, self._lengths = options, squared_lengths(landmarks)
+        mostly_filled = landmarks.nnz * 8 > np.prod(landmarks.shape)
+        self._columns = landmarks.T.toarray(order="C") if mostly_filled else landmarks.T.tocsr()
+
+    def of(self, matrix: Any) -> Array:
+        """[rows, landmarks]"""
+        options, products = self._options, matrix @ self._columns
+        values: Array = products if isinstance(products, np.ndarray) else products.toarray()
+        if options.kernel == "linear":
+            return values
+        assert options.gamma is not None
+        if options.kernel == "poly":
+            with np.errstate(over="ignore"):  # callers check what they make of it
+                return (options.gamma * values + 1) ** options.degree
+        values *= 2
+        values -= self._lengths
+        values -= squared_lengths(matrix)[:, None]
+        values *= options.gamma
+        return np.exp(np.minimum(values, 0, out=values), out=values)
+
+    def pieces(self, row_count: int) -> Iterator[slice]:
+        """Runs of rows that are few enough to go through `of` at once."""
+        step = max(1, _CELLS_AT_ONCE // len(self._lengths))
+        return (slice(start, start + step) for start in range(0, row_count, step))
+
+
+def fit_kernel(
+    options: TrainOptions, spool: Spool, slot_count: int, threads: int, progress: Progress
+) -> tuple[Any, Array, float, float]:
+    """The landmarks, their coefficients, the bias and the mean loss."""
+    rows = spool.row_count
+    penalty = Rates.at(options, 0, rows).l2 * rows
     landmarks, labels, weights = _sample(spool, slot_count, options)
     kernel = Kernel(options, landmarks)
     among = _finite(kernel.of(landmarks))
@@ -38,10 +75,7 @@ def fit_kernel(model: Model, spool: Spool, threads: int, progress: Progress) -> 
     else:
         products = _products(kernel, spool, slot_count, threads, progress)
         coefficients, bias, loss = _by_nystroem(among, _finite(products), penalty, options.bias)
-    set_landmarks(model.parameters, landmarks, coefficients)
-    model.parameters.table[BIAS, 0] = bias
-    model.history.passes, model.history.penalty_rows = 1, rows
-    return {"epoch": 1, "rows": rows, "train_loss": loss}
+    return landmarks, coefficients, bias, loss
 
 
 def _finite(values: Array) -> Array:
@@ -141,9 +175,10 @@ def _by_nystroem(
     return coefficients, float(means[-1] - means[:-2] @ coefficients), max(squares / whole, 0) / 2
 
 
-def pick_kernel(options: TrainOptions, window: Window) -> dict[str, float]:
+def pick_kernel(options: TrainOptions, window: Window) -> Candidate:
     """What is open of γ and λ, by the exact leave-one-out error on a sample of the window."""
-    rows, picked = window.rows, {}
+    rows = window.rows
+    picked: Candidate = {}
     chosen = permutation(len(window), options.seed)[:_PICKING_ROWS]
     sample, labels = matrix_of(rows, window.slot_count)[chosen], rows.labels[chosen]
     gammas = [options.gamma]
@@ -155,18 +190,20 @@ def pick_kernel(options: TrainOptions, window: Window) -> dict[str, float]:
     weight = float(rows.weights.mean(dtype=np.float64)) or 1.0
     given = None
     if options.l2 is not None or options.l2_sum is not None:
-        given = rates_at(options, 0, len(window)).l2 * len(window) / weight
+        given = Rates.at(options, 0, len(window)).l2 * len(window) / weight
         if len(gammas) == 1:
             return {}
-    trials = []
-    for gamma in gammas:
-        among = _finite(Kernel(dataclasses.replace(options, gamma=gamma), sample).of(sample))
-        trials.append((*_left_out(among, labels, options.bias, given), gamma))
-    _, penalty, gamma = min(trials, key=lambda trial: trial[0])
-    if options.gamma is None and gamma is not None:
-        picked["gamma"] = gamma
+
+    def leave_one_out(candidate: Candidate) -> Generator[Report, None, None]:
+        among = _finite(Kernel(options.replace(**candidate), sample).of(sample))
+        error, penalty = _left_out(among, labels, options.bias, given)
+        yield Report(error, metrics={"penalty": penalty})
+
+    best = Search(leave_one_out).best([{"gamma": gamma} for gamma in gammas])
+    if len(gammas) > 1:
+        picked |= best.candidate
     if given is None:
-        picked["l2_sum"] = rounded(penalty * weight)
+        picked["l2_sum"] = rounded(best.report.metrics["penalty"] * weight)
     return picked
 
 

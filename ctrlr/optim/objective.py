@@ -5,17 +5,16 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from ctrlr.config.train import TrainOptions
 from ctrlr.data.feature_map import BIAS, FIRST_FEATURE
 from ctrlr.data.spool import Spool
 from ctrlr.data.windows import Rows, Window
-from ctrlr.losses import LOSSES, Loss
-from ctrlr.models.trained import Model
+from ctrlr.losses.base import Loss, as_learned, loss_of
 from ctrlr.runtime import memory
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import prefetch
 from ctrlr.runtime.jit import f64, i64, inline, kernel, u64
 from ctrlr.runtime.threads import ordered_map
-from ctrlr.training.learner import as_learned
 
 Result = TypeVar("Result")
 _AHEAD = 64  # entries between a prefetch and its use
@@ -38,15 +37,16 @@ class Objective(Protocol):
 
 
 class SpooledObjective:
-    """The objective of a model's loss, over the windows that were appended.
+    """The objective of a loss, over the windows that were appended.
 
     Each window is kept with its features numbered afresh, and their slots after its entries.
     Its share of the gradient then fits in the cache, however many features there are in all.
     Threads take a window each and the shares are added in order, so their count changes no bit.
     """
 
-    def __init__(self, model: Model, spool: Spool, threads: int) -> None:
-        self._model, self._spool, self._threads = model, spool, threads
+    def __init__(self, options: TrainOptions, spool: Spool, threads: int) -> None:
+        self._options, self._spool, self._threads = options, spool, threads
+        self.classes: tuple[int, ...] = ()  # set it once all are known
         self.slot_count = FIRST_FEATURE
         self._numbers = np.zeros(0, np.uint32)  # by slot; all 0 between windows
         self._survey: Survey | None = None
@@ -66,7 +66,7 @@ class SpooledObjective:
         """For each window in turn: the slots of its features, and `function(rows, slots)`."""
 
         def run(place: int) -> tuple[Array, Result]:
-            rows = as_learned(self._model, self._spool[place].rows)
+            rows = as_learned(self._spool[place].rows, self._options, self.classes)
             entries, slots = np.split(rows.slots, [rows.offsets[-1]])
             return slots, function(rows._replace(slots=entries), slots)
 
@@ -77,7 +77,7 @@ class SpooledObjective:
         return self._survey
 
     def _new_survey(self) -> Survey:
-        classes = len(self._model.classes)
+        classes = len(self.classes)
 
         def share(rows: Rows, slots: Array) -> Survey:
             moments = np.zeros((len(slots), 2))
@@ -94,7 +94,7 @@ class SpooledObjective:
 
     def evaluate(self, weights: Array, labelled: bool = True) -> tuple[float, Array]:
         """Unless `labelled`, labels count as 0: squared loss's gradient is then XᵀX · weights."""
-        loss, outputs = LOSSES[self._model.options.loss], weights.shape[1]
+        loss, outputs = loss_of(self._options).function, weights.shape[1]
 
         def share(rows: Rows, slots: Array) -> tuple[float, Array]:
             if not labelled:
@@ -166,7 +166,7 @@ def _differentiate(
     margins: Array,
     grads: Array,
 ) -> float:
-    """Returns the summed loss. `pairs` gets each weight and, in the same cache line, its slope."""
+    """Returns the summed loss. `pairs` gets each weight and its gradient, in one cache line."""
     for output in range(len(margins)):
         for number in range(len(distinct)):
             coming = distinct[u64(min(number + _AHEAD, len(distinct) - 1))]

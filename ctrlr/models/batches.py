@@ -4,36 +4,32 @@ SGD steps by the batch's mean gradient. AdaGrad does not depend on the gradient'
 takes the sum, and each of the batch's rows is a tick of its clock for the decay.
 """
 
-import dataclasses
 import sys
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctrlr.config.train import TrainOptions
-from ctrlr.data.feature_map import BIAS, UNSEEN, FeatureMap
-from ctrlr.data.windows import Rows, Window
-from ctrlr.losses import LOSSES
-from ctrlr.models.linear import Linear
+from ctrlr.data.feature_map import BIAS, UNSEEN
+from ctrlr.data.windows import Rows
+from ctrlr.losses.base import loss_of
 from ctrlr.models.loop import learn_rows
+from ctrlr.models.parameters import Parameters
 from ctrlr.models.row import Row, Scratch
-from ctrlr.models.trained import Model
-from ctrlr.rules import CELL, Cells, Moment
+from ctrlr.optim.base import descent_of
+from ctrlr.optim.state import CELL, OptimizerState, Step
 from ctrlr.runtime import memory
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import prefetch
 from ctrlr.runtime.jit import compiled, f32, i64, inline, kernel, subroutine
 from ctrlr.runtime.lanes import LANES, broadcast, gather, load, scatter
 from ctrlr.runtime.threads import ordered_map
-from ctrlr.training.autotune import pick_rates
 
 _PIECE = 4096  # rows that a thread sums by itself; a batch of two or more is shared out
 _TOUCHED, _ROWS, _CLOCK = range(3)
-_RACED_STEPS = 64
-_FULL_BATCH_EPOCHS = 100
 
 
-class _Sums(NamedTuple):
+class _Gradient(NamedTuple):
     """The gradient of the rows since the last step."""
 
     by_slot: Array  # [slots, 1 + outputs]: the feature's largest |x|, then its gradients
@@ -48,8 +44,8 @@ class _Batched(NamedTuple):
 
     table: Array
     width: int
-    linear: Linear
-    sums: _Sums
+    linear: Any  # a Linear
+    sums: _Gradient
     size: int
     averaged: bool
 
@@ -74,7 +70,7 @@ class _Batched(NamedTuple):
 
 
 @inline
-def _touch(sums: _Sums, slot: int, size: float) -> None:
+def _touch(sums: _Gradient, slot: int, size: float) -> None:
     largest = sums.by_slot[slot, 0]
     sums.touched[sums.counts[_TOUCHED]] = slot
     sums.counts[_TOUCHED] += largest == 0 and size > 0
@@ -84,7 +80,7 @@ def _touch(sums: _Sums, slot: int, size: float) -> None:
 @subroutine
 def _step(model: _Batched) -> None:
     by_slot, touched, counts, lanes = model.sums
-    rule, share = model.linear.rule, 1 / counts[_ROWS] if model.averaged else 1.0
+    optimizer, share = model.linear.optimizer, 1 / counts[_ROWS] if model.averaged else 1.0
     for lane in range(LANES):
         touched[counts[_TOUCHED] + lane] = UNSEEN
     for first in range(0, counts[_TOUCHED], LANES):
@@ -92,16 +88,16 @@ def _step(model: _Batched) -> None:
             slot = touched[first + lane]
             lanes[lane], by_slot[slot, 0] = by_slot[slot, 0], 0
             lanes[LANES + lane] = slot > BIAS
-        moment = Moment(broadcast(f32(counts[_CLOCK])), load(lanes, LANES))
+        step = Step(broadcast(f32(counts[_CLOCK])), load(lanes, LANES))
         for output in range(by_slot.shape[1] - 1):
             for lane in range(LANES):
                 slot = touched[first + lane]
                 lanes[2 * LANES + lane] = share * by_slot[slot, 1 + output]
                 by_slot[slot, 1 + output] = 0
-            cells = Cells(*gather(model.table, model.width, CELL * output, touched, first))
-            cells = rule.observe(rule.recall(cells, moment), load(lanes, 0))
-            cells = rule.update(cells, load(lanes, 2 * LANES), f32(1), f32(0), moment)
-            scatter(model.table, model.width, CELL * output, touched, first, cells)
+            state = OptimizerState(*gather(model.table, model.width, CELL * output, touched, first))
+            state = optimizer.observe(optimizer.apply_lazy_decay(state, step), load(lanes, 0))
+            state = optimizer.apply_gradient(state, load(lanes, 2 * LANES), f32(1), f32(0), step)
+            scatter(model.table, model.width, CELL * output, touched, first, state)
     counts[_CLOCK] += 1 if model.averaged else counts[_ROWS]
     counts[_TOUCHED] = counts[_ROWS] = 0
 
@@ -112,7 +108,7 @@ def _step_now(model: _Batched) -> None:
 
 
 @kernel
-def _move(part: _Sums, whole: _Sums) -> None:
+def _move(part: _Gradient, whole: _Gradient) -> None:
     for place in range(part.counts[_TOUCHED]):
         slot = part.touched[place]
         _touch(whole, slot, part.by_slot[slot, 0])
@@ -124,8 +120,8 @@ def _move(part: _Sums, whole: _Sums) -> None:
     part.counts[_TOUCHED] = part.counts[_ROWS] = 0
 
 
-def _new_sums(slot_count: int, outputs: int) -> _Sums:
-    return _Sums(
+def _new_gradient(slot_count: int, outputs: int) -> _Gradient:
+    return _Gradient(
         memory.zeros(slot_count * (1 + outputs), np.float64).reshape(slot_count, 1 + outputs),
         memory.zeros(slot_count + LANES, np.uint32),
         memory.zeros(3, np.int64),
@@ -138,19 +134,21 @@ class BatchSteps:
 
     grain = 1
 
-    def __init__(self, model: Model, threads: int) -> None:
-        size = model.options.batch_size
+    def __init__(
+        self, parameters: Parameters, bind: Callable[[Parameters], Any], threads: int
+    ) -> None:
+        size = parameters.options.batch_size
         self._size = size if isinstance(size, int) else sys.maxsize
-        self._model, self._threads = model, threads
-        self._classes = model.classes
-        self._sums = _new_sums(0, model.parameters.layout.outputs)
-        self._parts: list[_Sums] = []
+        self._parameters, self._bind, self._threads = parameters, bind, threads
+        self._classes = parameters.classes
+        self._sums = _new_gradient(0, parameters.layout.outputs)
+        self._parts: list[_Gradient] = []
 
     def learn(self, rows: Rows, order: Array, summed: float) -> float:
         self._make_room()
         if self._size < 2 * _PIECE:
             summed = self._add(rows, order, self._sums, self._size, summed)
-            self._model.parameters.clock = int(self._sums.counts[_CLOCK])
+            self._parameters.clock = int(self._sums.counts[_CLOCK])
             return summed
         while len(order):
             missing = self._size - int(self._sums.counts[_ROWS])
@@ -164,16 +162,18 @@ class BatchSteps:
         """Step by the rows that are waiting."""
         if self._sums.counts[_ROWS]:
             _step_now(self._bound(self._sums, self._size))
-            self._model.parameters.clock = int(self._sums.counts[_CLOCK])
+            self._parameters.clock = int(self._sums.counts[_CLOCK])
 
     def _add_on_threads(self, rows: Rows, order: Array) -> float:
         """Pieces go by row number and are added in order, so the threads change no bit."""
         pieces = range(-(-len(order) // _PIECE))
         threads = min(self._threads, len(pieces))
         while len(self._parts) <= threads:  # one more is being moved while all threads work
-            self._parts.append(_new_sums(len(self._sums.by_slot), self._sums.by_slot.shape[1] - 1))
+            self._parts.append(
+                _new_gradient(len(self._sums.by_slot), self._sums.by_slot.shape[1] - 1)
+            )
 
-        def add(piece: int) -> tuple[_Sums, float]:
+        def add(piece: int) -> tuple[_Gradient, float]:
             part = self._parts[piece % len(self._parts)]
             return part, self._add(rows, order[piece * _PIECE :][:_PIECE], part, sys.maxsize, 0.0)
 
@@ -183,40 +183,26 @@ class BatchSteps:
             summed += loss
         return summed
 
-    def _add(self, rows: Rows, order: Array, sums: _Sums, size: int, summed: float) -> float:
-        parameters = self._model.parameters
-        loss, scratch = LOSSES[parameters.options.loss], parameters.scratch_for(rows)
+    def _add(self, rows: Rows, order: Array, sums: _Gradient, size: int, summed: float) -> float:
+        parameters = self._parameters
+        loss, scratch = loss_of(parameters.options).function, parameters.scratch_for(rows)
         return learn_rows(self._bound(sums, size), loss, rows, order, 0, 0, scratch, summed)
 
-    def _bound(self, sums: _Sums, size: int) -> _Batched:
-        parameters = self._model.parameters
-        linear, sums.counts[_CLOCK] = cast(Linear, parameters.bind()), parameters.clock
-        averaged = parameters.options.optimizer == "sgd"
+    def _bound(self, sums: _Gradient, size: int) -> _Batched:
+        parameters = self._parameters
+        linear, sums.counts[_CLOCK] = self._bind(parameters), parameters.clock
+        averaged = descent_of(parameters.options).averages_batches
         return _Batched(linear.table, linear.width, linear, sums, size, averaged)
 
     def _make_room(self) -> None:
         """Follow the model's new features and classes, in the middle of a batch too."""
-        parameters, classes, old = self._model.parameters, self._model.classes, self._sums
+        parameters, classes, old = self._parameters, self._parameters.classes, self._sums
         if parameters.slot_count <= len(old.by_slot) and classes == self._classes:
             return
-        new = _new_sums(4 * parameters.slot_count, parameters.layout.outputs)
+        new = _new_gradient(4 * parameters.slot_count, parameters.layout.outputs)
         slots = old.touched[: old.counts[_TOUCHED]]
         if len(slots):
             outputs = np.searchsorted(classes, self._classes) if classes else np.zeros(1, int)
             new.by_slot[np.ix_(slots, np.append(0, 1 + outputs))] = old.by_slot[slots]
         new.touched[: len(slots)], new.counts[:] = slots, old.counts
         self._sums, self._classes, self._parts = new, classes, []
-
-
-def pick_for_batches(
-    options: TrainOptions, window: Window, features: FeatureMap, name: str, threads: int
-) -> dict[str, Any]:
-    """A race needs steps, so a smaller batch may stand in: a rate that suits it is safe."""
-    size = max(2, len(window) // _RACED_STEPS)
-    if isinstance(options.batch_size, int):
-        size = min(size, options.batch_size)
-    stand_in = dataclasses.replace(options, batch_size=size)
-    picked: dict[str, Any] = pick_rates(stand_in, window, features, name, threads)
-    if options.batch_size == "all" and options.epochs is None:
-        picked["epochs"] = _FULL_BATCH_EPOCHS
-    return picked

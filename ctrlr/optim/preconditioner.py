@@ -1,10 +1,10 @@
-"""Coordinates in which a linear model's objective is nearly round, so that solvers are quick."""
+"""A change of coordinates in which a linear model's objective is well conditioned."""
 
 import numpy as np
 
 from ctrlr.data.feature_map import BIAS
+from ctrlr.optim.objective import Survey
 from ctrlr.runtime.arrays import Array
-from ctrlr.training.objective import Survey
 
 
 class Preconditioner:
@@ -22,9 +22,9 @@ class Preconditioner:
         whole = sums[BIAS]
         means = sums / whole
         means[BIAS] = 0
-        # Rounding must not pass for the spread of a feature that is constant.
-        spread = np.maximum(squares - sums * means, 1e-13 * squares) if bias else squares
-        diagonal = curvature * spread + penalty
+        # Rounding must not pass for the variance of a feature that is constant.
+        variance = np.maximum(squares - sums * means, 1e-13 * squares) if bias else squares
+        diagonal = curvature * variance + penalty
         scales = np.divide(1, np.sqrt(diagonal), out=np.zeros(len(sums)), where=diagonal > 0)
         # A field's one-hot features can all shift alike at no cost but the penalty. The plain
         # diagonal makes that valley flat; easing it for frequent features saves a third of passes.

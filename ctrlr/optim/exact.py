@@ -8,25 +8,36 @@ import scipy.linalg
 import scipy.sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
+from ctrlr.config.train import TrainOptions
 from ctrlr.data.feature_map import BIAS, FIRST_FEATURE
+from ctrlr.data.matrices import matrix_of
 from ctrlr.data.windows import Rows
-from ctrlr.models.matrices import matrix_of
+from ctrlr.losses.base import LossSpec
+from ctrlr.optim.objective import Objective, SpooledObjective
+from ctrlr.optim.preconditioner import Preconditioner, penalise
+from ctrlr.optim.solver import Goal, Solution, SolverSpec
 from ctrlr.runtime.arrays import Array
-from ctrlr.training.lbfgs import Goal, Solution
-from ctrlr.training.objective import SpooledObjective
-from ctrlr.training.preconditioner import Preconditioner, penalise
 
 MOST_DIRECT = 1500  # features; the direct way costs their cube
 _REFINEMENTS = 2
 
 
-def solve(
-    objective: SpooledObjective, bias: bool, goal: Goal, on_pass: Callable[[int], None]
-) -> Solution:
-    """Where columns are collinear and there is no penalty, the weights are the shortest."""
-    if objective.slot_count - FIRST_FEATURE <= MOST_DIRECT:
-        return _directly(objective, bias, goal.penalty)
-    return _by_conjugate_gradients(objective, bias, goal, on_pass)
+class ExactSpec(SolverSpec):
+    tolerance = 1e-8
+    distributed = False
+
+    def takes_loss(self, loss: LossSpec) -> bool:
+        return loss.quadratic
+
+    def solve(self, objective: Objective, options: TrainOptions, goal: Goal) -> Solution:
+        """Where columns are collinear and there is no penalty, the weights are the shortest."""
+        assert isinstance(objective, SpooledObjective)
+        if objective.slot_count - FIRST_FEATURE <= MOST_DIRECT:
+            return _directly(objective, options.bias, goal.penalty)
+        return _by_conjugate_gradients(objective, options.bias, goal)
+
+
+SPEC = ExactSpec()
 
 
 def shortest_solver(matrix: Array, sizes: Array) -> Callable[[Array], Array]:
@@ -82,9 +93,7 @@ def _gram_of(rows: Rows, slots: Array) -> Any:
     return dense.T @ dense
 
 
-def _by_conjugate_gradients(
-    objective: SpooledObjective, bias: bool, goal: Goal, on_pass: Callable[[int], None]
-) -> Solution:
+def _by_conjugate_gradients(objective: SpooledObjective, bias: bool, goal: Goal) -> Solution:
     count, passes = objective.slot_count, 0
     preconditioner = Preconditioner(objective.survey(), 1.0, goal.penalty, bias, goal.penalty > 0)
 
@@ -94,7 +103,7 @@ def _by_conjugate_gradients(
         gradient = objective.evaluate(weights, labelled=False)[1]
         penalise(weights, goal.penalty, gradient)
         passes += 1
-        on_pass(passes)
+        goal.on_pass(passes)
         return preconditioner.gradient_by_point(gradient)
 
     # Starting from the mean label keeps a large mean from setting the scale of the tolerance.

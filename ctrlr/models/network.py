@@ -1,20 +1,21 @@
 """Networks on mini-batches: the row loop for the embeddings, and BLAS for the layers."""
 
-import math
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import cast
 
 import numpy as np
 
 from ctrlr.data.windows import Rows
-from ctrlr.losses import LOSSES, assess_rows
+from ctrlr.losses.base import loss_of, value_and_grad_rows
 from ctrlr.models import layers
+from ctrlr.models.base import NO_VARIANCES
 from ctrlr.models.deep import Deep
 from ctrlr.models.loop import learn_rows, score_rows
 from ctrlr.models.parameters import Parameters
 from ctrlr.models.row import Scratch
-from ctrlr.rules import Cells, DescentRule, Moment
+from ctrlr.optim.base import descent_of
+from ctrlr.optim.state import DescentOptimizer, OptimizerState, Step
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.jit import kernel
 from ctrlr.runtime.lanes import LANES, broadcast, first_lanes, load, store, where
@@ -24,7 +25,6 @@ _SCORED_AT_ONCE = 256
 _SMALLEST_SHARD = 128  # rows; fewer do not repay a thread
 
 _FIRST_SHARD_SPARED = 0.125
-_NO_VARIANCES = np.empty(0)
 
 
 def _embed(
@@ -36,12 +36,12 @@ def _embed(
         np.empty((len(order), 1)),
     )
     model = model._replace(inputs=inputs.reshape(-1))
-    score_rows(model, rows, order, clock, learning, scratch, margins, _NO_VARIANCES)
+    score_rows(model, rows, order, clock, learning, scratch, margins, NO_VARIANCES)
     return inputs, margins
 
 
-def network_margins(parameters: Parameters, rows: Rows, order: Array) -> Array:
-    model, scratch = cast(Deep, parameters.bind()), parameters.scratch_for(rows)
+def network_margins(parameters: Parameters, model: Deep, rows: Rows) -> Array:
+    order, scratch = np.arange(len(rows.labels), dtype=np.int32), parameters.scratch_for(rows)
     stack = layers.layers_in(parameters.arrays["dense"], parameters.layout)
     margins = np.empty(len(order))
     for start in range(0, len(order), _SCORED_AT_ONCE):
@@ -56,23 +56,21 @@ def network_margins(parameters: Parameters, rows: Rows, order: Array) -> Array:
 def _base_margin(parameters: Parameters, rows: Rows, order: Array) -> float:
     """The best constant for some rows. Layers would take long to find one that is far from 0."""
     labels, weights = rows.labels[order], rows.weights[order].astype(np.float64)
-    summed, weight = float(labels @ weights), float(weights.sum())
-    if parameters.options.loss == "squared":
-        return summed / (weight or 1)
-    logistic = parameters.options.loss == "logistic"
-    return math.log((summed + 0.5) / (weight - summed + 0.5)) if logistic else 0.0
+    return loss_of(parameters.options).initial_margin(float(labels @ weights), float(weights.sum()))
 
 
 class NetworkSteps:
     """Threads share each batch. Their gradients are then summed in a fixed order."""
 
-    def __init__(self, parameters: Parameters, threads: int) -> None:
+    def __init__(
+        self, parameters: Parameters, bind: Callable[[Parameters], Deep], threads: int
+    ) -> None:
         options, layout = parameters.options, parameters.layout
         if "dense" not in parameters.arrays:
             parameters.arrays["dense"] = layers.new_dense(layout, options.activation, options.seed)
             parameters.arrays["dense_squares"] = np.zeros_like(parameters.arrays["dense"])
         self.grain = int(options.batch_size or DEFAULT_BATCH)
-        self._parameters = parameters
+        self._parameters, self._bind = parameters, bind
         self._shards = max(1, min(threads, self.grain // _SMALLEST_SHARD))
         self._gradients = np.zeros((self._shards, layers.dense_size(layout)), np.float32)
         self._gradient_layers = [layers.layers_in(each, layout) for each in self._gradients]
@@ -82,13 +80,13 @@ class NetworkSteps:
         parameters = self._parameters
         if not parameters.steps:
             self._layers[-1].biases[:] = _base_margin(parameters, rows, order[: self.grain])
-        model, size = cast(Deep, parameters.bind()), min(self.grain, len(order))
+        model, size = self._bind(parameters), min(self.grain, len(order))
         scratches = [parameters.scratch_for(rows) for _ in range(self._shards)]
         model = model._replace(
             input_gradients=np.empty(size * model.input_size, np.float32),
             layer_margins=np.empty(size, np.float32),
         )
-        loss, propagated = LOSSES[parameters.options.loss], threading.Semaphore(0)
+        loss, propagated = loss_of(parameters.options).function, threading.Semaphore(0)
 
         def run(shard: int, batch: Array) -> float:
             part = slice(*(self._cut(len(batch), place) for place in (shard, shard + 1)))
@@ -136,8 +134,8 @@ class NetworkSteps:
         )
         margins += outputs[-1]
         model.layer_margins[part] = outputs[-1][:, 0]
-        loss, exact = LOSSES[options.loss], np.empty_like(margins)
-        summed = assess_rows(loss, margins, rows.labels[order], rows.weights[order], exact)
+        loss, exact = loss_of(options).function, np.empty_like(margins)
+        summed = value_and_grad_rows(loss, margins, rows.labels[order], rows.weights[order], exact)
         grads = exact.astype(np.float32)
         deltas = layers.backward(self._layers, outputs, grads, options.activation, options.dropout)
         input_gradients = model.input_gradients.reshape(-1, model.input_size)[part]
@@ -148,22 +146,24 @@ class NetworkSteps:
         parameters, rates = self._parameters, self._parameters.rates
         # One step stands for the whole batch, in the gradient and so in the penalty too.
         l2 = min(rates.l2 * rows, 0.5 / rates.layer_lr)
-        rule = parameters.descent_rule(rates.layer_lr, l2, lazy=False)
+        optimizer = descent_of(parameters.options).descent(rates.layer_lr, l2, lazy=False)
         dense, squares = parameters.arrays["dense"], parameters.arrays["dense_squares"]
-        _descend(rule, dense, squares, self._gradients, layers.weight_count(parameters.layout))
+        _descend(optimizer, dense, squares, self._gradients, layers.weight_count(parameters.layout))
 
 
 @kernel
 def _descend(
-    rule: DescentRule, dense: Array, squares: Array, gradients: Array, penalised: int
+    optimizer: DescentOptimizer, dense: Array, squares: Array, gradients: Array, penalised: int
 ) -> None:
     shards, size = gradients.shape
     for first in range(0, size, LANES):
         gradient = broadcast(0.0)
         for shard in range(shards):
             gradient += load(gradients, shard * size + first)
-        cells = Cells(load(dense, first), load(squares, first), broadcast(0.0), broadcast(1.0))
-        moment = Moment(broadcast(0.0), where(first_lanes(penalised - first), 1.0, 0.0))
-        keep, step, after = rule.descend(cells, gradient * gradient, moment)
-        store(dense, first, keep * cells.weight - step * gradient)
+        state = OptimizerState(
+            load(dense, first), load(squares, first), broadcast(0.0), broadcast(1.0)
+        )
+        step = Step(broadcast(0.0), where(first_lanes(penalised - first), 1.0, 0.0))
+        keep, rate, after = optimizer.descend(state, gradient * gradient, step)
+        store(dense, first, keep * state.weight - rate * gradient)
         store(squares, first, after.squares)

@@ -1,0 +1,172 @@
+"""The back end that trains on a Dask cluster."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ctrlr.config.train import FitOptions, TrainOptions
+from ctrlr.data.feature_map import FeatureMap
+from ctrlr.data.windows import windows
+from ctrlr.distributed.cluster import Cluster, ClusterLostError, connect
+from ctrlr.distributed.data import Notes, ShardedData
+from ctrlr.distributed.gradient import ShardedSolver
+from ctrlr.distributed.online import Rounds
+from ctrlr.distributed.reading import Note, ShardSpec, collected_notes, with_own_threads
+from ctrlr.distributed.shards import FilePart, plan_shards
+from ctrlr.distributed.validation import ShardedValidation
+from ctrlr.errors import UsageError
+from ctrlr.features.dataset import is_raw
+from ctrlr.features.encoder import Encoder
+from ctrlr.io.inputs import name_of
+from ctrlr.models.base import model_of, needs_of, new_parameters
+from ctrlr.models.trained import Checkpoint, TrainedModel
+from ctrlr.optim.base import optimizer_of
+from ctrlr.persistence.model_file import save_model
+from ctrlr.registry import MODELS
+from ctrlr.training import resuming
+from ctrlr.training.autotune import Sample, log_picked, new_model
+from ctrlr.training.checkpoints import checkpoint_path
+from ctrlr.training.job import Job, inputs_in
+from ctrlr.training.learner import take_in_labels
+from ctrlr.training.local import open_validation
+from ctrlr.training.monitor import TrainingMonitor
+from ctrlr.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def on_a_cluster(job: Job) -> Iterator[tuple[Trainer, TrainingMonitor]]:
+    """What a cluster cannot do is refused before one is started."""
+    _check(job)
+    files, valid = (
+        [FilePart.of(each) for each in inputs_in(data)] for data in (job.data, job.valid)
+    )
+    with connect(job.options.cluster, job.options.data.resources) as cluster:
+        job.callbacks.progress("reading", 0, None)
+        notes = Notes()
+        model, monitor = _open(cluster, job, files, valid, notes)
+        saved = model.checkpoint
+        count = saved.shards if saved else job.options.cluster.shards or len(cluster.workers)
+        data = _read(cluster, job, model, count, notes)
+        validation = _read_valid(cluster, job, model, count, notes) if valid else None
+        monitor.seen = data.seen
+        monitor.after_reading()
+        if saved is None:
+            take_in_labels(model, data.classes, data.seen.clicks, data.name)
+            model.checkpoint = Checkpoint(digest=data.digest, validated=bool(valid), shards=count)
+        else:
+            resuming.check_rows(saved.digest == data.digest, data.name)
+        model.parameters.flush_decay()
+        epochs = (Rounds if model.optimizer.online else ShardedSolver)(model, data, job.callbacks)
+        try:
+            yield Trainer(model, epochs, validation, job.callbacks), monitor
+        except ClusterLostError as error:
+            if not epochs.salvage() or job.model_file is None:
+                raise
+            save_model(model, path := checkpoint_path(job.model_file))
+            advice = f"To go on, run the same command with --resume {path}"
+            raise ClusterLostError(f"{error} {advice}") from None
+
+
+def _check(job: Job) -> None:
+    train, flag = job.options.train, job.options.cluster.flag
+
+    def refuse(subject: str, advice: str = "drop it") -> UsageError:
+        return UsageError(f"{subject} does not go with {flag}. Train on one machine, or {advice}.")
+
+    if not model_of(train).distributed:
+        others = MODELS.names_where(lambda spec: spec.distributed)
+        raise refuse(f"--model {train.model}", f"use {others}")
+    if not optimizer_of(train).distributed:
+        raise refuse(f"--optimizer {train.optimizer}", "use lbfgs")
+    if train.batch_size not in (None, 1):
+        raise refuse("--batch-size")
+    if job.options.run.hogwild:
+        raise refuse("--hogwild")
+    encoder, data = job.resumed and job.resumed.encoder, job.options.data
+    one_hot = (encoder.options if encoder else data.encode).one_hot
+    if one_hot and all(is_raw(each, data) for each in job.inputs):
+        raise UsageError(
+            f"--one-hot on a raw log does not go with {flag}, as one machine must "
+            "count the values. Use hashing, or run `ctrlr encode --one-hot` first."
+        )
+
+
+class _Opening(NamedTuple):
+    """What the first rows settle for all shards."""
+
+    options: TrainOptions
+    picked: list[str]
+    encoder: Encoder | None
+    negatives_kept: float
+    notes: list[Note]
+
+
+def open_data(
+    files: Sequence[FilePart],
+    valid: Sequence[FilePart],
+    options: FitOptions,
+    encoder: Encoder | None,
+    pick: bool,
+) -> _Opening:
+    """On a worker: check the data and pick the open options, just as one machine would."""
+    options = options.replace(data=with_own_threads(options.data))
+    train, picked, features = options.train, [], FeatureMap()
+    with collected_notes([*files, *valid]) as notes:
+        job = Job([each.open() for each in files], [each.open() for each in valid] or None, options)
+        data, held_out = job.open(encoder)
+        with open_validation(held_out, options.data.resources) as validation:
+            first = next(windows(data.source.blocks(), features))
+            if pick:
+                sample = Sample(first, features, data.source.name, options.data.threads, validation)
+                model = new_model(train, data, sample)
+                log_picked(model, first)
+                train, picked = model.options, model.history.picked
+    return _Opening(train, picked, data.encoder, data.negatives_kept, notes)
+
+
+def _open(
+    cluster: Cluster, job: Job, files: list[FilePart], valid: list[FilePart], notes: Notes
+) -> tuple[TrainedModel, TrainingMonitor]:
+    model = job.resumed
+    asked = files, valid, job.options, model and model.encoder, model is None
+    opening: _Opening = cluster.run(lambda: [cluster.submit(0, open_data, *asked)])[0]
+    notes.show(opening.notes)
+    monitor = job.begin(name_of(job.inputs), opening.negatives_kept, opening.encoder)
+    if model is None:
+        model = TrainedModel(new_parameters(opening.options), FeatureMap())
+        model.history.picked, model.negatives_kept = opening.picked, opening.negatives_kept
+    model.encoder = opening.encoder
+    for each in job.inputs:
+        each.head()  # which gives it its fingerprint
+        resuming.warn_if_learned(each, model.history.inputs)
+    return model, monitor
+
+
+def _read(cluster: Cluster, job: Job, model: TrainedModel, count: int, notes: Notes) -> ShardedData:
+    options, data, name = model.options, job.options.data, name_of(job.inputs)
+    shards = plan_shards(job.inputs, count, data)
+    if len(shards) < count and job.inputs[0].size:
+        log.warning(
+            "%s makes only %d of %d shards, as a raw log or a packed file cannot be cut. "
+            "Store it as more files of one size.",
+            *(name, len(shards), count),
+        )
+    rate, solving = data.sampling.keep_negatives, None if model.optimizer.online else options
+    specs = [
+        ShardSpec(shard, data, needs_of(options), model.encoder, rate, options.seed + n, solving)
+        for n, shard in enumerate(shards)
+    ]
+    return ShardedData(cluster, specs, name, notes)
+
+
+def _read_valid(
+    cluster: Cluster, job: Job, model: TrainedModel, count: int, notes: Notes
+) -> ShardedValidation:
+    inputs, resources = inputs_in(job.valid), job.options.data.resources
+    data = job.options.data.replace(resources=resources.replace(memory=resources.memory // 4))
+    shards = plan_shards(inputs, count, data)
+    specs = [ShardSpec(shard, data, needs_of(model.options), model.encoder) for shard in shards]
+    return ShardedValidation(ShardedData(cluster, specs, name_of(inputs), notes))

@@ -1,0 +1,1 @@
+"""A file for each loss: its compiled formula and its spec."""

@@ -1,0 +1,190 @@
+"""What other code may ask about a model."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Protocol
+
+import numpy as np
+
+from ctrlr.config.train import TrainOptions
+from ctrlr.data.block import Labels, Needs
+from ctrlr.data.spool import Spool
+from ctrlr.data.windows import Rows, Window
+from ctrlr.errors import DataError, UsageError
+from ctrlr.losses.base import LossSpec, loss_of
+from ctrlr.losses.links import GraphBuilder
+from ctrlr.models.embedding import Embedding
+from ctrlr.models.layout import Layout, padded
+from ctrlr.models.loop import score_rows
+from ctrlr.models.parameters import Parameters
+from ctrlr.models.row import RowModel
+from ctrlr.models.steps import RowSteps, Steps
+from ctrlr.optim.base import DescentSpec, OptimizerSpec, optimizer_of
+from ctrlr.optim.search import Candidate, Grid
+from ctrlr.registry import MODELS
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.lanes import LANES
+from ctrlr.runtime.progress import Progress
+
+NO_VARIANCES = np.empty(0)
+HOW_TO_ADD_FIELDS = (
+    "Give it a raw log, or libffm rows (field:index:value) as `ctrlr encode --format ffm` writes."
+)
+
+
+class OnnxParts(Protocol):
+    """What a model's ONNX formula is made from. An entry's values are [rows, entries, …]."""
+
+    graph: GraphBuilder
+    parameters: Parameters
+    in_field: str | None  # [rows, entries, fields]: 1 at each entry's own field
+
+    def linear(self) -> str:
+        """The bias + Σ w·x, as [rows, outputs]."""
+
+    def embedded(self) -> str:
+        """Each entry's x·v."""
+
+    def by_field(self, terms: str) -> str:
+        """[rows, fields, …]: the sum over each field's entries."""
+
+
+class ModelSpec:
+    options: frozenset[str] = frozenset()  # those that it takes, of the ones that models decide
+    implied: Mapping[str, Any] = MappingProxyType({})  # defaults of its own for other options
+    multiclass = False
+    has_weights = True  # a linear one for each feature
+    has_embeddings = False
+    has_layers = False  # so its rounding depends on the threads
+    uses_fields = False
+    additive = False  # its margin is a sum over features and over pairs with one vector each
+    arrays_name = "arrays"  # what messages call its own `parameters.arrays`
+    exports_onnx = True
+    distributed = False
+    fits_itself = False  # by `fit`, on all rows at once. It cannot be resumed.
+
+    def takes_loss(self, loss: LossSpec) -> bool:
+        return True
+
+    def takes_optimizer(self, optimizer: OptimizerSpec) -> bool:
+        return True
+
+    def check(self, options: TrainOptions) -> None:
+        """Raise UsageError for values that it cannot work with."""
+
+    def pick_shape(self, options: TrainOptions, field_count: int, name: str) -> Candidate:
+        """The open options that fix its shape, for data with that many fields."""
+        return {}
+
+    def grid(self, options: TrainOptions) -> Grid:
+        """What `tune` tries."""
+        return optimizer_of(options).grid(options)
+
+    def layout(self, options: TrainOptions) -> Layout:
+        return Layout()
+
+    def bind(self, parameters: Parameters) -> RowModel:
+        """The model for kernels. It holds until the table grows or the rates change."""
+        raise NotImplementedError
+
+    def in_batches(self, options: TrainOptions) -> bool:
+        """Whether a batch may go on from one window into the next."""
+        return False
+
+    def steps(self, parameters: Parameters, threads: int, hogwild: bool) -> Steps:
+        return RowSteps(parameters, self.bind, threads if hogwild else 1)
+
+    def margins(self, parameters: Parameters, rows: Rows, variances: Array = NO_VARIANCES) -> Array:
+        """As [rows] or [rows, classes], before sampling is corrected for."""
+        order = np.arange(len(rows.labels), dtype=np.int32)
+        margins = np.empty((len(order), parameters.layout.outputs))
+        model, scratch = self.bind(parameters), parameters.scratch_for(rows)
+        score_rows(model, rows, order, parameters.clock, False, scratch, margins, variances)
+        return margins if parameters.classes else margins[:, 0]
+
+    def stored_arrays_fit(self, parameters: Parameters) -> bool:
+        """Whether `parameters.arrays`, as read from a file, are safe to score with."""
+        return not parameters.arrays
+
+    def onnx(self, parts: OnnxParts) -> str:
+        """The margins, as [rows, outputs]."""
+        raise NotImplementedError
+
+    def pick(self, options: TrainOptions, window: Window) -> Candidate:
+        """If it fits itself: values for the open options."""
+        raise NotImplementedError
+
+    def fit(self, parameters: Parameters, spool: Spool, threads: int, progress: Progress) -> float:
+        """If it fits itself: do so, and return the mean loss."""
+        raise NotImplementedError
+
+    def describe_fit(self, options: TrainOptions, rows: int) -> str | None:
+        """If it fits itself: what the user should know of the result."""
+        return None
+
+
+class EmbeddingSpec(ModelSpec):
+    """A model with a learned vector for each feature."""
+
+    options = frozenset({"epochs", "bias", "factors", "factor_lr", "factor_l2_sum"})
+    has_embeddings = True
+    default_factors = 8
+
+    def takes_optimizer(self, optimizer: OptimizerSpec) -> bool:
+        return isinstance(optimizer, DescentSpec)
+
+    def check(self, options: TrainOptions) -> None:
+        if options.batch_size not in (None, 1):
+            raise UsageError(f"--model {options.model} learns row by row: drop --batch-size.")
+
+    def pick_shape(self, options: TrainOptions, field_count: int, name: str) -> Candidate:
+        picked = {}
+        if self.uses_fields and options.fields is None and field_count:
+            picked["fields"] = field_count
+        return picked | ({} if options.factors else {"factors": self.default_factors})
+
+    def initial_factor_l2(self, few_rows: bool) -> float:
+        return 100.0 if few_rows else 20.0  # on few rows, most of what pairs can learn is noise
+
+    def highest_factor_lr(self, options: TrainOptions) -> float:
+        return 0.2
+
+    def grid(self, options: TrainOptions) -> Grid:
+        return {"factor_l2_sum": (2.0, 8.0, 30.0, 120.0), "factors": (4, 8)}
+
+    def layout(self, options: TrainOptions) -> Layout:
+        factors = options.factors or 0
+        return Layout(1, factors, options.fields or 0, factor_stride=padded(factors, LANES))
+
+    def embedding(self, parameters: Parameters) -> Embedding:
+        layout, optimizer = parameters.layout, parameters.vector_optimizer()
+        return Embedding(parameters.storage, layout.width, layout.vector_size, optimizer)
+
+
+def model_of(options: TrainOptions) -> ModelSpec:
+    spec: ModelSpec = MODELS[options.model]
+    return spec
+
+
+def new_parameters(options: TrainOptions) -> Parameters:
+    """For options whose shape is settled."""
+    return Parameters(options, model_of(options).layout(options))
+
+
+def needs_of(options: TrainOptions, labelled: bool = True, columns: tuple[str, ...] = ()) -> Needs:
+    labels = loss_of(options).labels if labelled else Labels.IGNORED
+    return Needs(labels, model_of(options).uses_fields, columns)
+
+
+def check_fields(layout: Layout, rows: Rows, name: str) -> None:
+    """Kernels address memory by field, so this comes before each of them."""
+    if not layout.field_count or not len(rows.slots):
+        return
+    if len(rows.fields) != len(rows.slots):
+        raise DataError(f"this model needs fields, and it has none. {HOW_TO_ADD_FIELDS}", name)
+    if (highest := int(rows.fields.max())) >= layout.field_count:
+        raise DataError(
+            f"it has field {highest}, but the model has fields 0 to {layout.field_count - 1}. "
+            f"Train with --fields {highest + 1} or more.",
+            name,
+        )

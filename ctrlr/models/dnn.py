@@ -1,0 +1,91 @@
+"""A multilayer perceptron on embeddings, which are summed for each field."""
+
+import dataclasses
+
+import numpy as np
+
+from ctrlr.config.train import TrainOptions
+from ctrlr.data.windows import Rows
+from ctrlr.errors import UsageError
+from ctrlr.losses.links import SIGMOID
+from ctrlr.models.base import NO_VARIANCES, EmbeddingSpec, OnnxParts
+from ctrlr.models.deep import Deep
+from ctrlr.models.layers import dense_size, layers_in
+from ctrlr.models.layout import Layout
+from ctrlr.models.linear import bind_linear
+from ctrlr.models.network import NetworkSteps, network_margins
+from ctrlr.models.parameters import Parameters
+from ctrlr.models.steps import Steps
+from ctrlr.optim.search import Candidate, Grid
+from ctrlr.runtime.arrays import Array
+
+_SUMMED_FACTORS = 32  # without fields, a row's features all share one sum
+
+
+class NetworkSpec(EmbeddingSpec):
+    options = EmbeddingSpec.options - {"bias"} | {
+        "fields", "hidden", "layer_lr", "activation", "dropout",
+    }  # fmt: skip
+    has_layers = uses_fields = True
+
+    def check(self, options: TrainOptions) -> None:
+        if options.batch_size == "all":
+            raise UsageError("A network needs mini-batches: give --batch-size a number.")
+        if not 1 <= len(options.hidden) <= 32:
+            raise UsageError("--hidden needs from 1 to 32 widths, as in 128,64.")
+
+    def pick_shape(self, options: TrainOptions, field_count: int, name: str) -> Candidate:
+        if field_count or options.factors:
+            return super().pick_shape(options, field_count, name)
+        return {"factors": _SUMMED_FACTORS}
+
+    def highest_factor_lr(self, options: TrainOptions) -> float:
+        return 0.2 if options.fields else 0.1  # in one sum, all their steps add up
+
+    def grid(self, options: TrainOptions) -> Grid:
+        return super().grid(options) | {"factors": (8, 32)}
+
+    def layout(self, options: TrainOptions) -> Layout:
+        return dataclasses.replace(super().layout(options), hidden=options.hidden)
+
+    def bind(self, parameters: Parameters) -> Deep:
+        linear, unset = bind_linear(parameters), parameters.storage[:0]
+        shared = linear.table, linear.width, linear, self.embedding(parameters)
+        return Deep(*shared, self.has_weights, parameters.layout.input_size, unset, unset, unset)
+
+    def steps(self, parameters: Parameters, threads: int, hogwild: bool) -> Steps:
+        return NetworkSteps(parameters, self.bind, threads)
+
+    def margins(self, parameters: Parameters, rows: Rows, variances: Array = NO_VARIANCES) -> Array:
+        return network_margins(parameters, self.bind(parameters), rows)
+
+    def stored_arrays_fit(self, parameters: Parameters) -> bool:
+        found = {name: (array.shape, array.dtype) for name, array in parameters.arrays.items()}
+        wanted = (dense_size(parameters.layout),), np.dtype(np.float32)
+        return found == {"dense": wanted, "dense_squares": wanted}
+
+    def onnx_layers(self, parts: OnnxParts, terms: str) -> str:
+        graph, parameters, layout = parts.graph, parts.parameters, parts.parameters.layout
+        first, *rest = layers_in(parameters.arrays["dense"], layout)
+        units = graph("Flatten", parts.by_field(terms)) if parts.in_field else graph.sum(terms, 1)
+        width = len(first.biases)
+        unpadded = first.weights.reshape(-1, layout.vector_size, width)[:, : layout.factors]
+        units = graph("Gemm", units, unpadded.reshape(-1, width), first.biases)
+        relu = parameters.options.activation == "relu"
+        for layer in rest:
+            units = graph("Relu", units) if relu else SIGMOID.onnx(graph, units)
+            units = graph("Gemm", units, layer.weights, layer.biases)
+        return units
+
+
+class DnnSpec(NetworkSpec):
+    has_weights = False
+
+    def initial_factor_l2(self, few_rows: bool) -> float:
+        return 10.0  # the embeddings are all that it has
+
+    def onnx(self, parts: OnnxParts) -> str:
+        return parts.graph("Sum", self.onnx_layers(parts, parts.embedded()))
+
+
+SPEC = DnnSpec()

@@ -1,0 +1,111 @@
+"""`train`: from options and data to a saved model, on one machine or on a cluster."""
+
+import contextlib
+from collections.abc import Sequence
+
+from ctrlr.config.cluster import ClusterOptions
+from ctrlr.config.train import FitOptions
+from ctrlr.errors import UsageError
+from ctrlr.features.dataset import Data
+from ctrlr.io.inputs import paths_of
+from ctrlr.models.trained import Checkpoint, TrainedModel
+from ctrlr.persistence.model_file import save_model
+from ctrlr.runtime.files import check_output, is_stream
+from ctrlr.runtime.progress import Progress, silent
+from ctrlr.training import resuming
+from ctrlr.training.callbacks import Callback, Callbacks
+from ctrlr.training.checkpoints import Checkpoints, discard_checkpoint
+from ctrlr.training.job import Backend, Job, inputs_in, resolved
+from ctrlr.training.local import on_this_machine
+from ctrlr.training.monitor import TrainingMonitor
+
+_REMEMBERED_INPUTS = 10_000
+
+
+def train(
+    data: Data,
+    options: FitOptions,
+    valid: Data | None = None,
+    resumed: TrainedModel | None = None,
+    output: str | None = None,
+    callbacks: Sequence[Callback] = (),
+    progress: Progress = silent,
+) -> TrainedModel:
+    """Saves the model if `output` is given. One that is resumed is changed in place."""
+    check_paths(data, valid, output)
+    asked, options = options, resolved(options, resumed)
+    if resumed is not None:
+        _check_place(resumed.checkpoint, options.cluster)
+        resuming.continue_with(resumed, options.train, valid is not None)
+        resuming.warn_if_relabelled(resumed, asked.data.read.positive_label)
+        for first in inputs_in(data)[:1]:
+            resuming.check_format(resumed, first, options.data)
+    checkpoints = _checkpoints(options, file_of(output), resumed)
+    hooks = Callbacks([*callbacks, *filter(None, [checkpoints])], progress)
+    job = Job(data, valid, options, resumed, file_of(output), hooks)
+    # A lost cluster leaves a checkpoint unasked.
+    leaves_checkpoint = job.has_checkpoints or options.cluster.wanted
+    with contextlib.ExitStack() as until_saved:
+        with _backend(options.cluster)(job) as (trainer, monitor):
+            model = trainer.model
+            model.positive_label = options.data.read.positive_label
+            if checkpoints is not None:
+                until_saved.enter_context(checkpoints.guarding(model))
+            trainer.fit()
+        del trainer  # saving needs the memory that the rows took
+        finish(job, model, monitor, output)
+    if job.model_file is not None and leaves_checkpoint:
+        discard_checkpoint(job.model_file)
+    return model
+
+
+def finish(job: Job, model: TrainedModel, monitor: TrainingMonitor, output: str | None) -> None:
+    monitor.after_training(model)
+    read = [each.fingerprint for each in job.inputs if each.fingerprint is not None]
+    model.history.inputs = list(dict.fromkeys([*model.history.inputs, *read]))[-_REMEMBERED_INPUTS:]
+    if output is not None:
+        save_model(model, output)
+
+
+def check_paths(data: Data, valid: Data | None, output: str | None) -> None:
+    both = inputs_in(data), inputs_in(valid)
+    if output is not None:
+        check_output(output, paths_of([*both[0], *both[1]]))
+    if all(any(each.path is None for each in inputs) for inputs in both):
+        raise UsageError("Standard input (-) cannot be both the data and --valid.")
+
+
+def file_of(output: str | None) -> str | None:
+    """The output, if other files can go beside it."""
+    return None if output is None or is_stream(output) else output
+
+
+def _backend(cluster: ClusterOptions) -> Backend:
+    if not cluster.wanted:
+        return on_this_machine
+    from ctrlr.distributed.backend import on_a_cluster
+
+    return on_a_cluster
+
+
+def _check_place(at: Checkpoint | None, cluster: ClusterOptions) -> None:
+    if at is None:
+        return
+    if at.shards and not cluster.wanted:
+        raise UsageError("The checkpoint is from a cluster. Give --workers or --scheduler.")
+    if cluster.wanted and not at.shards:
+        raise UsageError(f"The checkpoint is from one machine, so drop {cluster.flag}.")
+    if cluster.shards not in (None, at.shards):
+        raise UsageError(f"--shards cannot change: the checkpoint has --shards {at.shards}.")
+
+
+def _checkpoints(
+    options: FitOptions, model_file: str | None, resumed: TrainedModel | None
+) -> Checkpoints | None:
+    if options.run.checkpoint_every is None:
+        return None
+    if model_file is None:
+        raise UsageError("--checkpoint-every writes MODEL.ckpt, so -o must name a file.")
+    checkpoints = Checkpoints(model_file, options.run.checkpoint_every)
+    checkpoints.check_path(resuming=resumed is not None and resumed.checkpoint is not None)
+    return checkpoints
