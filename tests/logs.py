@@ -5,9 +5,14 @@ import io
 import itertools
 import random
 
+from ctrlr.config.encode import DataOptions
 from ctrlr.data.block import Needs
 from ctrlr.features.dataset import open_for_training
 from ctrlr.io.inputs import Input
+
+
+def options(**given):
+    return DataOptions.parse(given)
 
 
 def as_csv(rows, **dialect):
@@ -49,7 +54,9 @@ def rows_of(source):
 
 
 def fitted(*paths, needs=Needs(), **given):  # noqa: B008
-    return open_for_training([Input(path) for path in paths], {"label": "click", **given}, needs)
+    return open_for_training(
+        [Input(path) for path in paths], options(**{"label": "click", **given}), needs
+    )
 
 
 def tokens_of(*paths, **given):

@@ -9,10 +9,11 @@ from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import DataOptions, EncodeOptions, OutputOptions, SamplingOptions
 from ctrlr.config.options import choice
 from ctrlr.errors import ModelError, UsageError
+from ctrlr.io.formats import TABLE_FORMATS
 
 if TYPE_CHECKING:
     from ctrlr.features.encoder import Encoder
-    from ctrlr.workflows.encode import Summary
+    from ctrlr.workflows.encode import EncodeSummary
 
 
 @command(
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     ReadOptions,
     Resources,
     without=("weighted", "memory"),
-    kinds={"input_format": choice("csv", "tsv", "parquet")},
+    kinds={"input_format": choice(*TABLE_FORMATS)},
     examples="""
         ctrlr encode train.csv --label click --drop id --numeric price -o train.svm
         ctrlr encode valid.csv --encoder train.svm.json -o valid.svm
@@ -77,7 +78,7 @@ def _load_encoder(path: str) -> "Encoder":
     return encoder
 
 
-def _in_words(summary: "Summary", output: str) -> str:
+def _in_words(summary: "EncodeSummary", output: str) -> str:
     place = "standard output" if output == "-" else output
     lines = [f"Wrote {summary.rows:,} rows to {place}: {summary.encoder.summary()}."]
     if summary.colliding is not None:

@@ -53,6 +53,6 @@ def describe(summary: "SplitSummary") -> str:
     timed = summary.time_format is not None
     rows = [["part", "file", "rows", "share", *["from", "to"] * timed]]
     for name, part in summary.parts.items():
-        metrics = [f"{part.rows:,}", f"{part.rows / summary.rows:.1%}"]
-        rows.append([name, part.path, *metrics, *[str(part.first), str(part.last)] * timed])
+        sizes = [f"{part.rows:,}", f"{part.rows / summary.rows:.1%}"]
+        rows.append([name, part.path, *sizes, *[str(part.first), str(part.last)] * timed])
     return "\n".join([table(rows, left=2), *summary.notes()])

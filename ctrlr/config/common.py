@@ -7,6 +7,7 @@ from typing import Any
 
 from ctrlr.config.options import SIZE, SWITCH, Kind, Options, choice, integer, listed, option, text
 from ctrlr.errors import UsageError, quoted
+from ctrlr.io.formats import FORMATS
 
 DEFAULT_SEED = 0
 COLUMN = text("COLUMN")
@@ -36,9 +37,7 @@ class ReadOptions(Options):
     GROUP = "Reading"
 
     input_format: str | None = option(
-        None,
-        choice("libsvm", "ffm", "csv", "tsv", "parquet"),
-        "The format, where the content does not tell.",
+        None, choice(*FORMATS), "The format, where the content does not tell."
     )
     weighted: bool = option(False, SWITCH, "LibSVM rows start with label:weight.")
     no_labels: bool = option(False, SWITCH, "Rows have no label.")

@@ -26,6 +26,7 @@ from ctrlr.config.options import (
     text,
 )
 from ctrlr.errors import UsageError, quoted
+from ctrlr.io.formats import ENCODED_FORMATS
 
 DEFAULT_HASH_BITS = 24
 
@@ -147,7 +148,7 @@ class OutputOptions(Options):
 
     GROUP = "Options"
 
-    format: str = option("libsvm", choice("libsvm", "ffm"), "ffm adds each feature's field.")
+    format: str = option("libsvm", choice(*ENCODED_FORMATS), "ffm adds each feature's field.")
     seed: int = option(DEFAULT_SEED, SEED, "Chooses the non-clicks that are kept.", "Down-sampling")
 
 

@@ -8,10 +8,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ctrlr.errors import DataError
+from ctrlr.errors import DataError, NoRowsError
 from ctrlr.runtime.arrays import Array
 
-log = logging.getLogger(__name__)
+_SILENT = logging.Logger("silent", logging.CRITICAL)
+
+
+def notes(quiet: bool) -> logging.Logger:
+    """Where a reader sends its notes and warnings."""
+    return _SILENT if quiet else logging.getLogger(__name__)
 
 
 class Labels(enum.IntEnum):
@@ -79,16 +84,17 @@ class BadRows:
 
     SHOWN = 5
 
-    def __init__(self, allowed: int) -> None:
+    def __init__(self, allowed: int, quiet: bool = False) -> None:
         self.allowed = allowed
         self.count = 0
+        self._quiet = quiet
 
     def add(self, error: DataError) -> None:
         self.count += 1
         if self.count > self.allowed:
             raise self.too_many(error)
         if self.count <= self.SHOWN:
-            log.warning("skipped %s", error)
+            notes(self._quiet).warning("skipped %s", error)
 
     def too_many(self, last: DataError) -> DataError:
         more = f" That is more bad rows than --skip-bad-rows {self.allowed} allows."
@@ -96,4 +102,15 @@ class BadRows:
 
     def report(self) -> None:
         if self.count:
-            log.warning("skipped %s bad row%s in all.", f"{self.count:,}", "s" * (self.count > 1))
+            rows = f"{self.count:,} bad row{'s' * (self.count > 1)}"
+            notes(self._quiet).warning("skipped %s in all.", rows)
+
+    def no_rows(self, name: str) -> NoRowsError:
+        cause = "every row is bad." if self.count else "it is empty: it has no rows."
+        return NoRowsError(cause, name)
+
+
+class FileSource(Source, Protocol):
+    """A source whose bad rows can be counted along with those of others."""
+
+    bad_rows: BadRows

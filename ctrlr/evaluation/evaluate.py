@@ -88,7 +88,7 @@ def evaluate_score_files(
             yield batch
 
     found = evaluate_clicks(watched(), scoring.margin, options)
-    _warn_if_unmet(reading.positive_label, found)
+    _warn_if_unmet(DataOptions.parse(given).read.positive_label, found)
     return found
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ctrlr.config.encode import column_key
+from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.config.eval import EvalOptions
 from ctrlr.config.train import BINARY_LOSSES
 from ctrlr.data.block import NO_GROUP, Block
 from ctrlr.errors import DataError, UsageError, quoted
+from ctrlr.features.dataset import is_raw
 from ctrlr.inference.predictor import Scorer
-from ctrlr.io.formats.libsvm import looks_like_libsvm
 from ctrlr.io.inputs import Input
 from ctrlr.io.scores import ScoredRows
 from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator, new_accumulator
@@ -93,9 +93,5 @@ class ModelScores:
 
 def is_libsvm(inputs: Sequence[Input] | Any, given: Mapping[str, Any]) -> bool:
     """Judged by the first input that is not empty."""
-    if not isinstance(inputs, Sequence):
-        return False
-    if named := given.get("input_format"):
-        return named in ("libsvm", "ffm")
-    head = next(filter(bytes.strip, (each.head() for each in inputs)), None)
-    return head is not None and looks_like_libsvm(head)
+    options = DataOptions.parse(given)
+    return isinstance(inputs, Sequence) and not any(is_raw(each, options) for each in inputs)

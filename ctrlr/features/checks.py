@@ -1,4 +1,4 @@
-"""Warnings about columns that are likely mistakes, judged on a log's first rows."""
+"""Warnings about columns that are likely mistakes, going by a log's first rows."""
 
 import logging
 import re
@@ -6,9 +6,10 @@ import re
 import numpy as np
 
 from ctrlr.errors import quoted
+from ctrlr.features.column_kinds import CATEGORY
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.featurizer import Checked
-from ctrlr.features.fields import Kind, Part
+from ctrlr.features.fields import FieldPart
 from ctrlr.features.hashing import hash_cells
 from ctrlr.io.tables.batch import Batch
 from ctrlr.io.tables.numbers import read_numbers
@@ -28,11 +29,11 @@ _NUMBER = re.compile(r"\s*[-+]?(?=[.]?\d)\d*(?:[.](\d*))?([eE][-+]\d+)?\s*")
 class DataChecks:
     def __init__(self, encoder: Encoder) -> None:
         alone = [field.parts[0] for field in encoder.fields if len(field.parts) == 1]
-        self._texts = [part for part in alone if part.kind in (Kind.CATEGORY, Kind.TAGS)]
-        self._numbers = [part for part in alone if part.kind in (Kind.BUCKET, Kind.REAL)]
+        self._texts = [part for part in alone if part.kind.tokenizer in ("text", "tags")]
+        self._numbers = [part for part in alone if part.kind.tokenizer in ("bucket", "real")]
         self._values: list[Array] = []
         self._labels: list[Array] = []
-        self._fractional: list[Part] = []
+        self._fractional: list[FieldPart] = []
         self._rows = 0
         self.done = False
 
@@ -60,14 +61,14 @@ class DataChecks:
         labels = np.concatenate(self._labels)
         clicks = labels == 1
         binary = np.isin(labels, (-1, 0, 1)).all()
-        judged = binary and min(clicks.sum(), (~clicks).sum()) >= _FEWEST_OF_A_CLASS
+        enough = binary and min(clicks.sum(), (~clicks).sum()) >= _FEWEST_OF_A_CLASS
         unique, leaking = [], []
         columns = zip(self._texts + self._numbers, np.hstack(self._values), strict=True)
         for part, values in columns if self._rows >= _FEWEST_ROWS else ():
-            counts, hits = _tally(values, clicks)
-            if part.kind is Kind.CATEGORY and len(counts) >= _UNIQUE_SHARE * self._rows:
+            counts, hits = _value_counts(values, clicks)
+            if part.kind == CATEGORY and len(counts) >= _UNIQUE_SHARE * self._rows:
                 unique.append(part)
-            if judged and _explained(counts, hits) >= _EXPLAINED_SHARE:
+            if enough and _explained(counts, hits) >= _EXPLAINED_SHARE:
                 leaking.append(part)
         _warn(
             self._fractional,
@@ -86,16 +87,16 @@ class DataChecks:
         )
 
 
-def _warn(parts: list[Part], fault: str) -> None:
+def _warn(parts: list[FieldPart], fault: str) -> None:
     for part in parts[:_SHOWN]:
         log.warning("the column %s %s", quoted(part.column), fault)
     if len(parts) > _SHOWN:
         log.warning("the same goes for %d more.", len(parts) - _SHOWN)
 
 
-def _is_fractional(batch: Batch, part: Part) -> bool:
+def _is_fractional(batch: Batch, part: FieldPart) -> bool:
     cells = [cell for cell in batch.columns[part.column][:100].to_pylist() if cell]
-    if part.kind is not Kind.CATEGORY or not any("." in cell or "," in cell for cell in cells):
+    if part.kind != CATEGORY or not any("." in cell or "," in cell for cell in cells):
         return False
     numbers = [match for cell in cells if (match := _NUMBER.fullmatch(cell.replace(",", ".")))]
     return len(numbers) >= 0.9 * len(cells) and any(
@@ -103,7 +104,7 @@ def _is_fractional(batch: Batch, part: Part) -> bool:
     )
 
 
-def _tally(values: Array, clicks: Array) -> tuple[Array, Array]:
+def _value_counts(values: Array, clicks: Array) -> tuple[Array, Array]:
     """The rows and the clicks of each different value."""
     keys = np.sort(values.astype(np.int64) << 1 | clicks)
     starts = np.flatnonzero(np.diff(keys >> 1, prepend=-1))

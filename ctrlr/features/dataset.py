@@ -2,32 +2,25 @@
 
 import dataclasses
 import itertools
-import logging
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from ctrlr.config.common import DEFAULT_SEED, ReadOptions
 from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.config.options import as_flags, flag_of
-from ctrlr.data.block import BadRows, Block, Labels, Needs, Source
+from ctrlr.data.block import Block, FileSource, Labels, Needs, Source, notes
 from ctrlr.data.sampling import SampledSource
 from ctrlr.errors import DataError, UsageError, quoted
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.sidecar import Sidecar, find_sidecar
-from ctrlr.io.formats.libsvm import LibsvmSource, looks_like_libsvm
+from ctrlr.io.formats import TABLE_FORMATS
+from ctrlr.io.formats.base import Format, SparseFormat
+from ctrlr.io.formats.detection import detect_format, is_table
 from ctrlr.io.inputs import Input, Matrix, fraction_read, name_of
 
-if TYPE_CHECKING:
-    from ctrlr.features.logs import LogSource
-
-log = logging.getLogger(__name__)
-
 Data = Sequence[Input] | Matrix | Any  # the last is a pyarrow Table
-
-_DELIMITED = re.compile(rb"PAR1\x15|\s*[^\n#:]*[,;|]")
 
 
 @dataclass
@@ -42,8 +35,12 @@ class Dataset:
 
 class _File(NamedTuple):
     input: Input
-    raw: bool
+    format: type[Format]
     sidecar: Sidecar | None
+
+    @property
+    def raw(self) -> bool:
+        return is_table(self.format)
 
     @property
     def negatives_kept(self) -> float:
@@ -51,95 +48,78 @@ class _File(NamedTuple):
 
 
 def open_for_training(
-    inputs: Data,
-    data_options: DataOptions,
+    data: Data,
+    options: DataOptions,
     needs: Needs,
     encoder: Encoder | None = None,
     seed: int = DEFAULT_SEED,
 ) -> Dataset:
-    """`seed` chooses the non-clicks that are kept, and
-    `encoder` is that of a model being resumed: it is left as it is, and the data has a copy."""
-    if isinstance(inputs, Matrix):
-        if unused := data_options.encode.explicit():
+    """`seed` chooses the non-clicks that are kept.
+
+    `encoder` is that of a model being resumed: it is left as it is, and the data has a copy.
+    """
+    unused, log = options.encode.explicit(), notes(needs.quiet)
+    if isinstance(data, Matrix):
+        if unused:
             raise UsageError(f"{next(iter(unused))}= is for tables and raw logs, not for a matrix.")
-        return sampled(
-            _open_matrix(inputs, data_options, needs, encoder), data_options, needs, seed
-        )
-    files = _survey(
-        inputs, data_options, encoder is not None or data_options.encode.label is not None
-    )
-    encoder = encoder or next((file.sidecar.encoder for file in files if file.sidecar), None)
+        return sampled(_open_matrix(data, options, needs, encoder), options, needs, seed)
+    files = _survey(data, options, encoder is not None or options.encode.label is not None)
+    encoder = encoder or _first_encoder(files)
     if encoder is not None:
-        check_options(encoder, data_options)
+        check_options(encoder, options)
     if all(file.raw for file in files):
         from ctrlr.features.logs import fit
 
-        source = fit(inputs, data_options, needs, encoder)
-        return sampled(
-            Dataset(source, source.encoder, 1.0, len(source.encoder.fields)),
-            data_options,
-            needs,
-            seed,
-        )
+        source = fit(data, options, needs, encoder)
+        fitted = Dataset(source, source.encoder, 1.0, len(source.encoder.fields))
+        return sampled(fitted, options, needs, seed)
     plain = [file.input.name for file in files if not file.raw and not file.sidecar]
     if plain and encoder is not None:
         log.warning("%s has no .json beside it, so how it was encoded cannot be checked.", plain[0])
-    if encoder is None and (unused := data_options.encode.explicit()):
+    if encoder is None and unused:
         if any(file.raw for file in files):
-            raise DataError(
-                "it is LibSVM without a .json, so it cannot be joined to a raw log.", plain[0]
-            )
-        log.warning(
-            "ignoring options for a raw log, as the data is LibSVM: %s.",
-            ", ".join(map(flag_of, unused)),
-        )
-    return sampled(_open(files, data_options, needs, encoder), data_options, needs, seed)
+            cause = "it is LibSVM without a .json, so it cannot be joined to a raw log."
+            raise DataError(cause, plain[0])
+        flags = ", ".join(map(flag_of, unused))
+        log.warning("ignoring options for a raw log, as the data is LibSVM: %s.", flags)
+    return sampled(_open(files, options, needs, encoder), options, needs, seed)
 
 
 def open_for_scoring(
-    inputs: Data,
-    data_options: DataOptions,
-    needs: Needs,
-    encoder: Encoder | None = None,
+    data: Data, options: DataOptions, needs: Needs, encoder: Encoder | None = None
 ) -> Dataset:
     """Rows for a model with this encoder: nothing is fitted, and nothing is sampled."""
-    if isinstance(inputs, Matrix):
-        return _open_matrix(inputs, data_options, needs, encoder)
-    files = _survey(inputs, data_options, encoder is not None)
+    if isinstance(data, Matrix):
+        return _open_matrix(data, options, needs, encoder)
+    files = _survey(data, options, encoder is not None)
     if encoder is not None and all(file.raw for file in files):
-        return Dataset(
-            _open_logs(inputs, data_options, needs, encoder), encoder, 1.0, len(encoder.fields)
-        )
-    data = _open(files, data_options, needs, encoder)
-    if data.negatives_kept < 1 and needs.labels is not Labels.IGNORED:
-        log.warning(
+        return Dataset(_open_logs(data, options, needs, encoder), encoder, 1.0, len(encoder.fields))
+    opened = _open(files, options, needs, encoder)
+    if opened.negatives_kept < 1 and needs.labels is not Labels.IGNORED:
+        notes(needs.quiet).warning(
             "%s holds only %g of its non-clicks, so its log loss and click rate are not the log's.",
-            data.source.name,
-            data.negatives_kept,
+            opened.source.name,
+            opened.negatives_kept,
         )
-    return data
+    return opened
 
 
 def open_part(
-    part: Input, data_options: DataOptions, needs: Needs, encoder: Encoder | None
-) -> "LibsvmSource | LogSource":
+    part: Input, options: DataOptions, needs: Needs, encoder: Encoder | None
+) -> FileSource:
     """One input of data that has been opened, and so checked, as a whole."""
-    return cast(
-        "LibsvmSource | LogSource",
-        _open(
-            _survey([part], data_options, encoder is not None), data_options, needs, encoder
-        ).source,
-    )
+    [source] = _sources(_survey([part], options, encoder is not None), options, needs, encoder)
+    return source
 
 
-def is_raw(each: Input, data_options: DataOptions) -> bool:
-    """Whether it is read as a log wherever logs are expected."""
-    return _survey([each], data_options, True)[0].raw
+def is_raw(source: Input, options: DataOptions) -> bool:
+    """Whether it is a table, which needs an encoder. An empty file is none."""
+    return is_table(detect_format(source, options.read.input_format))
 
 
-def sampled(data: Dataset, data_options: DataOptions, needs: Needs, seed: int) -> Dataset:
+def sampled(data: Dataset, options: DataOptions, needs: Needs, seed: int) -> Dataset:
     """Apply --negatives-kept and --keep-negatives."""
-    sampling = data_options.sampling
+    sampling = options.sampling
     declared, rate = sampling.negatives_kept, sampling.keep_negatives
     if needs.labels is not Labels.BINARY and min(declared or 1, rate) < 1:
         raise UsageError("--keep-negatives and --negatives-kept need clicks and non-clicks.")
@@ -153,15 +133,15 @@ def sampled(data: Dataset, data_options: DataOptions, needs: Needs, seed: int) -
     if rate < 1:
         source = SampledSource(source, rate, seed)
         if before < 1:
-            log.info(
+            notes(needs.quiet).info(
                 "Sampling data that was sampled already: %g of non-clicks remain.", before * rate
             )
     return dataclasses.replace(data, source=source, negatives_kept=before * rate)
 
 
-def check_options(encoder: Encoder, data_options: DataOptions) -> None:
+def check_options(encoder: Encoder, options: DataOptions) -> None:
     """An encoder that exists cannot be changed by options, though they may repeat it."""
-    for name, value in data_options.encode.explicit().items():
+    for name, value in options.encode.explicit().items():
         stored = getattr(encoder.options, name)
         # A later log may write its times in another way, and still give the same features.
         if name != "time_format" and _comparable(value) != _comparable(stored):
@@ -178,58 +158,38 @@ def _comparable(value: Any) -> Any:
     return column_key(value) if isinstance(value, str) else value
 
 
-def _survey(
-    inputs: Sequence[Input] | Any, data_options: DataOptions, takes_logs: bool
-) -> list[_File]:
+def _survey(data: Data, options: DataOptions, takes_logs: bool) -> list[_File]:
     """What each input is. A table in memory has no files."""
     advice = (
         "Convert it with `ctrlr encode`, or train on it with --label. A model scores a table only "
         "if it was trained in one of these ways."
     )
-    if not isinstance(inputs, Sequence):
+    if not isinstance(data, Sequence):
         if not takes_logs:
             raise UsageError(f"A table needs an encoder or a label. {advice}")
         return []
-    named = data_options.read.input_format
-    sidecars = [find_sidecar(each) for each in inputs]
+    named = options.read.input_format
+    sidecars = [find_sidecar(each) for each in data]
     files = []
-    for each, sidecar in zip(inputs, sidecars, strict=True):
-        if named or sidecar:
-            raw = named in ("csv", "tsv", "parquet")
-        elif not (head := each.head()).strip():
-            raw = takes_logs
-        else:
-            # What is in doubt goes to the reader that is expected, which can best explain it.
-            signs = not looks_like_libsvm(head), _DELIMITED.match(head)
-            # Without a single pair, numbers alone are a log of one column, not rows of labels.
-            raw = any(signs) or b":" not in head if takes_logs else all(signs)
-        if raw and not takes_logs and not any(sidecars):
+    for each, sidecar in zip(data, sidecars, strict=True):
+        known = sidecar.format if sidecar and named not in TABLE_FORMATS else named
+        files.append(_File(each, detect_format(each, known, takes_logs), sidecar))
+        if files[-1].raw and not takes_logs and not any(sidecars):
             raise DataError(f"it looks like a table, not LibSVM rows. {advice}", each.name, 1)
-        files.append(_File(each, raw, sidecar))
-    filled = [file for file in files if file.sidecar or file.input.size != 0]
-    return filled or files
+    return [file for file in files if file.sidecar or file.input.size != 0] or files
+
+
+def _first_encoder(files: Sequence[_File]) -> Encoder | None:
+    return next((file.sidecar.encoder for file in files if file.sidecar), None)
 
 
 def _open(
-    files: Sequence[_File], data_options: DataOptions, needs: Needs, encoder: Encoder | None
+    files: Sequence[_File], options: DataOptions, needs: Needs, encoder: Encoder | None
 ) -> Dataset:
-    _check_alike(files, needs, encoder)
-    reading = data_options.read
-    if encoder is not None and encoder.positive_label == reading.positive_label:
-        # Only `encode` writes rows for this encoder, and it has applied the label already.
-        reading = dataclasses.replace(reading, positive_label=None)
-    threads = data_options.threads
-    bad_rows = BadRows(reading.skip_bad_rows)
-    sources: list[LibsvmSource | LogSource] = []
-    for options, run in itertools.groupby(files, lambda file: _libsvm_options(file, reading)):
-        inputs = [file.input for file in run]
-        if options is not None:
-            sources.append(LibsvmSource(inputs, options, needs, threads))
-        elif encoder is not None:
-            sources.append(_open_logs(inputs, data_options, needs, encoder))
-        else:
-            raise DataError("it is a table, and the model has no encoder.", inputs[0].name)
-        sources[-1].bad_rows = bad_rows
+    _check_alike(files, needs, encoder or _first_encoder(files))
+    sources = list(_sources(files, options, needs, encoder))
+    for source in sources:
+        source.bad_rows = sources[0].bad_rows
     fielded = all(file.raw or (file.sidecar and file.sidecar.data.fielded) for file in files)
     return Dataset(
         sources[0] if len(sources) == 1 else _Chain(sources, [file.input for file in files]),
@@ -239,28 +199,44 @@ def _open(
     )
 
 
+def _sources(
+    files: Sequence[_File], options: DataOptions, needs: Needs, encoder: Encoder | None
+) -> Iterator[FileSource]:
+    """One for each run of files that are read alike."""
+    reading = options.read.replace(positive_label=_label_to_apply(options, encoder))
+    for sparse, run in itertools.groupby(files, lambda file: _sparse_reading(file, reading)):
+        inputs = [file.input for file in run]
+        if sparse is not None:
+            form, own_reading = sparse
+            yield form.open_blocks(inputs, own_reading, needs, options.threads)
+        elif encoder is not None:
+            yield _open_logs(inputs, options, needs, encoder)
+        else:
+            raise DataError("it is a table, and the model has no encoder.", inputs[0].name)
+
+
+def _label_to_apply(options: DataOptions, encoder: Encoder | None) -> str | None:
+    """Only `encode` writes sparse rows for an encoder, and it has applied its label already."""
+    label = options.read.positive_label
+    return None if encoder is not None and encoder.positive_label == label else label
+
+
 def _open_matrix(
-    matrix: Matrix, data_options: DataOptions, needs: Needs, encoder: Encoder | None
+    matrix: Matrix, options: DataOptions, needs: Needs, encoder: Encoder | None
 ) -> Dataset:
     from ctrlr.io.matrices import MatrixSource
 
-    label = data_options.read.positive_label
-    if encoder is not None and encoder.positive_label == label:
-        label = None  # the rows that `encode` wrote have had it applied
-    return Dataset(MatrixSource(matrix, needs.labels, label), encoder)
+    return Dataset(MatrixSource(matrix, needs.labels, _label_to_apply(options, encoder)), encoder)
 
 
-def _open_logs(
-    tables: Sequence[Input] | Any, data_options: DataOptions, needs: Needs, encoder: Encoder
-) -> "LogSource":
+def _open_logs(tables: Data, options: DataOptions, needs: Needs, encoder: Encoder) -> FileSource:
     from ctrlr.features.logs import LogSource
 
-    return LogSource(tables, data_options, needs, encoder)
+    return LogSource(tables, options, needs, encoder)
 
 
 def _check_alike(files: Sequence[_File], needs: Needs, encoder: Encoder | None) -> None:
     labelled = needs.labels is not Labels.IGNORED
-    encoder = encoder or next((file.sidecar.encoder for file in files if file.sidecar), None)
     for file in files:
         name, sidecar = file.input.name, file.sidecar
         if needs.columns and not file.raw:
@@ -285,13 +261,16 @@ def _check_alike(files: Sequence[_File], needs: Needs, encoder: Encoder | None) 
             )
 
 
-def _libsvm_options(file: _File, reading: ReadOptions) -> ReadOptions | None:
-    """None for a raw log."""
+def _sparse_reading(
+    file: _File, reading: ReadOptions
+) -> tuple[type[SparseFormat], ReadOptions] | None:
+    """How to read a file that is no raw log."""
+    if not issubclass(file.format, SparseFormat):
+        return None
     if file.sidecar is None:
-        return None if file.raw else reading
-    return dataclasses.replace(
-        reading,
-        input_format="ffm" if file.sidecar.data.fielded else "libsvm",
+        return file.format, reading
+    return file.format, reading.replace(
+        input_format=file.sidecar.format,
         weighted=file.sidecar.data.weighted,
         no_labels=False,
         # `encode` has applied its own already.

@@ -2,21 +2,19 @@
 
 import functools
 import itertools
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from ctrlr import limits
 from ctrlr.config.encode import EncodeOptions, column_key
-from ctrlr.config.options import refuse_unknown
-from ctrlr.errors import ModelError, UsageError, quoted
+from ctrlr.errors import ModelError, quoted
 from ctrlr.features.fields import Field, plan_fields
+from ctrlr.features.schema import VERSION, StoredEncodeOptions, StoredEncoder, validated
 from ctrlr.runtime.arrays import Array
-
-VERSION = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,14 +109,11 @@ class Encoder:
         )
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        settings = {
-            "version": VERSION,
-            "columns": list(self.columns),
-            # Defaults are stored too, so that a later default cannot change an old encoder.
-            "options": {name: _listed(value) for name, value in self.options.as_dict().items()},
-            "positive_label": self.positive_label,
-            "time_format_seen": self.time_format_seen,
-        }
+        options = msgspec.convert(self.options.as_dict(), StoredEncodeOptions)
+        stored = StoredEncoder(
+            VERSION, list(self.columns), options, self.positive_label, self.time_format_seen
+        )
+        settings = msgspec.to_builtins(stored)
         if self.vocabulary is None:
             return settings, {}
         return settings, {"tokens": self.vocabulary.text, "token_ends": self.vocabulary.ends}
@@ -126,50 +121,37 @@ class Encoder:
     @classmethod
     def from_stored(cls, settings: Any, arrays: Mapping[str, Array]) -> Self:
         """Raises ModelError, whose text wants the file's name before it."""
-        version = settings.get("version") if isinstance(settings, dict) else None
-        if type(version) is int and version > VERSION:
-            raise ModelError("its encoder is from a newer version of ctrlr. Upgrade ctrlr.")
         try:
-            _require(version == VERSION, "it has no version")
-            return cls._checked(settings, arrays)
-        except (UsageError, UnicodeError) as error:
+            return cls._checked(validated(settings, StoredEncoder, "its encoder"), arrays)
+        except ValueError as error:
             raise ModelError(f"its encoder is damaged: {str(error).rstrip('.')}.") from None
 
     @classmethod
-    def _checked(cls, settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> Self:
-        columns, given = settings.get("columns"), settings.get("options")
-        texts = settings.get("positive_label"), settings.get("time_format_seen")
-        if not isinstance(columns, list) or not isinstance(given, dict):
-            raise UsageError("it lacks its columns or its options")
-        _require(len(columns) <= limits.COLUMNS, "it has too many columns")
-        _require(all(isinstance(name, str) for name in columns), "a column has no name")
-        _require(
-            all(text is None or isinstance(text, str) for text in texts), "a setting is no text"
-        )
-        options = EncodeOptions.parse(given)
-        refuse_unknown(given, EncodeOptions)
+    def _checked(cls, stored: StoredEncoder, arrays: Mapping[str, Array]) -> Self:
+        msgspec.json.encode(stored)  # refuses half a surrogate pair, which JSON can hold
+        options = EncodeOptions.parse(msgspec.structs.asdict(stored.options))
         options.check()
-        _require(options.label, "it has no label")
         _require(options.one_hot or options.hash_bits, "it neither hashes nor has a vocabulary")
         _require(options.one_hot or not arrays, "it both hashes and has a vocabulary")
-        known = {column_key(name) for name in columns if name}
+        known = {column_key(name) for name in stored.columns if name}
         _require(known.issuperset(map(column_key, options.named())), "a column is missing")
-        json.dumps(settings, ensure_ascii=False).encode()  # JSON can spell half a surrogate pair
         vocabulary = _checked_vocabulary(arrays) if options.one_hot else None
-        encoder = cls(options, tuple(columns), texts[0], vocabulary, texts[1])
+        encoder = cls(
+            options,
+            tuple(stored.columns),
+            stored.positive_label,
+            vocabulary,
+            stored.time_format_seen,
+        )
         _require(
-            encoder.fields and encoder.dimensions <= limits.DISTINCT_FEATURES, "it is too large"
+            encoder.dimensions <= limits.DISTINCT_FEATURES and encoder.fields, "it is too large"
         )
         return encoder
 
 
-def _listed(value: Any) -> Any:
-    return [_listed(item) for item in value] if isinstance(value, tuple) else value
-
-
 def _require(holds: object, otherwise: str) -> None:
     if not holds:
-        raise UsageError(otherwise)
+        raise ValueError(otherwise)
 
 
 def _checked_vocabulary(arrays: Mapping[str, Array]) -> Vocabulary:

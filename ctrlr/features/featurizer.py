@@ -9,9 +9,10 @@ import numpy as np
 from ctrlr import limits
 from ctrlr.data.block import Block, Labels, Needs
 from ctrlr.errors import DataError, quoted, readable_size
+from ctrlr.features.column_kinds import Tokenizer
 from ctrlr.features.encoder import Encoder
-from ctrlr.features.fields import Kind, Part
-from ctrlr.features.indexing import Entries, Indexer, index_rows, new_scratch
+from ctrlr.features.fields import FieldPart
+from ctrlr.features.indexing import Entries, Indexer, index_rows, new_row_buffers
 from ctrlr.features.plain_rows import MOST_FIELDS, index_plain_rows
 from ctrlr.features.tokenize import (
     FIRST_HOUR,
@@ -22,13 +23,13 @@ from ctrlr.features.tokenize import (
     new_tag_table,
     new_tokens,
     room_needed,
-    spell_rows,
+    tokenize_rows,
 )
 from ctrlr.features.vocabulary import TokenTable
 from ctrlr.io.tables import labels as labelling
-from ctrlr.io.tables.batch import Batch, Cells, cell_lengths, places_among, take
+from ctrlr.io.tables.batch import Batch, TextCells, cell_lengths, places_among, take
+from ctrlr.io.tables.columns import Wanted
 from ctrlr.io.tables.numbers import LARGEST, explain_number, read_numbers
-from ctrlr.io.tables.reader import Wanted
 from ctrlr.io.tables.times import BAD, MISSING, TimeReader
 from ctrlr.runtime.arrays import Array
 
@@ -42,7 +43,7 @@ class Checked(NamedTuple):
 
     good: Array  # the rows that are not bad
     outcomes: labelling.Outcomes
-    cells: Cells
+    cells: TextCells
     numbers: Array  # [columns, rows]: real numbers, numbers to bucket, then hour and weekday words
 
 
@@ -75,19 +76,19 @@ class Featurizer:
         options = encoder.options
         parts = list(dict.fromkeys(part for field in encoder.fields for part in field.parts))
 
-        def of_kind(*kinds: Kind) -> list[Part]:
-            return [part for kind in kinds for part in parts if part.kind is kind]
+        def read_as(*tokenizers: Tokenizer) -> list[FieldPart]:
+            return [part for each in tokenizers for part in parts if part.kind.tokenizer == each]
 
-        texts, numbers = of_kind(Kind.CATEGORY, Kind.TAGS), of_kind(Kind.REAL, Kind.BUCKET)
-        times = of_kind(Kind.HOUR, Kind.WEEKDAY)
+        texts, numbers = read_as("text", "tags"), read_as("real", "bucket")
+        times = sorted(read_as("clock"))  # the hour, then the weekday
         sources = {
             part: place for run in (texts, numbers + times) for place, part in enumerate(run)
         }
         self._plan = make_plan(encoder.fields, sources, options.tag_separators)
         self._texts = [part.column for part in texts]
         self._numbers = [part.column for part in numbers]
-        self._tags = [part.column for part in of_kind(Kind.TAGS)]
-        self._reals = len(of_kind(Kind.REAL))
+        self._tags = [part.column for part in read_as("tags")]
+        self._reals = len(read_as("real"))
         self._time = times[0].column if times else ""
         self.times = TimeReader(time_format or options.time_format, self._time)
 
@@ -147,7 +148,7 @@ class Featurizer:
         else:
             lengths = np.diff(checked.cells.ends).reshape(len(self._texts), batch.rows)
             longest, size = room_needed(self._plan, lengths.max(axis=1, initial=0), 1)
-            scratch = new_scratch(new_tokens(longest, size), new_tag_table(longest))
+            scratch = new_row_buffers(new_tokens(longest, size), new_tag_table(longest))
             valued = index_rows(self._plan, checked.cells, numbers, rows, indexer, scratch, out)
         entries = out.offsets[-1]
         kept = {name: batch.columns[name] for name in self._needs.columns}
@@ -174,7 +175,9 @@ class Featurizer:
         longest, _ = room_needed(self._plan, lengths.max(axis=1, initial=0), 1)
         tokens = new_tokens(*room_needed(self._plan, lengths.sum(axis=1), batch.rows))
         tag_table = new_tag_table(longest)
-        return tokens, spell_rows(self._plan, cells, numbers.reshape(-1), good, tokens, tag_table)
+        return tokens, tokenize_rows(
+            self._plan, cells, numbers.reshape(-1), good, tokens, tag_table
+        )
 
     def _read_numbers(self, checker: _Checker) -> Array:
         batch, missing = checker.batch, self._encoder.options.missing

@@ -1,9 +1,5 @@
-"""The fields that a table's columns become, and how their tokens are spelled.
+"""The fields that a table's columns become. Models freeze their names."""
 
-Models freeze these spellings: a change needs a new encoder version.
-"""
-
-import enum
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,29 +7,20 @@ from typing import NamedTuple
 from ctrlr import limits
 from ctrlr.config.encode import EncodeOptions, column_key
 from ctrlr.errors import UsageError, quoted
+from ctrlr.features.column_kinds import CATEGORY, REAL, ColumnKind, kinds_of
 
 
-class Kind(enum.IntEnum):
-    CATEGORY = 0
-    BUCKET = 1
-    HOUR = 2
-    WEEKDAY = 3
-    REAL = 4
-    TAGS = 5
-
-
-class Part(NamedTuple):
+class FieldPart(NamedTuple):
     column: str
-    kind: Kind
+    kind: ColumnKind
 
     @property
     def name(self) -> str:
-        derived = self.kind in (Kind.BUCKET, Kind.HOUR, Kind.WEEKDAY)
-        return f"{self.column}:{self.kind.name.lower()}" if derived else self.column
+        return f"{self.column}:{self.kind.name}" if self.kind.suffixed else self.column
 
 
 class Field(NamedTuple):
-    parts: tuple[Part, ...]  # several in a cross
+    parts: tuple[FieldPart, ...]  # several in a cross
 
     @property
     def name(self) -> str:
@@ -41,7 +28,7 @@ class Field(NamedTuple):
 
     @property
     def is_real(self) -> bool:
-        return self.parts[0].kind is Kind.REAL
+        return self.parts[0].kind == REAL
 
     @property
     def prefix(self) -> str:
@@ -49,27 +36,18 @@ class Field(NamedTuple):
         return self.name if self.is_real else self.name + "="
 
 
-_KINDS = {
-    None: (Kind.CATEGORY,),
-    "numeric": (Kind.BUCKET,),
-    "real": (Kind.REAL,),
-    "multi": (Kind.TAGS,),
-    "time": (Kind.HOUR, Kind.WEEKDAY),
-}
-
-
 def plan_fields(options: EncodeOptions, columns: Sequence[str]) -> tuple[Field, ...]:
     """The columns in their order, then the crosses. Every column that is named must be there."""
     roles = {column_key(name): role for name, role in options.roles()}
-    spelled = {column_key(name): name for name in columns if name}
+    written = {column_key(name): name for name in columns if name}
     fields = [
-        Field((Part(name, kind),))
-        for key, name in spelled.items()
-        for kind in _KINDS.get(roles.get(key), ())
+        Field((FieldPart(name, kind),))
+        for key, name in written.items()
+        for kind in kinds_of(roles.get(key))
     ]
     for names in options.cross:
-        keys = map(column_key, names)
-        parts = (Part(spelled[key], _KINDS.get(roles.get(key), _KINDS[None])[0]) for key in keys)
+        kinds = {key: kinds_of(roles.get(key)) or [CATEGORY] for key in map(column_key, names)}
+        parts = (FieldPart(written[key], kinds[key][0]) for key in kinds)
         fields.append(Field(tuple(parts)))
     _check(fields)
     return tuple(fields)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ctrlr.io.tables.batch import Cells
+from ctrlr.io.tables.batch import TextCells
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import leading_zeros, load_u32, load_u64
 from ctrlr.runtime.jit import i64, inline, kernel, u32, u64
@@ -109,7 +109,7 @@ def _hash_each(text: Array, ends: Array, digests: Array) -> None:
         digests[cell] = murmur(text, i64(ends[cell]), i64(ends[cell + 1]))
 
 
-def hash_cells(cells: Cells) -> Array:
+def hash_cells(cells: TextCells) -> Array:
     digests = np.empty(len(cells.ends) - 1, np.uint32)
     _hash_each(cells.text, cells.ends, digests)
     return digests

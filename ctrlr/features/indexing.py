@@ -10,9 +10,9 @@ from llvmlite import ir
 from numba.core import types
 
 from ctrlr.features.hashing import add_to_sketch, hashed_index, murmur
-from ctrlr.features.tokenize import Plan, Tokens, spell_row
+from ctrlr.features.tokenize import Plan, Tokens, tokenize_row
 from ctrlr.features.vocabulary import TokenTable, find_slot, number_in
-from ctrlr.io.tables.batch import Cells
+from ctrlr.io.tables.batch import TextCells
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import (
     I32,
@@ -33,12 +33,12 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 class Indexer(NamedTuple):
     hash_slots: int  # 0 with a vocabulary
-    digests: Array  # [fields, rows] of the plan's first fields, which then need no spelling
+    digests: Array  # [fields, rows] of the plan's first fields, which then need no text
     table: TokenTable
     sketch: Array  # of the tokens seen; may be empty
 
 
-class Scratch(NamedTuple):
+class RowBuffers(NamedTuple):
     """Room for one row."""
 
     tokens: Tokens
@@ -56,19 +56,19 @@ class Entries(NamedTuple):
     fields: Array
 
 
-def new_scratch(tokens: Tokens, tag_table: Array) -> Scratch:
+def new_row_buffers(tokens: Tokens, tag_table: Array) -> RowBuffers:
     size = len(tokens.values) + _LANES
-    return Scratch(tokens, tag_table, np.empty(size, np.int32), np.empty(size, np.int32))
+    return RowBuffers(tokens, tag_table, np.empty(size, np.int32), np.empty(size, np.int32))
 
 
 @kernel
 def index_rows(
     plan: Plan,
-    cells: Cells,
+    cells: TextCells,
     numbers: Array,
     rows: Array,
     indexer: Indexer,
-    scratch: Scratch,
+    scratch: RowBuffers,
     out: Entries,
 ) -> bool:
     """Returns whether any value may be other than 1."""
@@ -79,7 +79,7 @@ def index_rows(
     out.offsets[0] = 0
     for place in range(len(rows)):
         row = rows[place]
-        count = spell_row(plan, ready, cells, numbers, row, tokens, ready, scratch.tag_table)
+        count = tokenize_row(plan, ready, cells, numbers, row, tokens, ready, scratch.tag_table)
         for token in range(ready):
             tokens.digests[token] = indexer.digests[token, u64(row)]
         for token in range(ready, count):
@@ -163,7 +163,7 @@ def _order_by_shell_sort(keys: Array, count: int, order: Array) -> None:
 
 
 @inline
-def _put_row(scratch: Scratch, count: int, out: Entries, entry: int) -> tuple[int, bool]:
+def _put_row(scratch: RowBuffers, count: int, out: Entries, entry: int) -> tuple[int, bool]:
     """Add up the tokens that share an index, and leave out those that come to 0."""
     tokens, with_fields = scratch.tokens, len(out.fields) > 0
     valued = False

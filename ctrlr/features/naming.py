@@ -8,21 +8,17 @@ import pyarrow as pa
 
 from ctrlr.config.encode import DataOptions, EncodeOptions
 from ctrlr.data.block import Labels, Needs
+from ctrlr.features.column_kinds import COLUMN_KINDS
 from ctrlr.features.encoder import Encoder, Vocabulary
 from ctrlr.features.hashing import hash_cells, hashed_index
-from ctrlr.features.logs import LogSource, Tables
+from ctrlr.features.logs import LogSource
+from ctrlr.io.reader import Tables
 from ctrlr.io.tables.batch import joined, text_array
 
 _MOST_NAMES = 3
+_QUIETLY = Needs(Labels.IGNORED, quiet=True)
 _RULES = {
-    "category": "name=cell, with the cell's exact text. An empty cell gives name=.",
-    "bucket": "name:bucket=edge. With m, e = frexp(x), edge = ldexp(trunc(8 m), e - 3), printed as "
-    "%.6g. Below 2^-40 in size the edge is 0, and above 2^64 it is 2^64 with the sign of x. An "
-    "empty cell gives name:bucket=.",
-    "real": "name alone, whose value is the number. An empty cell gives no token.",
-    "tags": "name=tag for each different tag, without the spaces around it. No tag gives name=.",
-    "hour": "name:hour=0 to 23, on the clock as written; epoch times are UTC.",
-    "weekday": "name:weekday=Mon, Tue, Wed, Thu, Fri, Sat or Sun.",
+    **{kind.name: kind.rule for kind in COLUMN_KINDS},
     "cross": "the parts' names joined by &, then =, then their values joined by &. An & or a "
     "backslash in a value gets a backslash before it.",
     "row": "Every token has the value 1, but for real ones. Tokens that share an index add up.",
@@ -43,7 +39,7 @@ def name_features(
     encoder: Encoder,
     indices: Iterable[int],
     tables: Tables | None = None,
-    data_options: DataOptions | None = None,
+    options: DataOptions | None = None,
 ) -> dict[int, str]:
     """Names such as `site=abc`, for the indices that have one.
 
@@ -54,7 +50,7 @@ def name_features(
         return encoder.names(indices)
     wanted = np.fromiter((index for index in indices if index <= encoder.dimensions), np.int64)
     found: dict[int, list[str]] = {}
-    source = LogSource(tables, data_options or DataOptions(), Needs(Labels.IGNORED), encoder)
+    source = LogSource(tables, options or DataOptions(), _QUIETLY, encoder)
     for tokens, count in source.tokens():
         digests = tokens.digests[:count]
         slots = np.asarray(hashed_index(digests, encoder.dimensions))  # type: ignore[arg-type]
@@ -87,9 +83,7 @@ def describe(encoder: Encoder) -> dict[str, Any]:
         "fields": [
             {
                 "name": field.name,
-                "parts": [
-                    {"column": part.column, "kind": part.kind.name.lower()} for part in field.parts
-                ],
+                "parts": [{"column": part.column, "kind": part.kind.name} for part in field.parts],
             }
             for field in encoder.fields
         ],
@@ -101,9 +95,9 @@ def describe(encoder: Encoder) -> dict[str, Any]:
 
 
 def _sample_buckets() -> list[str]:
-    """Spelled by the very code that encodes."""
+    """Named by the very code that encodes."""
     encoder = Encoder(EncodeOptions(label="y", numeric=("x",), hash_bits=1), ("y", "x"))
     table = pa.Table.from_arrays([text_array(_SAMPLE_NUMBERS)], ["x"])
-    [(tokens, count)] = LogSource(table, DataOptions(), Needs(Labels.IGNORED), encoder).tokens()
-    spelled = Vocabulary(tokens.text, tokens.ends[: count + 1]).tokens()
-    return [token.removeprefix(encoder.fields[0].prefix) for token in spelled]
+    [(tokens, count)] = LogSource(table, DataOptions(), _QUIETLY, encoder).tokens()
+    names = Vocabulary(tokens.text, tokens.ends[: count + 1]).tokens()
+    return [token.removeprefix(encoder.fields[0].prefix) for token in names]

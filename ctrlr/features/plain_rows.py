@@ -3,36 +3,22 @@
 All rows are then equally long, so a sorting network orders many at once, in vector code.
 """
 
-import functools
-
 import numpy as np
 
 from ctrlr.features.hashing import add_to_sketch, hashed_index
 from ctrlr.features.indexing import Entries, Indexer
+from ctrlr.features.sorting_network import TILE, sort_tile, sorting_network
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.jit import inline, kernel, u64
 
 MOST_FIELDS = 256
-_TILE = 64  # rows sorted side by side
 
 
 def index_plain_rows(field_numbers: Array, rows: Array, indexer: Indexer, out: Entries) -> bool:
     """Returns whether any value is other than 1. If none is, the values are not written."""
     count = len(field_numbers)
-    tile = np.zeros(count * _TILE, np.int64)
+    tile = np.zeros(count * TILE, np.int64)
     return _index_tiles(field_numbers, rows, indexer, sorting_network(count), tile, out)
-
-
-@functools.cache
-def sorting_network(count: int) -> Array:
-    """Pairs of places to put in order, one after another: merge exchange (Batcher 1968)."""
-    pairs: list[tuple[int, int]] = []
-    bits = [1 << power for power in reversed(range((count - 1).bit_length()))]
-    for stage, bit in enumerate(bits):
-        rounds = [(bit, 0), *((larger - bit, bit) for larger in bits[:stage])]
-        for gap, wanted in rounds:
-            pairs += [(low, low + gap) for low in range(count - gap) if low & bit == wanted]
-    return np.array(pairs, np.int64).reshape(-1, 2)
 
 
 @kernel
@@ -42,14 +28,14 @@ def _index_tiles(
     count, with_fields = len(field_numbers), len(out.fields) > 0
     entry, valued = 0, False
     out.offsets[0] = 0
-    for first in range(0, len(rows), _TILE):
-        part = rows[first : first + _TILE]
+    for first in range(0, len(rows), TILE):
+        part = rows[first : first + TILE]
         _fill(tile, part, indexer)
-        _sort(tile, network)
+        sort_tile(tile, network)
         for row in range(len(part)):
             previous = 0
             for place in range(count):
-                key = tile[u64(place * _TILE + row)]
+                key = tile[u64(place * TILE + row)]
                 index = key >> 16
                 if with_fields:
                     out.fields[u64(entry)] = field_numbers[u64(key & 0xFFFF)]
@@ -72,16 +58,7 @@ def _fill(tile: Array, rows: Array, indexer: Indexer) -> None:
         digests = indexer.digests[place]
         for row in range(len(rows)):
             index = hashed_index(digests[u64(rows[row])], indexer.hash_slots)
-            tile[u64(place * _TILE + row)] = index << 16 | place
+            tile[u64(place * TILE + row)] = index << 16 | place
         if len(indexer.sketch):
             for row in range(len(rows)):
                 add_to_sketch(indexer.sketch, u64(digests[u64(rows[row])]))
-
-
-@inline
-def _sort(tile: Array, network: Array) -> None:
-    for pair in range(len(network)):
-        lows, highs = u64(network[pair, 0] * _TILE), u64(network[pair, 1] * _TILE)
-        for row in range(_TILE):
-            low, high = tile[lows + u64(row)], tile[highs + u64(row)]
-            tile[lows + u64(row)], tile[highs + u64(row)] = min(low, high), max(low, high)

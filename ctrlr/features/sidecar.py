@@ -1,57 +1,47 @@
 """The `.json` beside an encoded file: its encoder, its sampling rate and its fingerprint."""
 
-import dataclasses
 import hashlib
 import json
 import os
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from ctrlr import limits
 from ctrlr.errors import DataError, ModelError, readable_size
 from ctrlr.features.encoder import Encoder, Vocabulary
+from ctrlr.features.schema import VERSION, EncodedRows, StoredSidecar, validated
+from ctrlr.io.formats import ENCODED_FORMATS
 from ctrlr.io.inputs import Input
 
-VERSION = 1
-
-_PACKED = (".gz", ".bz2", ".xz", ".zst")
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _PIECES, _PIECE_BYTES = 128, 1 << 16
-
-
-@dataclass(frozen=True)
-class Encoded:
-    """What `encode` wrote."""
-
-    fielded: bool
-    labelled: bool
-    weighted: bool
-    negatives_kept: float
-    head_digest: str = ""  # of the start of its text, which outlasts packing
-    file_digest: str = ""
-    compression: str | None = None
 
 
 @dataclass(frozen=True)
 class Sidecar:
     encoder: Encoder
-    data: Encoded
+    data: EncodedRows
+
+    @property
+    def format(self) -> str:
+        return ENCODED_FORMATS[self.data.fielded]
 
     def json_for(self, path: str) -> bytes:
         """The .json for these rows, now that they are written at `path`."""
         written = Input(path)
-        data, (settings, arrays) = dataclasses.asdict(self.data), self.encoder.stored()
-        data["head_digest"], data["file_digest"] = _fingerprint(written)
-        data["compression"] = written.compression
-        vocabulary = self.encoder.vocabulary
-        document = {
-            "format": "ctrlr-encoder",
-            "version": VERSION,
-            "checksum": _checksum(data, settings, arrays),
-            "data": data,
-            "encoder": settings,
-            "vocabulary": None if vocabulary is None else vocabulary.tokens(),
-        }
-        return json.dumps(document, ensure_ascii=False, indent=1).encode() + b"\n"
+        head, whole = _fingerprint(written)
+        data = msgspec.structs.replace(
+            self.data, head_digest=head, file_digest=whole, compression=written.compression
+        )
+        (settings, arrays), vocabulary = self.encoder.stored(), self.encoder.vocabulary
+        checksum = _checksum(msgspec.to_builtins(data), settings, arrays)
+        tokens = None if vocabulary is None else vocabulary.tokens()
+        stored = StoredSidecar("ctrlr-encoder", VERSION, checksum, data, settings, tokens)
+        return (
+            json.dumps(msgspec.to_builtins(stored), ensure_ascii=False, indent=1).encode() + b"\n"
+        )
 
 
 def _fingerprint(source: Input) -> tuple[str, str]:
@@ -68,19 +58,19 @@ def _fingerprint(source: Input) -> tuple[str, str]:
 
 
 def find_sidecar(source: Input) -> Sidecar | None:
-    """The input's own, checked against it. It is also found if the file was packed or unpacked."""
+    """The input's own, checked against it. It is found after compressing or decompressing too."""
     if source.path is None or source.size is None:
         return None
     stem, suffix = os.path.splitext(source.path)
-    others = [stem] if suffix in _PACKED else [source.path + packed for packed in _PACKED]
+    others = [stem] if suffix in _COMPRESSED else [source.path + each for each in _COMPRESSED]
     owners = [source.path, os.path.realpath(source.path), *others]
     for owner in owners:
         if not is_sidecar(owner + ".json"):
             continue
         sidecar = load_sidecar(owner + ".json")
         head, whole = _fingerprint(source)
-        repacked = owner in others or source.compression != sidecar.data.compression
-        if head == sidecar.data.head_digest and (repacked or whole == sidecar.data.file_digest):
+        recompressed = owner in others or source.compression != sidecar.data.compression
+        if head == sidecar.data.head_digest and (recompressed or whole == sidecar.data.file_digest):
             return sidecar
         if owner not in others or not os.path.exists(owner):
             raise DataError(
@@ -117,24 +107,17 @@ def _parse(content: bytes) -> Sidecar:
     damaged = ModelError("this encoder file is damaged or was edited. Encode the log again.")
     try:
         document = json.loads(content)
-        if document["format"] != "ctrlr-encoder":
-            raise damaged
-        if document["version"] > VERSION:
-            raise ModelError("this encoder file is from a newer version of ctrlr. Upgrade ctrlr.")
+        stored = validated(document, StoredSidecar, "this encoder file")
         arrays = {}
-        if document["vocabulary"] is not None:
-            vocabulary = Vocabulary.of(document["vocabulary"])
+        if stored.vocabulary is not None:
+            vocabulary = Vocabulary.of(stored.vocabulary)
             arrays = {"tokens": vocabulary.text, "token_ends": vocabulary.ends}
-        sidecar = Sidecar(
-            Encoder.from_stored(document["encoder"], arrays), Encoded(**document["data"])
-        )
-        if not 0 < sidecar.data.negatives_kept <= 1 or document["checksum"] != _checksum(
-            document["data"], document["encoder"], arrays
-        ):
-            raise damaged
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    except (ValueError, RecursionError):
         raise damaged from None
-    return sidecar
+    encoder = Encoder.from_stored(stored.encoder, arrays)
+    if stored.checksum != _checksum(document["data"], stored.encoder, arrays):
+        raise damaged
+    return Sidecar(encoder, stored.data)
 
 
 def _checksum(data: Any, settings: Any, arrays: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Compiled code that spells out the tokens of a row, such as `site=abc`."""
+"""Compiled code that writes out the tokens of a row, such as `site=abc`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,22 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrlr.features.fields import Field, Kind, Part
+from ctrlr.features.fields import Field, FieldPart
 from ctrlr.features.hashing import Begun, absorb, begin, finish, hash_column, murmur
-from ctrlr.io.tables.batch import Cells, joined, text_array
+from ctrlr.io.tables.batch import TextCells, joined, text_array
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import load_u64, store_u64
 from ctrlr.runtime.jit import i64, inline, kernel, subroutine, u64
 
 _CATEGORY, _BUCKET, _CLOCK, _REAL, _TAGS = range(5)
-_KINDS = {
-    Kind.CATEGORY: _CATEGORY,
-    Kind.BUCKET: _BUCKET,
-    Kind.HOUR: _CLOCK,
-    Kind.WEEKDAY: _CLOCK,
-    Kind.REAL: _REAL,
-    Kind.TAGS: _TAGS,
-}
+_TOKENIZERS = {"text": _CATEGORY, "bucket": _BUCKET, "clock": _CLOCK, "real": _REAL, "tags": _TAGS}
 _AND, _BACKSLASH, _SPACE = b"&\\ "
 
 # A bucket keeps a number's three leading binary digits, from 2^-40 to 2^64. Those are the top 13
@@ -44,7 +37,7 @@ class Plan(NamedTuple):
     first_parts: Array
     kinds: Array
     sources: Array  # a part's column among the cells or, if it is no text, among the numbers
-    words: Cells
+    words: TextCells
     separates: Array  # for each byte, whether it separates tags
     plain: int  # this many fields come first that have just one word or cell after their prefix
 
@@ -59,7 +52,9 @@ class Tokens(NamedTuple):
     fields: Array
 
 
-def make_plan(fields: Sequence[Field], sources: Mapping[Part, int], tag_separators: str) -> Plan:
+def make_plan(
+    fields: Sequence[Field], sources: Mapping[FieldPart, int], tag_separators: str
+) -> Plan:
     numbers = sorted(range(len(fields)), key=lambda number: not _is_plain(fields[number]))
     fields = [fields[number] for number in numbers]
     parts = [part for field in fields for part in field.parts]
@@ -68,7 +63,7 @@ def make_plan(fields: Sequence[Field], sources: Mapping[Part, int], tag_separato
     return Plan(
         field_numbers=np.array(numbers, np.int64),
         first_parts=np.cumsum([0, *(len(field.parts) for field in fields)], dtype=np.int64),
-        kinds=np.array([_KINDS[part.kind] for part in parts], np.int64),
+        kinds=np.array([_TOKENIZERS[part.kind.tokenizer] for part in parts], np.int64),
         sources=np.array([sources[part] for part in parts], np.int64),
         words=joined([text_array(_WORDS + [field.prefix for field in fields])], 0),
         separates=separates,
@@ -77,7 +72,7 @@ def make_plan(fields: Sequence[Field], sources: Mapping[Part, int], tag_separato
 
 
 def _is_plain(field: Field) -> bool:
-    return len(field.parts) == 1 and field.parts[0].kind not in (Kind.REAL, Kind.TAGS)
+    return len(field.parts) == 1 and field.parts[0].kind.tokenizer not in ("real", "tags")
 
 
 def room_needed(plan: Plan, lengths: Array, rows: int) -> tuple[int, int]:
@@ -108,21 +103,21 @@ def new_tag_table(most_in_a_row: int) -> Array:
 
 
 @kernel
-def spell_rows(
-    plan: Plan, cells: Cells, numbers: Array, rows: Array, out: Tokens, tag_table: Array
+def tokenize_rows(
+    plan: Plan, cells: TextCells, numbers: Array, rows: Array, out: Tokens, tag_table: Array
 ) -> int:
     """The tokens of all these rows, end to end. Returns how many there are."""
     count = i64(0)
     for row in rows:
-        count = spell_row(plan, i64(0), cells, numbers, row, out, count, tag_table)
+        count = tokenize_row(plan, i64(0), cells, numbers, row, out, count, tag_table)
     for token in range(count):
         out.digests[token] = murmur(out.text, out.ends[token], out.ends[token + 1])
     return count
 
 
-def hash_plain_fields(plan: Plan, cells: Cells, numbers: Array) -> Array:
+def hash_plain_fields(plan: Plan, cells: TextCells, numbers: Array) -> Array:
     """Their digests as [fields, rows]. Hashing by column, with no token written out and each
-    prefix hashed once, is several times as fast as `spell_rows`."""
+    prefix hashed once, is several times as fast as `tokenize_rows`."""
     digests = np.empty((plan.plain, cells.rows), np.uint32)
     known, words = np.empty(_FIRST_PREFIX, np.int64), np.empty(cells.rows, np.uint64)
     _hash_columns(plan, cells, numbers, digests, known, words)
@@ -131,7 +126,7 @@ def hash_plain_fields(plan: Plan, cells: Cells, numbers: Array) -> Array:
 
 @kernel
 def _hash_columns(
-    plan: Plan, cells: Cells, numbers: Array, digests: Array, known: Array, words: Array
+    plan: Plan, cells: TextCells, numbers: Array, digests: Array, known: Array, words: Array
 ) -> None:
     for field in range(plan.plain):
         prefix = _hash_cell(begin(), plan.words, _FIRST_PREFIX + field)
@@ -149,15 +144,15 @@ def _hash_columns(
 
 
 @inline
-def _hash_cell(before: Begun, cells: Cells, cell: int) -> Begun:
+def _hash_cell(before: Begun, cells: TextCells, cell: int) -> Begun:
     return absorb(before, cells.text, i64(cells.ends[u64(cell)]), i64(cells.ends[u64(cell + 1)]))
 
 
 @inline
-def spell_row(
+def tokenize_row(
     plan: Plan,
     first_field: int,
-    cells: Cells,
+    cells: TextCells,
     numbers: Array,
     row: int,
     out: Tokens,
@@ -192,7 +187,7 @@ def spell_row(
 
 
 @inline
-def _put_cell(cells: Cells, cell: int, text: Array, position: int) -> int:
+def _put_cell(cells: TextCells, cell: int, text: Array, position: int) -> int:
     start, end = i64(cells.ends[u64(cell)]), i64(cells.ends[u64(cell + 1)])
     return put_bytes(cells.text, start, end, text, position)
 
@@ -229,7 +224,7 @@ def _word(kind: int, numbers: Array, cell: int) -> int:
 
 @subroutine
 def _put_cross(
-    plan: Plan, cells: Cells, numbers: Array, row: int, field: int, text: Array, position: int
+    plan: Plan, cells: TextCells, numbers: Array, row: int, field: int, text: Array, position: int
 ) -> int:
     """Values joined by &. An & or a backslash inside one gets a backslash before it."""
     for part in range(plan.first_parts[field], plan.first_parts[field + 1]):
@@ -250,7 +245,7 @@ def _put_cross(
 
 @subroutine
 def _add_tags(
-    plan: Plan, cells: Cells, cell: int, field: int, out: Tokens, token: int, table: Array
+    plan: Plan, cells: TextCells, cell: int, field: int, out: Tokens, token: int, table: Array
 ) -> int:
     """A token for each different tag, without the spaces around it.
 

@@ -8,12 +8,12 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ctrlr.errors import DataError, UsageError
-from ctrlr.io import compression as archives
+from ctrlr.io.compression import MAGIC_BYTES, compression_of, decompressed, piecewise
 
 HEAD_BYTES = 1 << 18
 _WIDE_MARKS = (
@@ -35,8 +35,8 @@ class Matrix:
 
 
 class Input:
-    """One file or pipe. It yields its content unpacked, without a byte order mark, and as UTF-8
-    if it was marked as UTF-16 or UTF-32."""
+    """One file or pipe. It yields its content decompressed, without a byte order mark, and as
+    UTF-8 if it was marked as UTF-16 or UTF-32."""
 
     def __init__(self, path: str | None) -> None:
         self.path = path
@@ -77,9 +77,9 @@ class Input:
         except OSError as error:
             raise DataError(f"{error.strerror}.", self.name) from None
         stream = Stream(self.name, lambda buffer: self._read(file, buffer), file.close)
-        self.compression = archives.compression_of(stream.peek(archives.MAGIC_BYTES))
+        self.compression = compression_of(stream.peek(MAGIC_BYTES))
         if self.compression:
-            stream = _unpacked(stream, self.compression)
+            stream = _decompressing(stream, self.compression)
         stream = _unmarked(stream)
         self.fingerprint = self.fingerprint or _fingerprint(stream.peek(HEAD_BYTES))
         return stream
@@ -127,25 +127,25 @@ class Stream(io.RawIOBase):
 
 
 def _fingerprint(head: bytes) -> str:
-    """Knows an input again by its first words, however it is named, packed or spaced."""
+    """Knows an input again by its first words, however it is named, compressed or spaced."""
     words = 10_000
     return hashlib.sha256(b" ".join(head.split(None, words)[:words])).hexdigest()[:16]
 
 
-def _unpacked(packed: Stream, compression: str) -> Stream:
-    archive = archives.library(compression).open(packed, "rb")
+def _decompressing(stream: Stream, compression: str) -> Stream:
+    readinto = decompressed(stream, compression)
 
     def read(buffer: memoryview) -> int:
         try:
-            return int(archive.readinto(buffer))
+            return readinto(buffer)
         except (DataError, MemoryError):
             raise
         except EOFError:
-            raise DataError(f"the {compression} archive is cut short.", packed.name) from None
+            raise DataError(f"the {compression} archive is cut short.", stream.name) from None
         except Exception as error:  # each library has error types of its own
-            raise DataError(f"the {compression} archive is damaged: {error}", packed.name) from None
+            raise DataError(f"the {compression} archive is damaged: {error}", stream.name) from None
 
-    return Stream(packed.name, read, packed.close)
+    return Stream(stream.name, read, stream.close)
 
 
 def _unmarked(stream: Stream) -> Stream:
@@ -162,13 +162,10 @@ def _unmarked(stream: Stream) -> Stream:
 
 def transcoded(stream: Stream, encoding: str) -> Stream:
     """The same text as UTF-8."""
-    decoder = codecs.getincrementaldecoder(encoding)()
-    converted = io.BytesIO()
-    lines = 0
 
-    def read(buffer: memoryview) -> int:
-        nonlocal converted, lines
-        while not (count := converted.readinto(buffer)):
+    def pieces() -> Iterator[bytes]:
+        decoder, lines, piece = codecs.getincrementaldecoder(encoding)(), 0, None
+        while piece != b"":
             piece = stream.read(1 << 18) or b""
             try:
                 text = decoder.decode(piece, final=not piece)
@@ -176,13 +173,10 @@ def transcoded(stream: Stream, encoding: str) -> Stream:
                 good = piece[: getattr(error, "start", 0)].decode(encoding, "replace")
                 line = lines + good.count("\n") + 1
                 raise DataError(f"this is not valid {encoding} text.", stream.name, line) from None
-            if not piece and not text:
-                break
             lines += text.count("\n")
-            converted = io.BytesIO(text.encode())
-        return count
+            yield text.encode()
 
-    return Stream(stream.name, read, stream.close)
+    return Stream(stream.name, piecewise(pieces()), stream.close)
 
 
 def find_inputs(patterns: Iterable[str | os.PathLike[str]]) -> list[Input]:

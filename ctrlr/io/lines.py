@@ -1,41 +1,39 @@
 """Files with a row on each line, parsed a chunk at a time on several threads."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from ctrlr.data.block import BadRows
-from ctrlr.errors import DataError, NoRowsError, UsageError, quoted
+from ctrlr.errors import DataError
 from ctrlr.io.chunks import Chunk, LineTooLong, line_chunks
 from ctrlr.io.inputs import Input, name_of
 from ctrlr.runtime.threads import ordered_map
 
 Form = TypeVar("Form")
-Rows = TypeVar("Rows", covariant=True)
-Result = TypeVar("Result")
+ParsedRows = TypeVar("ParsedRows", covariant=True)
 
 
-class Counts(NamedTuple):
+class LineCounts(NamedTuple):
     rows: int
     lines: int
     faults: Iterator[tuple[int, str]]  # each bad row's line in the chunk, from 0, and its cause
 
 
-class LineFormat(Protocol[Form, Rows]):
+class LineParser(Protocol[Form, ParsedRows]):
     def form_of(self, head: bytes) -> Form:
         """What a file's first rows show, and the rest must keep to."""
 
-    def parse(self, chunk: Chunk, form: Form) -> tuple[Rows, Counts]:
+    def parse(self, chunk: Chunk, form: Form) -> tuple[ParsedRows, LineCounts]:
         """Runs on any thread."""
 
 
 def parse_lines(
     inputs: Sequence[Input],
-    parser: LineFormat[Form, Result],
+    parser: LineParser[Form, ParsedRows],
     bad_rows: BadRows,
     threads: int,
     chunk_bytes: int,
-) -> Iterator[Result]:
+) -> Iterator[ParsedRows]:
     """Raises DataError for a bad row, and when there are no rows at all."""
     reading = rows = 0
 
@@ -62,18 +60,4 @@ def parse_lines(
         parsed.close()
     bad_rows.report()
     if not rows:
-        cause = "every row is bad." if bad_rows.count else "it is empty: it has no rows."
-        raise NoRowsError(cause, name_of(inputs))
-
-
-def positive_number(label: str | None, advice: str = "") -> float:
-    """--positive-label as the parsers take it: NaN when it is not given."""
-    if label is None:
-        return math.nan
-    try:
-        if math.isfinite(number := float(label)):
-            return number
-    except ValueError:
-        pass
-    cause = f"--positive-label: {quoted(label)} is not a number, as these labels are."
-    raise UsageError(f"{cause} {advice}".rstrip())
+        raise bad_rows.no_rows(name_of(inputs))

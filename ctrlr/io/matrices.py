@@ -10,6 +10,7 @@ from ctrlr import limits
 from ctrlr.data.block import Block, Labels
 from ctrlr.errors import DataError, UsageError
 from ctrlr.io.inputs import Matrix
+from ctrlr.io.labels import as_labels, positive_number
 from ctrlr.runtime.arrays import Array
 
 _BLOCK_ENTRIES = 1 << 18
@@ -91,17 +92,15 @@ class MatrixSource:
     def _checked_labels(self, given: Any, kind: Labels, positive_label: str | None) -> Array:
         labels = self._column(given, "labels")
         self._require(np.abs(labels) <= _LARGEST, labels, "label", _LABEL_RULES[Labels.REAL])
-        if kind is Labels.CLASS:
-            whole = (labels == np.floor(labels)) & (np.abs(labels) < 2.0**53)
-            self._require(whole, labels, "label", _LABEL_RULES[kind])
-        if kind is not Labels.BINARY:
+        if kind is Labels.REAL:
             return labels
-        if positive_label is None:
-            self._require(np.isin(labels, (1, 0, -1)), labels, "label", _LABEL_RULES[kind])
         try:
-            return np.asarray(labels == float(positive_label or 1), np.float64)
-        except ValueError:
+            positive = positive_number(positive_label if kind is Labels.BINARY else None)
+        except UsageError:
             raise UsageError("A matrix's labels are numbers, and so is positive_label.") from None
+        checked = as_labels(labels, kind, positive)
+        self._require(~np.isnan(checked), labels, "label", _LABEL_RULES[kind])
+        return checked
 
     def _column(self, given: Any, what: str) -> Array:
         column = self._numbers(given, f"its {what}").astype(np.float64)

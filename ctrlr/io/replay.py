@@ -1,4 +1,4 @@
-"""A copy of a pipe or an archive, for readers that must seek or read twice."""
+"""A copy of a pipe or a compressed file, for readers that must seek or read twice."""
 
 import shutil
 from typing import IO

@@ -1,5 +1,6 @@
 """Rows that are scored already, read from lines of `label score [weight]`."""
 
+import enum
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,26 +10,46 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ctrlr.config.common import ReadOptions
-from ctrlr.data.block import BadRows
+from ctrlr.data.block import BadRows, Labels
 from ctrlr.errors import DataError, quoted
-from ctrlr.io.chunks import CHUNK_BYTES, Chunk
+from ctrlr.io.chunks import CHUNK_BYTES, MARGIN, Chunk
 from ctrlr.io.inputs import Input
-from ctrlr.io.lines import Counts, parse_lines, positive_number
-from ctrlr.io.scores_parser import LARGEST, SMALLEST_WEIGHT, Fault, ScoreForm, parse_scores
+from ctrlr.io.labels import as_labels, positive_number
+from ctrlr.io.lines import LineCounts, parse_lines
+from ctrlr.io.scores_parser import MOST_CELLS, parse_scores
 from ctrlr.runtime.arrays import Array
 
+
+class ScoreFault(enum.IntEnum):
+    NONE = 0
+    LABEL = 1
+    NOT_BINARY = 2
+    TOO_FEW = 3
+    SCORE = 4
+    NOT_A_PROBABILITY = 5
+    WEIGHT = 6
+    TOO_MANY = 7
+
+    @property
+    def cell(self) -> int:
+        """The place in its row of the cell at fault."""
+        return (0, 0, 0, 0, 1, 1, 2, 3)[self]
+
+
+# The range of a float32, within which no sum of squares overflows or vanishes.
+_LARGEST, _SMALLEST_WEIGHT = 3.4e38, 1e-38
 _FORM = "Lines must be `label score [weight]`"
 _FOR_A_TABLE = "For a table, name its columns with --label and --score."
 CAUSES = {
-    Fault.LABEL: "the label {cell} is not a finite number.",
-    Fault.NOT_BINARY: "the label {cell} is none of 1, 0 and -1. The label comes before the score; "
+    ScoreFault.LABEL: "the label {cell} is not a finite number.",
+    ScoreFault.NOT_BINARY: "the label {cell} is none of 1, 0 and -1. The label comes before the score; "
     "if it is right, say which label is a click with --positive-label.",
-    Fault.SCORE: "the score {cell} is not a finite number of at most 3.4e38.",
-    Fault.NOT_A_PROBABILITY: "the score {cell} is no probability from 0 to 1. If the scores are "
+    ScoreFault.SCORE: "the score {cell} is not a finite number of at most 3.4e38.",
+    ScoreFault.NOT_A_PROBABILITY: "the score {cell} is no probability from 0 to 1. If the scores are "
     "logits, pass --margin.",
-    Fault.WEIGHT: "the weight {cell} must be 0, or a number from 1e-38 to 3.4e38.",
-    Fault.TOO_FEW: f"it has a label, but no score. {_FORM}: `paste labels scores` makes them.",
-    Fault.TOO_MANY: f"it has more than three cells. {_FORM}. {_FOR_A_TABLE}",
+    ScoreFault.WEIGHT: "the weight {cell} must be 0, or a number from 1e-38 to 3.4e38.",
+    ScoreFault.TOO_FEW: f"it has a label, but no score. {_FORM}: `paste labels scores` makes them.",
+    ScoreFault.TOO_MANY: f"it has more than three cells. {_FORM}. {_FOR_A_TABLE}",
 }
 
 
@@ -60,23 +81,31 @@ class ScoreLines:
     def __iter__(self) -> Iterator[ScoredRows]:
         return parse_lines(self._inputs, self, self._bad_rows, self._threads, self._chunk_bytes)
 
-    def form_of(self, head: bytes) -> ScoreForm:
-        return ScoreForm(_separator(head), self._probabilities, self._positive_label)
+    def form_of(self, head: bytes) -> int:
+        """What follows the first label separates all cells, so `1 0,5` is never three."""
+        first = re.search(rb'(?:\A|[\r\n])[ \t]*[-+.0-9eE"]+([ \t]*[,;|]|[ \t]+)', head)
+        gap = first[1] if first else b" "
+        return gap[-1] if gap.strip() or gap == b"\t" else ord(" ")
 
-    def parse(self, chunk: Chunk, form: ScoreForm) -> tuple[ScoredRows, Counts]:
-        text, end = chunk
-        most_rows = int(np.count_nonzero(text[:end] == ord("\n")))
-        cells = np.empty((most_rows, 3))
-        faults = np.empty((min(most_rows, self._bad_rows.allowed + 1), 5), np.int64)
-        rows, lines, bad, weighted = parse_scores(text, end, form, cells, faults)
-        labels, scores, weights = cells[:rows].T
+    def parse(self, chunk: Chunk, form: int) -> tuple[ScoredRows, LineCounts]:
+        lines = int(np.count_nonzero(chunk.text[MARGIN : chunk.end] == ord("\n")))
+        widths, numbers = np.empty(lines, np.int8), np.ones((MOST_CELLS, lines))
+        spans = np.empty((MOST_CELLS, lines, 2), np.int32)
+        parse_scores(chunk.text, form, widths, numbers, spans)
+        written, scores, weights, _ = numbers
+        labels = as_labels(written, Labels.BINARY, self._positive_label)
+        faults = faults_among(labels, scores, weights, self._probabilities)
+        faults[(faults == 0) & (widths == 1)] = ScoreFault.TOO_FEW
+        faults[(faults == 0) & (widths == MOST_CELLS)] = ScoreFault.TOO_MANY
+        faults[~(np.abs(written) <= _LARGEST)] = ScoreFault.LABEL
         causes = (
-            (line, _explain(Fault(fault), chunk, *places))
-            for fault, line, *places in faults[:bad].tolist()
+            (int(line), _explain(ScoreFault(faults[line]), chunk, spans[:, line]))
+            for line in np.flatnonzero(faults)
         )
-        return ScoredRows(labels, scores, weights if weighted else None), Counts(
-            rows, lines, causes
-        )
+        good = (faults == 0) & (widths > 0)
+        weighted = (good & (widths == 3)).any()
+        rows = ScoredRows(labels[good], scores[good], weights[good] if weighted else None)
+        return rows, LineCounts(len(rows.labels), lines, causes)
 
 
 def checked_arrays(
@@ -92,42 +121,39 @@ def checked_arrays(
         shapes = ", ".join(str(each.shape) for each in columns)
         raise DataError(f"Labels, scores and weights need one value a row, not shapes {shapes}.")
     scored = ScoredRows(columns[0], columns[1], None if weights is None else columns[2])
-    faults = faults_among(scored.labels, scored.scores, scored.weights, probabilities)
+    checked = as_labels(scored.labels, Labels.BINARY)
+    faults = faults_among(checked, scored.scores, scored.weights, probabilities)
     if faults.any():
         row = int(np.flatnonzero(faults)[0])
-        fault = Fault(faults[row])
-        column = columns[{Fault.NOT_BINARY: 0, Fault.WEIGHT: 2}.get(fault, 1)]
-        raise DataError(CAUSES[fault].format(cell=column[row]), f"row {row}")
+        fault = ScoreFault(faults[row])
+        raise DataError(CAUSES[fault].format(cell=columns[fault.cell][row]), f"row {row}")
     return scored
 
 
 def faults_among(labels: Array, scores: Array, weights: Array | None, probabilities: bool) -> Array:
-    """The parser's checks, for rows that are numbers already: each row's `Fault`."""
+    """Each row's first `ScoreFault`. A label that is not binary comes as NaN."""
     weights = np.ones(1) if weights is None else weights
     checks = {
-        Fault.NOT_BINARY: np.isin(labels, (1, 0, -1)),
-        Fault.SCORE: np.abs(scores) <= LARGEST,
-        Fault.NOT_A_PROBABILITY: ((scores >= 0) & (scores <= 1)) | (not probabilities),
-        Fault.WEIGHT: ((weights >= SMALLEST_WEIGHT) & (weights <= LARGEST)) | (weights == 0),
+        ScoreFault.NOT_BINARY: ~np.isnan(labels),
+        ScoreFault.SCORE: np.abs(scores) <= _LARGEST,
+        ScoreFault.NOT_A_PROBABILITY: ((scores >= 0) & (scores <= 1)) | (not probabilities),
+        ScoreFault.WEIGHT: ((weights >= _SMALLEST_WEIGHT) & (weights <= _LARGEST)) | (weights == 0),
     }
-    return np.select([~passed for passed in checks.values()], list(checks), Fault.NONE)
+    return np.select([~passed for passed in checks.values()], list(checks), ScoreFault.NONE)
 
 
-def _separator(head: bytes) -> int:
-    """What follows the first label holds for the whole file, so `1 0,5` is never three cells."""
-    first = re.search(rb'(?:\A|[\r\n])[ \t]*[-+.0-9eE"]+([ \t]*[,;|]|[ \t]+)', head)
-    gap = first[1] if first else b" "
-    return gap[-1] if gap.strip() or gap == b"\t" else ord(" ")
-
-
-def _explain(fault: Fault, chunk: Chunk, line_start: int, start: int, end: int) -> str:
-    line = chunk.text[line_start : min(line_start + 200, chunk.end)].tobytes().partition(b"\n")[0]
+def _explain(fault: ScoreFault, chunk: Chunk, spans: Array) -> str:
+    first, (start, end) = spans[0, 0], spans[fault.cell]
+    line = chunk.text[first : min(first + 200, chunk.end)].tobytes().partition(b"\n")[0]
     cell = chunk.text[start : min(end, start + 200)].tobytes()
-    if re.fullmatch(rb"[-+0-9]+,[0-9]+(?:[eE][-+0-9]+)?", cell) and fault is not Fault.TOO_MANY:
+    if (
+        re.fullmatch(rb"[-+0-9]+,[0-9]+(?:[eE][-+0-9]+)?", cell)
+        and fault is not ScoreFault.TOO_MANY
+    ):
         return f"{quoted(cell)} has a comma. Write decimals with a point."
     if re.search(rb"\s[0-9]+:\S", line):
         return "this is a LibSVM row, with no score. Score it with `ctrlr eval MODEL DATA`."
     if not cell:
         return f"{quoted(line)} has an empty cell, or another separator than the first row."
     cause = CAUSES[fault].format(cell=quoted(cell))
-    return f"{cause} {_FORM}. {_FOR_A_TABLE}" if fault is Fault.LABEL else cause
+    return f"{cause} {_FORM}. {_FOR_A_TABLE}" if fault is ScoreFault.LABEL else cause

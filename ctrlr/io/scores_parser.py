@@ -1,8 +1,7 @@
-"""The kernel that parses lines of `label score [weight]`."""
+"""The kernel that cuts lines of `label score [weight]` into numbers.
 
-import enum
-import math
-from typing import NamedTuple
+A table reader cannot: rows differ in width, any run of blanks is one gap, and # starts a comment.
+"""
 
 from ctrlr.io.chunks import MARGIN
 from ctrlr.io.numerals import decimal
@@ -10,75 +9,38 @@ from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import load_u32
 from ctrlr.runtime.jit import inline, kernel, u64
 
+MOST_CELLS = 4  # one more than a row may have
+
 _SPACE, _NEWLINE, _TAB, _RETURN, _HASH, _QUOTE = b' \n\t\r#"'
 # How a spreadsheet's error cells begin. Taken for comments, they would vanish silently.
 _ERRORS = tuple(
     u64(int.from_bytes(start, "little")) for start in b"#N/A #DIV #VAL #REF #NUM #NAM #NUL".split()
 )
-# The range of a float32, within which no sum of squares overflows or vanishes.
-LARGEST = 3.4e38
-SMALLEST_WEIGHT = 1e-38
-
-
-class Fault(enum.IntEnum):
-    NONE = 0
-    LABEL = 1
-    NOT_BINARY = 2
-    SCORE = 3
-    NOT_A_PROBABILITY = 4
-    WEIGHT = 5
-    TOO_FEW = 6
-    TOO_MANY = 7
-
-
-class ScoreForm(NamedTuple):
-    separator: int  # a space stands for any run of blanks, a tab for a run with at most one tab
-    probabilities: bool
-    positive_label: float  # NaN unless the user named one
 
 
 @kernel
-def parse_scores(
-    text: Array, end: int, form: ScoreForm, cells: Array, faults: Array
-) -> tuple[int, int, int, bool]:
-    """Returns the good rows, the lines, the bad rows, and whether any row has a weight.
+def parse_scores(text: Array, separator: int, widths: Array, numbers: Array, spans: Array) -> None:
+    """Count each line's cells into `widths`, and fill numbers[cell, line] and spans[cell, line].
 
-    `cells` gets a row of (label, score, weight) for each good row, and `faults` one of
-    (fault, line, line start, cell start, cell end) for each bad one. It stops when that is full.
+    As a separator, a space stands for any run of blanks, and a tab for a run with at most one tab.
     """
     position = MARGIN
-    rows = lines = bad = 0
-    weighted = False
-    while position < end and bad < len(faults):
-        line_start = start = position
-        count = fault = 0
-        position = _past_blanks(text, position)
-        cell_due = not _ends_row(text, position)
-        while cell_due and fault == 0:
+    for line in range(len(widths)):
+        position, cell = _past_blanks(text, position), 0
+        cell_due = not _is_empty_row(text, position, separator)
+        while cell_due and cell < MOST_CELLS:
             start = position
-            while not _ends_cell(text, position, form.separator):
+            while not _ends_cell(text, position, separator):
                 position += 1
             quoted = text[u64(start)] == _QUOTE and text[u64(position - 1)] == _QUOTE
-            number = decimal(text, start + quoted, position - quoted)
-            fault = _store(number, count, form, cells[rows])
-            count += 1
-            if fault == 0:
-                position, cell_due = _next_cell(text, position, form.separator)
-        if fault == 0 and count == 1:
-            fault = Fault.TOO_FEW.value
-        if fault and not _is_empty_row(text, line_start, form.separator):
-            record = faults[bad]
-            record[0], record[1], record[2] = fault, lines, line_start
-            record[3], record[4] = start, position
-            bad += 1
-        elif fault == 0 and count:
-            rows += 1
-            weighted |= count == 3
+            numbers[cell, line] = decimal(text, start + quoted, position - quoted)
+            spans[cell, line, 0], spans[cell, line, 1] = start, position
+            position, cell_due = _next_cell(text, position, separator)
+            cell += 1
+        widths[line] = cell
         while text[u64(position)] != _NEWLINE:
             position += 1
         position += 1
-        lines += 1
-    return rows, lines, bad, weighted
 
 
 @inline
@@ -127,27 +89,3 @@ def _next_cell(text: Array, position: int, separator: int) -> tuple[int, bool]:
     for place in range(position, after):
         tabs += text[u64(place)] == _TAB
     return position if separator == _TAB and tabs > 1 else after, True
-
-
-@inline
-def _store(number: float, place: int, form: ScoreForm, row: Array) -> int:
-    if place == 0:
-        if not abs(number) <= LARGEST:
-            return Fault.LABEL.value
-        named = not math.isnan(form.positive_label)
-        if not named and (number != 1) & (number != 0) & (number != -1):
-            return Fault.NOT_BINARY.value
-        row[0], row[2] = number == (form.positive_label if named else 1.0), 1.0
-    elif place == 1:
-        if not abs(number) <= LARGEST:
-            return Fault.SCORE.value
-        if form.probabilities and not 0 <= number <= 1:
-            return Fault.NOT_A_PROBABILITY.value
-        row[1] = number
-    elif place == 2:
-        if not (SMALLEST_WEIGHT <= number <= LARGEST or number == 0):
-            return Fault.WEIGHT.value
-        row[2] = number
-    else:
-        return Fault.TOO_MANY.value
-    return 0

@@ -1,1 +1,1 @@
-"""Figures computed from labels and scores."""
+"""Metrics computed from labels and scores."""

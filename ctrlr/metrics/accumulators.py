@@ -119,7 +119,7 @@ class ClickAccumulator(MetricAccumulator):
     def ranking(self) -> Ranking:
         return self._builder.ranking(self._counts)
 
-    def _walk(self, ranking: Ranking, sums: Sequence[click_sums.Sums]) -> Metrics:
+    def _walk(self, ranking: Ranking, sums: Sequence[click_sums.RankingSums]) -> Metrics:
         # The margins of a diverged model give NaN figures, which its trainer then reports.
         with np.errstate(invalid="ignore", over="ignore"):
             for levels in ranking.walk():

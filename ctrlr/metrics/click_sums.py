@@ -25,7 +25,7 @@ _RELIABILITY_BINS = 10
 _CURVE_STEPS = 500
 
 
-class Sums:
+class RankingSums:
     def __init__(self, ranking: Ranking) -> None:
         self.ranking = ranking
         self.clicks, self.others = ranking.clicks.weight, ranking.others.weight
@@ -45,11 +45,11 @@ class Sums:
         raise NotImplementedError
 
 
-class Auc(Sums):
+class Auc(RankingSums):
     """AUC, with the variance of DeLong et al. (1988).
 
     A row's placement is the share of the other class that it is ranked wrongly against, a tie
-    counting half. Each class's placements average 1 − AUC, and their spread gives the variance.
+    counting half. Each class's placements average 1 − AUC, and their scatter gives the variance.
     """
 
     def __init__(self, ranking: Ranking) -> None:
@@ -75,13 +75,13 @@ class Auc(Sums):
         for own, opposed, (first, second) in sides:
             if own.effective_rows <= 1:
                 return {"auc": auc, "auc_interval": _TOO_FEW}
-            spread = second / opposed**2 - 2 * miss * first / opposed + miss**2 * own.squares
-            variance += spread / (own.weight**2 - own.squares)
+            squares = second / opposed**2 - 2 * miss * first / opposed + miss**2 * own.squares
+            variance += squares / (own.weight**2 - own.squares)
         return {"auc": auc, "auc_interval": np.clip(interval(auc, variance), 0, 1).tolist()}
 
 
-class LogLoss(Sums):
-    """The figures that take scores as probabilities."""
+class LogLoss(RankingSums):
+    """The metrics that take scores as probabilities."""
 
     def __init__(self, ranking: Ranking, scale: Scale) -> None:
         super().__init__(ranking)
@@ -109,7 +109,7 @@ class LogLoss(Sums):
         )
 
 
-class AveragePrecision(Sums):
+class AveragePrecision(RankingSums):
     _sum = 0.0
 
     def add(self, levels: Levels, predictions: Array) -> None:
@@ -120,7 +120,7 @@ class AveragePrecision(Sums):
         return {"average_precision": ratio(self._sum, self.clicks, NO_CLICK)}
 
 
-class Confusion(Sums):
+class Confusion(RankingSums):
     """A click is predicted where the prediction is above the threshold."""
 
     def __init__(self, ranking: Ranking, threshold: float) -> None:
@@ -150,7 +150,7 @@ class Confusion(Sums):
         }
 
 
-class BestF1(Sums):
+class BestF1(RankingSums):
     """Its threshold lies midway between two predictions, so that rounding it changes little."""
 
     def __init__(self, ranking: Ranking, scale: Scale) -> None:
@@ -184,7 +184,7 @@ class BestF1(Sums):
         return {"best_f1": f1, "best_f1_threshold": threshold}
 
 
-class TopK(Sums):
+class TopK(RankingSums):
     """A tie across the K-th place counts in proportion, as a random order would on average."""
 
     def __init__(self, ranking: Ranking, k: int) -> None:
@@ -206,7 +206,7 @@ class TopK(Sums):
         }
 
 
-class Reliability(Sums):
+class Reliability(RankingSums):
     """Bins of equal weight: at a click rate of 0.1%, one bin of equal width would hold all."""
 
     def __init__(self, ranking: Ranking, scale: Scale) -> None:
@@ -246,7 +246,7 @@ class Reliability(Sums):
         return {"reliability": table}
 
 
-class Curves(Sums):
+class Curves(RankingSums):
     """Points of the ROC and precision-recall curves: enough to draw them, however many rows."""
 
     def __init__(self, ranking: Ranking) -> None:

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from scipy.optimize import isotonic_regression, minimize
 
 from ctrlr import limits
 from ctrlr.metrics.calibration import Calibration
@@ -10,12 +11,11 @@ from ctrlr.metrics.ranking import Ranking, run_starts
 from ctrlr.metrics.scales import Scale, sigmoid
 from ctrlr.runtime.arrays import Array
 
-_NEWTON_STEPS = 100
 _FLOAT32_REACH = 1e37
 
 
 def fit_platt(ranking: Ranking) -> Calibration:
-    """Logistic regression on the margin, by Newton's method.
+    """Logistic regression on the margin.
 
     As in Platt (1999), the labels are moved in by one row's worth, so that the slope stays
     finite where the margins part the classes.
@@ -30,28 +30,18 @@ def fit_platt(ranking: Ranking) -> Calibration:
         return Calibration("platt", 1.0, base_logit - float(margins[0]))
 
     centre = float((weights * margins).sum())
-    spread = math.sqrt((weights * (margins - centre) ** 2).sum()) or 1.0
-    standard = (margins - centre) / spread
+    deviation = math.sqrt((weights * (margins - centre) ** 2).sum()) or 1.0
+    standard = (margins - centre) / deviation
 
-    def loss(line: Array) -> float:
-        if_click, if_not = Scale.LOGIT.log_losses(line[0] * standard + line[1])
-        return float((hits * if_click + (weights - hits) * if_not).sum())
+    def value_and_grad(line: Array) -> tuple[float, Array]:
+        logits = line[0] * standard + line[1]
+        if_click, if_not = Scale.LOGIT.log_losses(logits)
+        errors = weights * sigmoid(logits) - hits
+        value = float((hits * if_click + (weights - hits) * if_not).sum())
+        return value, np.array([(errors * standard).sum(), errors.sum()])
 
-    line = np.array([0.0, base_logit])
-    current = loss(line)
-    for _ in range(_NEWTON_STEPS):
-        predicted = sigmoid(line[0] * standard + line[1])
-        slopes, bends = weights * predicted - hits, weights * predicted * (1 - predicted)
-        gradient = np.array([(slopes * standard).sum(), slopes.sum()])
-        mixed = (bends * standard).sum()
-        hessian = np.array([[(bends * standard**2).sum(), mixed], [mixed, bends.sum()]])
-        step = np.linalg.lstsq(hessian, gradient)[0]
-        if gradient @ step < 1e-14 * current:
-            break
-        while (tried := loss(line - step)) > current:
-            step /= 2
-        line, current = line - step, tried
-    slope = float(line[0]) / spread
+    line = minimize(value_and_grad, [0.0, base_logit], jac=True, method="BFGS", tol=1e-12).x
+    slope = float(line[0]) / deviation
     return Calibration("platt", slope, float(line[1]) - slope * centre)
 
 
@@ -61,8 +51,6 @@ def fit_isotonic(ranking: Ranking) -> Calibration:
     Lines between those knots keep the order of the rows within a step, which level steps would
     lose. One made-up click at the bottom and one non-click at the top keep every rate off 0 and 1.
     """
-    from scipy.optimize import isotonic_regression
-
     margins, clicks, others = _ascending(ranking)
     clicks[0] += ranking.clicks.weight / ranking.clicks.effective_rows
     others[-1] += ranking.others.weight / ranking.others.effective_rows

@@ -1,4 +1,4 @@
-"""Figures that need every row's own rank: GAUC, and the paired differences of two models."""
+"""Metrics that need every row's own rank: GAUC, and the paired differences of two models."""
 
 import math
 from typing import NamedTuple
@@ -33,8 +33,8 @@ def weighted_mean(values: Array, weights: Array, counts: bool) -> Estimate:
     """With `counts` a weight of n is n draws; otherwise it is one draw that matters n times."""
     total, rows = float(weights.sum()), effective_rows(weights, counts)
     mean = float((weights * values).sum()) / total
-    spread = float(((weights if counts else weights * weights) * (values - mean) ** 2).sum())
-    variance = spread / total**2 * rows / (rows - 1) if rows > 1 else math.inf
+    squares = float(((weights if counts else weights * weights) * (values - mean) ** 2).sum())
+    variance = squares / total**2 * rows / (rows - 1) if rows > 1 else math.inf
     return Estimate(mean, variance, rows - 1)
 
 

@@ -1,4 +1,4 @@
-"""Figures as plain dicts, in which what is undefined is None and has its reason."""
+"""Metrics as plain dicts, in which what is undefined is None and has its reason."""
 
 import math
 from collections.abc import Mapping

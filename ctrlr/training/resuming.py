@@ -12,7 +12,6 @@ from ctrlr.config.train import SOLVERS, TrainOptions
 from ctrlr.errors import DataError, ModelError, UsageError, quoted
 from ctrlr.features.dataset import is_raw
 from ctrlr.features.encoder import Encoder
-from ctrlr.io.formats.libsvm import looks_like_libsvm
 from ctrlr.io.inputs import Input
 from ctrlr.models.trained import Model
 from ctrlr.training.validation import watched
@@ -124,11 +123,7 @@ def warn_if_learned(opened: Input, learned: Collection[str]) -> None:
 
 def check_format(model: Model, first: Input, given: Mapping[str, Any]) -> None:
     """Opening a raw log would advise --label, or count its values, and both would be in vain."""
-    if (
-        model.encoder is None
-        and not looks_like_libsvm(first.head())
-        and is_raw(first, DataOptions.parse(given))
-    ):
+    if model.encoder is None and is_raw(first, DataOptions.parse(given)):
         raise DataError(f"it is not LibSVM, and {_NO_ENCODER}", first.name)
 
 

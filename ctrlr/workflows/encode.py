@@ -16,9 +16,10 @@ from ctrlr.features.dataset import Dataset, check_options, sampled
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.hashing import colliding_share, distinct_in
 from ctrlr.features.logs import LogSource, fit
-from ctrlr.features.sidecar import Encoded, Sidecar
-from ctrlr.io.compression import Text, packer
-from ctrlr.io.formats.libsvm import looks_like_libsvm
+from ctrlr.features.schema import EncodedRows
+from ctrlr.features.sidecar import Sidecar
+from ctrlr.io.compression import Text, compressor
+from ctrlr.io.formats.detection import detect_format, is_table, sparse_format
 from ctrlr.io.inputs import Input
 from ctrlr.io.libsvm.writer import format_block
 from ctrlr.runtime.files import atomic_output, atomic_path, check_output
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Summary:
+class EncodeSummary:
     encoder: Encoder
     negatives_kept: float
     rows: int = 0
@@ -43,31 +44,31 @@ class Summary:
 def encode(
     inputs: Sequence[Input],
     output: str,
-    options: OutputOptions,
-    data_options: DataOptions,
+    writing: OutputOptions,
+    options: DataOptions,
     encoder: Encoder | None = None,
     progress: Progress = silent,
-) -> Summary:
-    """Without an encoder, one is fitted by `data_options`."""
+) -> EncodeSummary:
+    """Without an encoder, one is fitted by `options`."""
     to_file = output != "-" and not output.startswith("/dev/") and (
         os.path.isfile(output) or not os.path.exists(output)
     )  # fmt: skip
     for path in (output, f"{output}.json")[: 1 + to_file]:
         check_output(path, [each.path for each in inputs])
-    needs = Needs(_labels(data_options, encoder), options.format == "ffm")
-    log_source = _open(inputs, data_options, needs, encoder)
-    data = sampled(Dataset(log_source), data_options, needs, options.seed)
-    summary = Summary(log_source.encoder, data.negatives_kept)
+    needs = Needs(_labels(options, encoder), sparse_format(writing.format).fielded)
+    log_source = _open(inputs, options, needs, encoder)
+    data = sampled(Dataset(log_source), options, needs, writing.seed)
+    summary = EncodeSummary(log_source.encoder, data.negatives_kept)
     if summary.encoder.vocabulary is None:
         log_source.count_distinct()
 
-    pack = packer(output)
+    compress = compressor(output)
 
     def formatted(block: Block) -> tuple[Block, Text]:
-        return block, pack(format_block(block, needs.fields)) if block.rows else b""
+        return block, compress(format_block(block, needs.fields)) if block.rows else b""
 
     def write(file: BinaryIO) -> None:
-        threads = data_options.threads
+        threads = options.threads
         for block, text in ordered_map(formatted, data.source.blocks(), min(threads, 4)):
             file.write(text)
             summary.rows += block.rows
@@ -92,10 +93,10 @@ def encode(
     return summary
 
 
-def _labels(data_options: DataOptions, encoder: Encoder | None) -> Labels:
+def _labels(options: DataOptions, encoder: Encoder | None) -> Labels:
     """The loss is not known yet, so any number may be a label unless an option says otherwise."""
-    reading = data_options.read
-    sampling = data_options.sampling
+    reading = options.read
+    sampling = options.sampling
     if reading.no_labels:
         if encoder is None:
             raise UsageError("--no-labels needs --encoder: an encoder is fitted on a labelled log.")
@@ -106,24 +107,24 @@ def _labels(data_options: DataOptions, encoder: Encoder | None) -> Labels:
 
 
 def _open(
-    inputs: Sequence[Input], data_options: DataOptions, needs: Needs, encoder: Encoder | None
+    inputs: Sequence[Input], options: DataOptions, needs: Needs, encoder: Encoder | None
 ) -> LogSource:
-    for each in inputs:
-        head = b"" if data_options.read.input_format else each.head()
-        if b":1" in head and looks_like_libsvm(head):
-            raise DataError("it is LibSVM already, which `ctrlr train` takes as it is.", each.name)
+    for each in () if options.read.input_format else inputs:
+        if not is_table(form := detect_format(each, None, expect_table=True)):
+            cause = f"it is {form.title} already, which `ctrlr train` takes as it is."
+            raise DataError(cause, each.name)
     if encoder is None:
-        return fit(inputs, data_options, needs)
-    check_options(encoder, data_options)
-    positive_label = data_options.read.positive_label or encoder.positive_label
+        return fit(inputs, options, needs)
+    check_options(encoder, options)
+    positive_label = options.read.positive_label or encoder.positive_label
     return LogSource(
-        inputs, data_options, needs, dataclasses.replace(encoder, positive_label=positive_label)
+        inputs, options, needs, dataclasses.replace(encoder, positive_label=positive_label)
     )
 
 
-def _sidecar(summary: Summary, needs: Needs) -> Sidecar:
+def _sidecar(summary: EncodeSummary, needs: Needs) -> Sidecar:
     options, labelled = summary.encoder.options, needs.labels is not Labels.IGNORED
-    data = Encoded(
+    data = EncodedRows(
         fielded=needs.fields,
         labelled=labelled,
         weighted=labelled and bool(options.weight or options.impressions),
@@ -132,7 +133,7 @@ def _sidecar(summary: Summary, needs: Needs) -> Sidecar:
     return Sidecar(summary.encoder, data)
 
 
-def _warn_of_what_is_lost(summary: Summary, fitted: bool) -> None:
+def _warn_of_what_is_lost(summary: EncodeSummary, fitted: bool) -> None:
     if fitted:
         log.warning("a stream has no .json beside it, so the encoder is not saved.")
     if summary.negatives_kept < 1:

@@ -16,7 +16,7 @@ from ctrlr.features import featurizer
 from ctrlr.features.dataset import open_for_scoring, open_for_training
 from ctrlr.features.naming import describe, name_features
 from ctrlr.io.inputs import Input
-from tests.logs import as_csv, click_log, fitted, rows_of, tokens_of
+from tests.logs import as_csv, click_log, fitted, options, rows_of, tokens_of
 
 ALL_KINDS = {
     "numeric": "price",
@@ -43,7 +43,7 @@ def entries_of(data):
 def test_the_hash_is_scikit_learns(names, cells, bits):
     row = dict(zip(names, cells, strict=False))
     table = pa.table({"click": [1], **{name: [cell] for name, cell in row.items()}})
-    data = open_for_training(table, {"label": "click", "hash_bits": bits}, Needs())
+    data = open_for_training(table, options(label="click", hash_bits=bits), Needs())
     assert entries_of(data) == hashed_by_sklearn([row], bits)
 
 
@@ -58,7 +58,7 @@ def test_plain_rows_equal_those_of_the_general_path(monkeypatch, columns, fields
     table = pa.table({"click": [1] * 150, **cells})
 
     def encoded():
-        data = open_for_training(table, {"label": "click", "hash_bits": 6}, Needs(fields=fields))
+        data = open_for_training(table, options(label="click", hash_bits=6), Needs(fields=fields))
         [block] = data.source.blocks()
         parts = block.offsets, block.indices, block.values, block.fields
         return [None if part is None else part.tolist() for part in parts]
@@ -184,14 +184,14 @@ def test_rare_and_unseen_values_share_a_slot_per_column(write):
     data = fitted(write("a.csv", "click,x,y\n1,a,p\n0,a,q\n0,b,r\n"), one_hot=True, min_count=2)
     assert entries_of(data) == [{2: 1, 3: 1}, {2: 1, 3: 1}, {1: 1, 2: 1}]
     later = [Input(write("b.csv", "click,x,y\n1,new,p\n"))]
-    assert entries_of(open_for_scoring(later, {}, Needs(), data.encoder)) == [{1: 1, 2: 1}]
+    assert entries_of(open_for_scoring(later, options(), Needs(), data.encoder)) == [{1: 1, 2: 1}]
     assert data.encoder.vocabulary.tokens() == ["x=a"]
 
 
 def test_a_vocabulary_grows_without_moving_an_index(write):
     first = fitted(write("a.csv", "click,x\n1,a\n0,b\n"), one_hot=True).encoder
     rows = [["click", "x"], *([1, value] for value in ["c", "b", *range(50_000)])]
-    data = open_for_training([Input(write("b.csv", as_csv(rows)))], {}, Needs(), first)
+    data = open_for_training([Input(write("b.csv", as_csv(rows)))], options(), Needs(), first)
     assert [min(entries) for entries in entries_of(data)] == [4, 3, *range(5, 50_005)]
     assert first.vocabulary.tokens() == data.encoder.vocabulary.tokens()[:2] == ["x=a", "x=b"]
 
@@ -215,7 +215,7 @@ def test_impressions_become_weighted_clicks_and_non_clicks(write):
     path = write("log.csv", "click,n,w,x\n2,10,1,a\n0,5,2,b\n0,0,1,c\n3,3,1,d\n")
     data = fitted(path, impressions="n", weight="w")
     assert [row[:2] for row in rows_of(data.source)] == [(1, 2), (0, 8), (0, 10), (1, 3)]
-    scored = open_for_scoring([Input(path)], {}, Needs(Labels.IGNORED), data.encoder)
+    scored = open_for_scoring([Input(path)], options(), Needs(Labels.IGNORED), data.encoder)
     assert [row[1] for row in rows_of(scored.source)] == [1] * 4
 
 
@@ -260,7 +260,8 @@ def test_an_ambiguous_date_is_refused_unless_training_showed_the_order(write):
     data = fitted(write("a.csv", "click,t\n1,15/02/2024\n"), time="t")
     thursday = rows_of(data.source)
     assert (
-        rows_of(open_for_scoring([Input(ambiguous)], {}, Needs(), data.encoder).source) == thursday
+        rows_of(open_for_scoring([Input(ambiguous)], options(), Needs(), data.encoder).source)
+        == thursday
     )
 
 

@@ -14,13 +14,12 @@ from ctrlr.features.dataset import open_for_scoring
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.sidecar import find_sidecar, load_sidecar
 from ctrlr.io.inputs import Input
-from ctrlr.workflows.encode import encode
-from tests.logs import as_csv, click_log, rows_of
+from tests.logs import as_csv, click_log, fitted, options, rows_of
 
-OPTIONS = {
-    "label": "click", "one_hot": True, "numeric": "price", "multi": "tags", "time": "when",
-    "cross": ["site,ad"], "keep_negatives": 0.5,
-}  # fmt: skip
+FLAGS = (
+    "--label", "click", "--one-hot", "--numeric", "price", "--multi", "tags", "--time", "when",
+    "--cross", "site,ad", "--keep-negatives", 0.5,
+)  # fmt: skip
 JSON = st.recursive(
     st.none()
     | st.booleans()
@@ -33,12 +32,13 @@ JSON = st.recursive(
 
 
 @pytest.fixture
-def encoder(write):
-    return encode([Input(write("log.csv", as_csv(click_log(9))))], "log.svm", OPTIONS).encoder
+def encoder(ctrlr, write):
+    ctrlr("encode", write("log.csv", as_csv(click_log(9))), *FLAGS, "-o", "log.svm")
+    return load_sidecar("log.svm.json").encoder
 
 
 def rows_by(encoder):
-    return rows_of(open_for_scoring([Input("log.csv")], {}, Needs(), encoder).source)
+    return rows_of(open_for_scoring([Input("log.csv")], options(), Needs(), encoder).source)
 
 
 def mutated(document, draw):
@@ -57,9 +57,21 @@ def mutated(document, draw):
 
 
 def test_both_stored_forms_encode_alike(encoder):
-    settings, arrays = encoder.stored()
+    given = {"numeric": "price", "multi": "tags", "time": "when", "cross": ["site,ad"]}
+    fresh = fitted("log.csv", one_hot=True, **given).encoder
+    settings, arrays = fresh.stored()
     from_model = Encoder.from_stored(json.loads(json.dumps(settings)), arrays)
-    assert rows_by(from_model) == rows_by(load_sidecar("log.svm.json").encoder) == rows_by(encoder)
+    assert rows_by(from_model) == rows_by(encoder) == rows_by(fresh)
+
+
+@pytest.mark.parametrize("path", [(), ("data",), ("encoder",), ("encoder", "options")])
+def test_an_unknown_field_says_to_upgrade(ctrlr, write, encoder, path):
+    document = node = json.loads(Path("log.svm.json").read_bytes())
+    for key in path:
+        node = node[key]
+    node["quantiles"] = ["price"]
+    write("log.svm.json", json.dumps(document))
+    assert "Upgrade ctrlr" in ctrlr("train", "log.svm", "-o", "m", status=1).err
 
 
 @given(st.data())
@@ -123,8 +135,8 @@ def test_it_outlasts_a_copy_windows_line_endings_and_packing(encoder, write):
 
 
 @pytest.mark.parametrize("edit", [lambda text: text + b"1 1:1\n", lambda text: text[:-2] + b"2\n"])
-def test_a_changed_file_no_longer_matches(write, edit):
-    encode([Input(write("log.csv", as_csv(click_log(5000))))], "log.svm", OPTIONS)
+def test_a_changed_file_no_longer_matches(ctrlr, write, edit):
+    ctrlr("encode", write("log.csv", as_csv(click_log(5000))), *FLAGS, "-o", "log.svm")
     write("log.svm", edit(Path("log.svm").read_bytes()))
     with pytest.raises(DataError, match=r"no longer matches log\.svm\.json"):
         find_sidecar(Input("log.svm"))
@@ -136,8 +148,10 @@ def test_another_tools_json_is_passed_over(write):
 
 
 @pytest.mark.parametrize(("name", "form"), [("hashed.svm", "libsvm"), ("one_hot.ffm", "ffm")])
-def test_version_1_encoders_load_and_encode_as_they_always_did(name, form):
+def test_version_1_encoders_load_and_encode_as_they_always_did(ctrlr, name, form):
     folder = Path(__file__).parents[1] / "fixtures" / "format1" / "encoders"
-    encoder = find_sidecar(Input(str(folder / name))).encoder
-    encode([Input(str(folder / "log.csv"))], "again", {"format": form}, encoder)
+    assert find_sidecar(Input(str(folder / name)))
+    stored = folder / f"{name}.json"
+    ctrlr("encode", folder / "log.csv", "--encoder", stored, "--format", form, "-o", "again")
+    assert Path("again.json").read_bytes() == stored.read_bytes()
     assert Path("again").read_bytes() == (folder / name).read_bytes()

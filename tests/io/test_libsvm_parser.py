@@ -68,9 +68,9 @@ def parsed_rows(text, fielded, chunk_bytes, threads):
     opening = "0\n" * 250
     with open("rows", "w", newline="") as file:
         file.write(opening + text)
-    options = ReadOptions("ffm" if fielded else "libsvm", weighted=True, skip_bad_rows=10**6)
+    options = ReadOptions(weighted=True, skip_bad_rows=10**6)
     needs = Needs(Labels.REAL, fields=True)
-    source = LibsvmSource(find_inputs(["rows"]), options, needs, threads, chunk_bytes)
+    source = LibsvmSource(find_inputs(["rows"]), options, needs, threads, chunk_bytes, fielded)
     rows = []
     for block in source.blocks():
         for row in range(block.rows):

@@ -6,6 +6,7 @@ import gzip
 import lzma
 import math
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -17,11 +18,12 @@ from ctrlr import limits
 from ctrlr.config.common import ReadOptions
 from ctrlr.errors import DataError
 from ctrlr.io.inputs import Input
+from ctrlr.io.reader import TableReader
 from ctrlr.io.tables.batch import Batch, text_array
+from ctrlr.io.tables.columns import Wanted
 from ctrlr.io.tables.dialect import detect_dialect
 from ctrlr.io.tables.numbers import read_numbers
-from ctrlr.io.tables.reader import TableReader
-from tests.logs import as_csv, fitted, rows_of, tokens_of
+from tests.logs import as_csv, fitted, options, rows_of, tokens_of
 
 ROWS = [
     ["click", "city", "price"],
@@ -34,14 +36,15 @@ CLEAN = as_csv(ROWS)
 COMMAS = [[cell.replace(".", ",") for cell in row] for row in ROWS]
 
 
-def read(path, names, threads=1, chunk_bytes=1 << 20, **options):
+def read(path, names, threads=1, chunk_bytes=1 << 20, **given):
     """Each row's line and cells."""
-    reader = TableReader([Input(path)], options, names, threads, chunk_bytes)
-    return [
-        (batch.error(row, "").line, [batch.cell(name, row) for name in names])
-        for batch in reader.batches()
-        for row in range(batch.rows)
-    ]
+    reader = TableReader([Input(path)], options(threads=threads, **given), Wanted(names))
+    with mock.patch("ctrlr.io.tables.records.CHUNK_BYTES", chunk_bytes):
+        return [
+            (batch.error(row, "").line, [batch.cell(name, row) for name in names])
+            for batch in reader.map(lambda batch: batch)
+            for row in range(batch.rows)
+        ]
 
 
 @given(

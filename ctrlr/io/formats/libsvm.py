@@ -1,4 +1,4 @@
-"""LibSVM and libffm files as a source of blocks."""
+"""LibSVM: `label index:value …`. Its reader also reads libffm."""
 
 import re
 import threading
@@ -10,15 +10,43 @@ from ctrlr import limits
 from ctrlr.config.common import ReadOptions
 from ctrlr.data.block import NO_GROUP, BadRows, Block, Labels, Needs
 from ctrlr.data.duplicates import merge_scratch_size
-from ctrlr.errors import UsageError
 from ctrlr.io.chunks import CHUNK_BYTES, Chunk
+from ctrlr.io.formats.base import Match, SparseFormat
 from ctrlr.io.inputs import HEAD_BYTES, Input, fraction_read, name_of
+from ctrlr.io.labels import positive_number, require_labels
 from ctrlr.io.libsvm.faults import explain
-from ctrlr.io.libsvm.parser import Dialect, Fault, Parsed, parse_chunk
-from ctrlr.io.lines import Counts, parse_lines, positive_number
+from ctrlr.io.libsvm.parser import Parsed, ParseFault, RowSyntax, parse_chunk
+from ctrlr.io.lines import LineCounts, parse_lines
+from ctrlr.io.tables.columns import looks_delimited
 
+_ROW_START = re.compile(rb"(?:(?:qid|[-+.0-9]+):[^\s,;]*|[-+.0-9eE]+(?:\s+[0-9.]+(?=\s+\S+:))?)")
+_PAIRS = re.compile(rb"(?:\s+(?:qid|[-+.0-9]+):[^\s,;]*)*")
 _PRICED_ROW = re.compile(rb"\s*[^\s:]+\s+[0-9.]+(\s+\S+:|\s*$)")
 _FEATURE = re.compile(rb"(?:^|\s)[0-9]+:[^\s:]+(:?)")
+
+
+class Libsvm(SparseFormat):
+    title = "LibSVM"
+    extension = ".svm"
+    fielded = False
+
+    @staticmethod
+    def match(head: bytes) -> Match:
+        """By whether most of the first rows hold nothing but a label and `index:value` pairs."""
+        rows = _first_rows(head, 20)[:100]
+        starts = filter(None, map(_ROW_START.match, rows))
+        matching = sum(bool(_PAIRS.fullmatch(start.string, start.end())) for start in starts)
+        if 2 * matching < len(rows):
+            return Match.NO
+        # Without a single pair, numbers alone may as well be a log of one column.
+        return Match.LIKELY if b":" in head and not looks_delimited(head) else Match.MAYBE
+
+    @classmethod
+    def open_blocks(
+        cls, inputs: Sequence[Input], options: ReadOptions, needs: Needs, threads: int
+    ) -> "LibsvmSource":
+        fielded = cls.fielded if options.input_format else None
+        return LibsvmSource(inputs, options, needs, threads, fielded=fielded)
 
 
 class LibsvmSource:
@@ -29,13 +57,13 @@ class LibsvmSource:
         needs: Needs,
         threads: int = 1,
         chunk_bytes: int = CHUNK_BYTES,
+        fielded: bool | None = None,  # by default, as each file's first feature
     ) -> None:
-        if options.no_labels and needs.labels is not Labels.IGNORED:
-            raise UsageError("This needs labels, so --no-labels cannot be used.")
+        require_labels(options, needs)
         self.name = name_of(inputs)
         self.inputs = inputs
-        self.bad_rows = BadRows(options.skip_bad_rows)
-        self._options, self._needs = options, needs
+        self.bad_rows = BadRows(options.skip_bad_rows, needs.quiet)
+        self._options, self._needs, self._fielded = options, needs, fielded
         self._threads, self._chunk_bytes = threads, chunk_bytes
         binary = needs.labels is Labels.BINARY
         self._positive_label = positive_number(options.positive_label if binary else None)
@@ -51,18 +79,16 @@ class LibsvmSource:
             if block.rows or len(block.skipped):
                 yield block
 
-    def form_of(self, head: bytes) -> Dialect:
+    def form_of(self, head: bytes) -> RowSyntax:
         options = self._options
         rows = _first_rows(head)
         priced = [_PRICED_ROW.match(row) for row in rows]
-        if options.input_format in ("libsvm", "ffm"):
-            fielded = options.input_format == "ffm"
-        else:
+        if (fielded := self._fielded) is None:
             bodies = rows if options.no_labels else [row.split(None, 1)[-1] for row in rows]
             features = filter(None, (_FEATURE.search(body) for body in bodies if b" " in body))
             first = next(features, None) or _FEATURE.search(b" ".join(bodies))
             fielded = bool(first and first[1])
-        return Dialect(
+        return RowSyntax(
             labelled=not options.no_labels,
             weighted=options.weighted,
             priced=not options.no_labels
@@ -73,7 +99,7 @@ class LibsvmSource:
             positive_label=self._positive_label,
         )
 
-    def parse(self, chunk: Chunk, form: Dialect) -> tuple[Block, Counts]:
+    def parse(self, chunk: Chunk, form: RowSyntax) -> tuple[Block, LineCounts]:
         text, end = chunk
         with_fields = self._needs.fields and form.fielded
         out = self._workspace(end, with_fields)
@@ -91,10 +117,10 @@ class LibsvmSource:
             skipped=out.faults[:faults, 2].copy(),
         )
         causes = (
-            (line, explain(Fault(fault), chunk, start, form))
+            (line, explain(ParseFault(fault), chunk, start, form))
             for fault, line, _, start in out.faults[:faults].tolist()
         )
-        return block, Counts(rows, lines, causes)
+        return block, LineCounts(rows, lines, causes)
 
     def _workspace(self, size: int, with_fields: bool) -> Parsed:
         """Room for the most that `size` bytes can hold. Only the pages written cost memory."""
@@ -133,11 +159,4 @@ def _first_rows(head: bytes, count: int = 100) -> list[bytes]:
     return rows
 
 
-def looks_like_libsvm(head: bytes) -> bool:
-    """Whether most of these first rows hold nothing but labels and `index:value` pairs."""
-    row_form = re.compile(rb"(?:(?:qid|[-+.0-9]+):[^\s,;]*|[-+.0-9eE]+(?:\s+[0-9.]+(?=\s+\S+:))?)")
-    pairs = re.compile(rb"(?:\s+(?:qid|[-+.0-9]+):[^\s,;]*)*")
-    rows = _first_rows(head, 20)[:100]
-    starts = filter(None, map(row_form.match, rows))
-    matching = sum(bool(pairs.fullmatch(start.string, start.end())) for start in starts)
-    return 2 * matching >= len(rows)
+FORMAT = Libsvm

@@ -34,7 +34,7 @@ _LARGEST_FLOAT32 = 3.4028235677973366e38  # all below this round to a finite flo
 _BINARY, _CLASS = int(Labels.BINARY), int(Labels.CLASS)
 
 
-class Fault(enum.IntEnum):
+class ParseFault(enum.IntEnum):
     NONE = 0
     LABEL = 1
     NOT_BINARY = 2
@@ -52,7 +52,7 @@ class Fault(enum.IntEnum):
     CONTROL = 14
 
 
-class Dialect(NamedTuple):
+class RowSyntax(NamedTuple):
     labelled: bool
     weighted: bool
     priced: bool  # iPinYou's second column
@@ -77,7 +77,9 @@ class Parsed(NamedTuple):
 
 
 @kernel
-def parse_chunk(text: Array, end: int, dialect: Dialect, out: Parsed) -> tuple[int, int, int, bool]:
+def parse_chunk(
+    text: Array, end: int, syntax: RowSyntax, out: Parsed
+) -> tuple[int, int, int, bool]:
     """Returns the good rows, the lines, the bad rows, and whether any value is not 1.
 
     It stops early when `out.faults` is full.
@@ -90,12 +92,12 @@ def parse_chunk(text: Array, end: int, dialect: Dialect, out: Parsed) -> tuple[i
     while token < tokens and faults < len(out.faults):
         token, fault = _skip_gaps(text, blanks, token)
         if fault == 0 and not _at_row_end(text, blanks, token):
-            if _parse_plain_label(text, dialect, out, token, rows):
+            if _parse_plain_label(text, syntax, out, token, rows):
                 token += 1
             else:
-                token, fault = _parse_prefix(text, dialect, out, token, rows)
+                token, fault = _parse_prefix(text, syntax, out, token, rows)
             if fault == 0:
-                token, fault, row_valued = _parse_features(text, dialect, out, token, rows)
+                token, fault, row_valued = _parse_features(text, syntax, out, token, rows)
                 valued |= row_valued
                 rows += fault == 0
         if fault:
@@ -144,7 +146,7 @@ def _skip_gaps(text: Array, blanks: Array, token: int) -> tuple[int, int]:
         if not _is_gap(after):
             if after == _NEWLINE or _token_end(text, blanks[u64(token)] + 1, end) < end:
                 return token, 0
-            return token, Fault.CONTROL.value
+            return token, ParseFault.CONTROL.value
         if end > blanks[u64(token)] + 1:
             return token, 0
         token += 1
@@ -177,10 +179,10 @@ def _token_end(text: Array, start: int, end: int) -> int:
 
 
 @inline
-def _parse_plain_label(text: Array, dialect: Dialect, out: Parsed, token: int, row: int) -> bool:
+def _parse_plain_label(text: Array, syntax: RowSyntax, out: Parsed, token: int, row: int) -> bool:
     """Read a 0 or 1 that a feature follows, if that is how the row starts."""
     start = load_u32(text, out.blanks[u64(token)] + 1)
-    plain = dialect.labelled and not dialect.priced and math.isnan(dialect.positive_label)
+    plain = syntax.labelled and not syntax.priced and math.isnan(syntax.positive_label)
     if not plain or start & u64(0xF0FFFE) != _ZERO_THEN_DIGIT:
         return False
     out.labels[u64(row)] = i64(start) & 1
@@ -190,27 +192,27 @@ def _parse_plain_label(text: Array, dialect: Dialect, out: Parsed, token: int, r
 
 @subroutine
 def _parse_prefix(
-    text: Array, dialect: Dialect, out: Parsed, token: int, row: int
+    text: Array, syntax: RowSyntax, out: Parsed, token: int, row: int
 ) -> tuple[int, int]:
     """Read the label, weight, qid and price. Moves `blanks[token]` to the end of what it read."""
     blanks = out.blanks
     out.labels[row], out.weights[row], out.groups[row] = 0.0, 1.0, _NO_GROUP
-    price_due = dialect.priced
-    for part in range(0 if dialect.labelled else 1, 3):
+    price_due = syntax.priced
+    for part in range(0 if syntax.labelled else 1, 3):
         token, fault = _skip_gaps(text, blanks, token)
         start = blanks[token] + 1
         if fault or (part > 0 and not price_due and load_u32(text, start) != _QID):
             return token, fault
         end = _token_end(text, start, i64(blanks[token + 1]))
         if part == 0:
-            fault = _parse_label(text, start, end, dialect, out, row)
+            fault = _parse_label(text, start, end, syntax, out, row)
         elif price_due:
             price_due = False
-            fault = 0 if math.isfinite(decimal(text, start, end)) else Fault.NO_PRICE.value
+            fault = 0 if math.isfinite(decimal(text, start, end)) else ParseFault.NO_PRICE.value
         else:
             group, valid = unsigned_integer(text, start + 4, end)
             valid &= out.groups[row] == _NO_GROUP and group != _NO_GROUP
-            out.groups[row], fault = group, 0 if valid else Fault.GROUP.value
+            out.groups[row], fault = group, 0 if valid else ParseFault.GROUP.value
         if fault:
             return token, fault
         if _is_gap(text[end]):
@@ -221,40 +223,42 @@ def _parse_prefix(
 
 
 @inline
-def _parse_label(text: Array, start: int, end: int, dialect: Dialect, out: Parsed, row: int) -> int:
+def _parse_label(
+    text: Array, start: int, end: int, syntax: RowSyntax, out: Parsed, row: int
+) -> int:
     colon = _find_colon(text, start, end)
     label = decimal(text, start, colon)
     if not abs(label) < _LARGEST_FLOAT32:
-        return Fault.LABEL.value
+        return ParseFault.LABEL.value
     if colon < end:
-        if not dialect.weighted:
-            return Fault.PAIR_FIRST.value
+        if not syntax.weighted:
+            return ParseFault.PAIR_FIRST.value
         weight = decimal(text, colon + 1, end)
         if not 0 <= weight < _LARGEST_FLOAT32:
-            return Fault.WEIGHT.value
+            return ParseFault.WEIGHT.value
         out.weights[row] = weight
-    if dialect.label_kind == _BINARY:
-        if not math.isnan(dialect.positive_label):
-            label = 1.0 if label == dialect.positive_label else 0.0
+    if syntax.label_kind == _BINARY:
+        if not math.isnan(syntax.positive_label):
+            label = 1.0 if label == syntax.positive_label else 0.0
         elif (label != 1) & (label != 0) & (label != -1):
-            return Fault.NOT_BINARY.value
+            return ParseFault.NOT_BINARY.value
         else:
             label = 1.0 if label == 1 else 0.0
-    elif dialect.label_kind == _CLASS and (abs(label) >= 2.0**53 or label != i64(label)):
-        return Fault.NOT_A_CLASS.value
+    elif syntax.label_kind == _CLASS and (abs(label) >= 2.0**53 or label != i64(label)):
+        return ParseFault.NOT_A_CLASS.value
     out.labels[row] = label
     return 0
 
 
 @inline
 def _parse_features(
-    text: Array, dialect: Dialect, out: Parsed, token: int, row: int
+    text: Array, syntax: RowSyntax, out: Parsed, token: int, row: int
 ) -> tuple[int, int, bool]:
     blanks, indices, values = out.blanks, out.indices, out.values
     first = entry = i64(out.offsets[u64(row)])
     valued = False
     while True:
-        if not dialect.fielded:
+        if not syntax.fielded:
             token, entry, ended = _parse_unit_pairs(text, out, token, entry)
             if ended:
                 break
@@ -264,10 +268,10 @@ def _parse_features(
         if _at_row_end(text, blanks, token):
             break
         start, end = blanks[u64(token)] + 1, i64(blanks[u64(token + 1)])
-        fault = _parse_feature(text, start, end, dialect.fielded, out, entry)
+        fault = _parse_feature(text, start, end, syntax.fielded, out, entry)
         if fault:
             end = _token_end(text, start, end)
-            if text[end] != _HASH or _parse_last(text, start, end, dialect.fielded, out, entry):
+            if text[end] != _HASH or _parse_last(text, start, end, syntax.fielded, out, entry):
                 return token, fault, False
         valued |= values[u64(entry)] != 1
         entry += values[u64(entry)] != 0
@@ -275,7 +279,7 @@ def _parse_features(
             break
         token += 1
     if entry - first > limits.FEATURES_PER_ROW:
-        return token, Fault.TOO_MANY.value, False
+        return token, ParseFault.TOO_MANY.value, False
     disordered = False
     for later in range(first + 1, entry):
         disordered |= indices[u64(later)] <= indices[u64(later - 1)]
@@ -285,7 +289,7 @@ def _parse_features(
             entry, valued = merged, True
             for place in range(first, entry):
                 if not math.isfinite(values[place]):
-                    return token, Fault.SUM.value, False
+                    return token, ParseFault.SUM.value, False
     out.offsets[u64(row + 1)] = entry
     return token, 0, valued
 
@@ -322,14 +326,14 @@ def _parse_feature(
 ) -> int:
     colon = _find_colon(text, start, end)
     if colon == end:
-        return Fault.NO_COLON.value
+        return ParseFault.NO_COLON.value
     if fielded:
         if not 1 <= colon - start <= 8:
-            return Fault.FIELD.value
+            return ParseFault.FIELD.value
         field, valid = short_integer(text, colon, colon - start)
         start, colon = colon + 1, _find_colon(text, colon + 1, end)
         if not valid or field >= u64(limits.FIELDS) or colon == end:
-            return Fault.FIELD.value
+            return ParseFault.FIELD.value
         if len(out.fields):
             out.fields[u64(entry)] = field
     if 1 <= colon - start <= 16:
@@ -337,12 +341,12 @@ def _parse_feature(
     else:
         index, valid = unsigned_integer(text, start, colon)
     if not valid:
-        return Fault.INDEX.value
+        return ParseFault.INDEX.value
     value = 1.0
     if end != colon + 2 or text[u64(colon + 1)] != _ONE:
         value = decimal(text, colon + 1, end)
         if not abs(value) < _LARGEST_FLOAT32:
-            return Fault.VALUE.value
+            return ParseFault.VALUE.value
     out.indices[u64(entry)], out.values[u64(entry)] = index, f32(value)
     return 0
 

@@ -1,7 +1,7 @@
 """A run of a table's rows as columns of text, and that text as kernels see it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from ctrlr.errors import DataError
 from ctrlr.runtime.arrays import Array
 
 
-class Cells(NamedTuple):
+class TextCells(NamedTuple):
     """Columns end to end. Cell n, which is column · rows + row, is text[ends[n] : ends[n + 1]]."""
 
     text: Array
@@ -19,7 +19,7 @@ class Cells(NamedTuple):
     rows: int
 
 
-class Fault(NamedTuple):
+class BadRow(NamedTuple):
     number: int  # of its line or row, to put faults in order
     error: DataError
 
@@ -34,10 +34,11 @@ class Batch:
     number_of: Callable[[int], int]  # a row's line or, where there are no lines, its row number
     has_lines: bool = True
     decimal: str | None = None  # the file's decimal mark, if known
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[BadRow] = field(default_factory=list)
     # For each record that is no row at all, how many of this batch's rows came before it.
     skipped: Array = field(default_factory=lambda: np.empty(0, np.int64))
     most_faults: int = 1  # one more than may be skipped: later ones need no message
+    records: Any = None  # a pyarrow RecordBatch of the whole rows, if they are to be written again
 
     def error(self, row: int, cause: str) -> DataError:
         if self.has_lines:
@@ -47,20 +48,42 @@ class Batch:
     def reject(self, rows: Array, explain: Callable[[int], str]) -> None:
         """Count these rows against --skip-bad-rows. Leaving them out is up to the caller."""
         for row in rows[: self.most_faults].tolist():
-            self.faults.append(Fault(self.number_of(row), self.error(row, explain(row))))
+            self.faults.append(BadRow(self.number_of(row), self.error(row, explain(row))))
+
+    def without(self, rows: Array, explain: Callable[[int], str]) -> "Batch":
+        """Reject these rows, and leave them out."""
+        if not len(rows):
+            return self
+        self.reject(rows, explain)
+        kept = np.delete(np.arange(self.rows), rows)
+        return replace(
+            self,
+            rows=len(kept),
+            columns={name: take(column, kept) for name, column in self.columns.items()},
+            number_of=lambda row: self.number_of(int(kept[row])),
+            skipped=np.searchsorted(kept, np.sort(np.concatenate([self.skipped, rows]))),
+            records=None if self.records is None else take(self.records, kept),
+        )
 
     def cell(self, name: str, row: int) -> str:
         return str(self.columns[name][row].as_py())
 
-    def cells(self, names: Iterable[str]) -> Cells:
+    def cells(self, names: Iterable[str]) -> TextCells:
         return joined([self.columns[name] for name in names], self.rows)
 
 
-def joined(columns: Sequence[Any], rows: int) -> Cells:
+def compute() -> Any:
+    """pyarrow.compute takes 40 ms to import, which a plain CSV is spared."""
+    import pyarrow.compute
+
+    return pyarrow.compute
+
+
+def joined(columns: Sequence[Any], rows: int) -> TextCells:
     """One buffer for all columns, so that one call of a kernel can work on the whole batch."""
     whole = pa.concat_arrays([*columns, _PADDING])
     _, ends, text = whole.buffers()
-    return Cells(_read_only(text, np.uint8), _read_only(ends, np.int32)[: len(whole)], rows)
+    return TextCells(_read_only(text, np.uint8), _read_only(ends, np.int32)[: len(whole)], rows)
 
 
 def cell_lengths(column: Any) -> Array:
@@ -87,6 +110,7 @@ def text_array(words: Sequence[str]) -> Any:
 
 # Kernels read text a word at a time, and so up to this far past the last cell.
 _PADDING = text_array([" " * 16])
+_NOT_FOUND = pa.Array.from_buffers(pa.int32(), 1, [None, pa.py_buffer(b"\xff" * 4)])[0]
 
 
 def take(column: Any, rows: Array) -> Any:
@@ -96,17 +120,9 @@ def take(column: Any, rows: Array) -> Any:
 
 def places_among(column: Any, words: Sequence[str]) -> Array:
     """Which of the lowercase words each cell is, whatever its case and padding; else -1."""
-    import pyarrow.compute as compute
-
-    plain = compute.utf8_lower(compute.utf8_trim_whitespace(column))
-    found = compute.index_in(plain, value_set=text_array(words))
-    valid, places = found.buffers()
-    result = np.frombuffer(places, np.int32, len(found)).copy()
-    if found.null_count:
-        result[
-            np.unpackbits(np.frombuffer(valid, np.uint8), count=len(found), bitorder="little") == 0
-        ] = -1
-    return result
+    plain = compute().utf8_lower(compute().utf8_trim_whitespace(column))
+    found = compute().index_in(plain, value_set=text_array(words))
+    return np.from_dlpack(compute().coalesce(found, _NOT_FOUND))
 
 
 def _read_only(buffer: Any, dtype: type) -> Array:

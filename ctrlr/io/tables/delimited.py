@@ -1,7 +1,7 @@
 """A chunk of CSV or TSV as a batch. pyarrow parses it; bad records are taken out first."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,10 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ctrlr.errors import DataError
-from ctrlr.io.tables.batch import Batch, Fault, cell_lengths, first_bytes, text_array
+from ctrlr.io.tables.batch import BadRow, Batch, cell_lengths, compute, first_bytes, text_array
 from ctrlr.io.tables.dialect import NOT_UTF8, Dialect
-from ctrlr.io.tables.records import MISQUOTED, Records, Text, find_records
+from ctrlr.io.tables.headers import HeaderFinder
+from ctrlr.io.tables.records import MISQUOTED, Records, RecordText, find_records
 from ctrlr.runtime.arrays import Array
 
 _MISQUOTED = (
@@ -24,11 +25,18 @@ class ChunkParser:
     """Parses the chunks of one file, on any thread. `places` are those of the wanted columns."""
 
     def __init__(
-        self, file: str, dialect: Dialect, places: Mapping[str, int], skip_empty_rows: bool
+        self,
+        file: str,
+        dialect: Dialect,
+        places: Mapping[str, int],
+        skip_empty_rows: bool,
+        most_faults: int,
     ) -> None:
-        self._file, self._dialect, self._places = file, dialect, places
+        self.headers = HeaderFinder(dialect.names, places)
+        self._file, self._dialect, self._places = file, dialect, self.headers.columns
+        self._most_faults = most_faults
         self._names = [str(place) for place in range(dialect.width)]
-        wanted = [str(place) for place in places.values()] or ["0"]
+        wanted = [str(place) for place in self._places.values()] or ["0"]
         self._conversion = pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(wanted, pa.string()),
             include_columns=wanted,
@@ -41,7 +49,7 @@ class ChunkParser:
         self._is_content = np.ones(256, bool)
         self._is_content[list(b" \r\n" + dialect.delimiter.encode() * skip_empty_rows)] = False
 
-    def parse(self, text: Text, first_line: int, most_faults: int) -> Batch:
+    def parse(self, text: RecordText, first_line: int) -> Batch:
         """Nearly every chunk is sound, so that is tried first."""
         chunk = _Chunk(text, self._dialect.delimiter, first_line)
         if _is_utf8(text) and (b'"' not in text or MISQUOTED not in chunk.records.widths):
@@ -51,16 +59,13 @@ class ChunkParser:
                 pass
             else:
                 if not (self._skip_empty_rows and _may_have_empty_row(rows, columns)):
-                    return Batch(
-                        self._file,
-                        rows,
-                        columns,
-                        lambda row: chunk.line(chunk.filled[row]),
-                        most_faults=most_faults,
-                    )
-        return self._parse_sound_records(chunk, most_faults)
+                    return self._batch(rows, columns, lambda row: chunk.line(chunk.filled[row]))
+        return self._parse_sound_records(chunk)
 
-    def _columns(self, text: Text) -> tuple[int, dict[str, Any]]:
+    def _batch(self, rows: int, columns: dict[str, Any], line_of: Callable[[int], int]) -> Batch:
+        return Batch(self._file, rows, columns, line_of, most_faults=self._most_faults)
+
+    def _columns(self, text: RecordText) -> tuple[int, dict[str, Any]]:
         if not text:
             return 0, dict.fromkeys(self._places, text_array([]))
         reading = pyarrow.csv.ReadOptions(
@@ -77,15 +82,15 @@ class ChunkParser:
             columns = {name: _unpadded(column) for name, column in columns.items()}
         return table.num_rows, columns
 
-    def _parse_sound_records(self, chunk: "_Chunk", most_faults: int) -> Batch:
+    def _parse_sound_records(self, chunk: "_Chunk") -> Batch:
         text, starts, (ends, widths) = chunk.text, chunk.records.starts, chunk.records
         view = np.frombuffer(text, np.uint8)
         kept = np.logical_or.reduceat(self._is_content[view], starts)
         doubtful = ~kept | (widths != self._dialect.width)
         if not _is_utf8(text):
             doubtful |= np.maximum.reduceat(view, starts) > 127
-        pieces: list[Text] = []
-        faults: list[Fault] = []
+        pieces: list[RecordText] = []
+        faults: list[BadRow] = []
         bad, copied = [], 0
         for place in np.flatnonzero(doubtful).tolist():
             pieces.append(text[copied : starts[place]])
@@ -97,19 +102,18 @@ class ChunkParser:
             if cause := self._fault_of(record, int(width)):
                 kept[place] = False
                 bad.append(place)
-                if len(faults) < most_faults:
+                if len(faults) < self._most_faults:
                     line = chunk.line(place)
-                    faults.append(Fault(line, DataError(cause, self._file, line)))
+                    faults.append(BadRow(line, DataError(cause, self._file, line)))
             else:
                 pieces.append(record)
         rows, columns = self._columns(b"".join([*pieces, text[copied:]]))
         places = np.flatnonzero(kept)
-        batch = Batch(self._file, rows, columns, lambda row: chunk.line(places[row]))
+        batch = self._batch(rows, columns, lambda row: chunk.line(places[row]))
         batch.faults, batch.skipped = faults, np.searchsorted(places, bad)
-        batch.most_faults = most_faults
         return batch
 
-    def _fault_of(self, record: Text, width: int) -> str | None:
+    def _fault_of(self, record: RecordText, width: int) -> str | None:
         if width == MISQUOTED:
             return _MISQUOTED
         if width != self._dialect.width:
@@ -124,7 +128,7 @@ class ChunkParser:
 class _Chunk:
     """Records and lines are worked out only when there is something to report."""
 
-    def __init__(self, text: Text, delimiter: str, first_line: int) -> None:
+    def __init__(self, text: RecordText, delimiter: str, first_line: int) -> None:
         self.text, self._delimiter, self._first_line = text, delimiter, first_line
 
     @functools.cached_property
@@ -147,7 +151,7 @@ class _Chunk:
         return int(self._lines[record])
 
 
-def _is_utf8(text: Text) -> bool:
+def _is_utf8(text: RecordText) -> bool:
     try:
         return text.isascii() or bool(text.decode())
     except UnicodeError:
@@ -164,13 +168,11 @@ def _may_have_empty_row(rows: int, columns: Mapping[str, Any]) -> bool:
     return bool(columns)
 
 
-def _with_plain_quotes(record: Text) -> bytes:
+def _with_plain_quotes(record: RecordText) -> bytes:
     """A line of a TSV that knows no quoting, quoted so that each cell reads as it stands."""
     cells = record.rstrip(b"\r\n").replace(b'"', b'""').split(b"\t")
     return b'"' + b'"\t"'.join(cells) + b'"\n'
 
 
 def _unpadded(column: Any) -> Any:
-    import pyarrow.compute as compute
-
-    return compute.replace_substring_regex(compute.utf8_trim(column, " "), '^"(.*)"$', r"\1")
+    return compute().replace_substring_regex(compute().utf8_trim(column, " "), '^"(.*)"$', r"\1")

@@ -11,12 +11,12 @@ from ctrlr import limits
 from ctrlr.config.common import ReadOptions
 from ctrlr.config.encode import column_key
 from ctrlr.errors import DataError, quoted, readable_size
-from ctrlr.io.inputs import HEAD_BYTES, Input, Stream, transcoded
+from ctrlr.io.inputs import HEAD_BYTES, Input
 from ctrlr.io.tables.records import cells_of, count_lines, find_records
 
 NOT_UTF8 = "this is not UTF-8 text. Name its encoding, as in --encoding cp1252."
 
-_DELIMITERS = "\t,;|\x01"
+DELIMITERS = "\t,;|\x01"
 _SAMPLE_ROWS = 200
 _SAMPLE_CELLS = 20_000
 _TITLE_ROWS = 30
@@ -30,10 +30,11 @@ class Dialect:
     names: tuple[str, ...]  # empty if the file has no header and nobody named its columns
     width: int
     header: bytes  # with its line ending; empty if there is none
-    data_start: int  # in the stream of `open_text`
+    data_start: int  # in the text as UTF-8
     data_line: int
     padded: bool  # a space follows each delimiter, as people type
     sample: Sequence[Sequence[str]]  # the cells of the first rows of data
+    ending: bytes = b"\n"  # of its lines
 
 
 class _Row(NamedTuple):
@@ -50,21 +51,11 @@ class _Row(NamedTuple):
         return any(map(_VALUE.fullmatch, self.cells))
 
 
-def is_parquet(source: Input, input_format: str | None = None) -> bool:
-    return input_format == "parquet" or source.head()[:5] == b"PAR1\x15"
-
-
-def open_text(source: Input, dialect: Dialect) -> Stream:
-    """The whole file as UTF-8."""
-    stream = source.open()
-    return transcoded(stream, dialect.encoding) if dialect.encoding else stream
-
-
 def detect_dialect(
     source: Input,
     options: ReadOptions,
     expected: Collection[str] = (),
-    input_format: str | None = None,
+    delimiters: str = DELIMITERS,
     layouts: Sequence[Sequence[str]] = (),
 ) -> Dialect:
     """`expected` names help to find the header. `layouts` are the names that a file without one
@@ -77,7 +68,7 @@ def detect_dialect(
     if b"\0" in head[:64].partition(b"\n")[0]:
         raise DataError("this is no text table. Save it as CSV, TSV or Parquet.", source.name)
     keys = {column_key(name) for name in (*expected, *options.columns)}
-    delimiters = options.delimiter or {"tsv": "\t"}.get(input_format or "", _DELIMITERS)
+    delimiters = options.delimiter or delimiters
     present = [each for each in delimiters if each.encode() in head] or delimiters[:1]
     readings = {each: _first_rows(head, each, whole) for each in present}
     delimiter = max(readings, key=lambda each: _fit(readings[each], keys, layouts))
@@ -111,8 +102,10 @@ def detect_dialect(
     sample = [row.cells for row in rows if len(row.cells) == width]
     padded = _is_padded([cells_of(header, delimiter), *sample]) and _is_padded(sample)
     line = count_lines(head[:start]) + 1
+    found = re.search(rb"\r\n|\r|\n", head)
+    ending = found[0] if found and not encoding else b"\n"
     return Dialect(
-        encoding, delimiter, names, len(names) or width, header, start, line, padded, sample
+        encoding, delimiter, names, len(names) or width, header, start, line, padded, sample, ending
     )
 
 

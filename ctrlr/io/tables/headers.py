@@ -1,6 +1,5 @@
 """Headers among a table's rows, as `cat` leaves them when it joins files."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,7 +9,7 @@ from ctrlr.runtime.arrays import Array
 
 _ADVICE = "Pass the files themselves, not joined into one."
 # The second file's byte order mark stays, and keeps a quote after it from being read as one.
-_SPELLINGS = ("{}", "\ufeff{}", '\ufeff"{}"')
+_VARIANTS = ("{}", "\ufeff{}", '\ufeff"{}"')
 
 
 class HeaderFinder:
@@ -34,7 +33,7 @@ class HeaderFinder:
         rows = self._candidates(batch)
         if not len(rows):
             return batch
-        words = [spelling.format(name) for spelling in _SPELLINGS for name in self._names]
+        words = [variant.format(name) for variant in _VARIANTS for name in self._names]
         cells = (take(batch.columns[key], rows) for key in self._probes.values())
         found = np.stack([places_among(column, words) for column in cells], axis=1)
         named = (found >= 0).all(axis=1)
@@ -45,7 +44,7 @@ class HeaderFinder:
         if moved.any():
             cause = f"a header with the columns in another order starts here. {_ADVICE}"
             raise batch.error(int(rows[moved][0]), cause)
-        return _without(batch, rows[same]) if same.any() else batch
+        return batch.without(rows[same], lambda _: f"the header is repeated here. {_ADVICE}")
 
     def _candidates(self, batch: Batch) -> Array:
         """A look at first letters rules out nearly every row within a column or two."""
@@ -54,15 +53,3 @@ class HeaderFinder:
             if len(rows) and self._names[place]:
                 rows = rows[self._may_start[first_bytes(batch.columns[key], rows)]]
         return rows
-
-
-def _without(batch: Batch, headers: Array) -> Batch:
-    batch.reject(headers, lambda _: f"the header is repeated here. {_ADVICE}")
-    kept = np.delete(np.arange(batch.rows), headers)
-    return dataclasses.replace(
-        batch,
-        rows=len(kept),
-        columns={name: take(column, kept) for name, column in batch.columns.items()},
-        number_of=lambda row: batch.number_of(int(kept[row])),
-        skipped=np.searchsorted(kept, np.sort(np.concatenate([batch.skipped, headers]))),
-    )

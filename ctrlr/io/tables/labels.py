@@ -6,8 +6,9 @@ import numpy as np
 
 from ctrlr.data.block import Labels
 from ctrlr.errors import quoted
+from ctrlr.io.labels import as_labels
 from ctrlr.io.tables.batch import Batch, places_among
-from ctrlr.io.tables.numbers import LARGEST, explain_number, read_numbers
+from ctrlr.io.tables.numbers import explain_number, read_numbers
 from ctrlr.runtime.arrays import Array
 
 _NO_AND_YES = ("false", "true", "no", "yes", "f", "t", "n", "y")
@@ -36,11 +37,7 @@ def read_labels(batch: Batch, name: str, kind: Labels, positive_label: str | Non
     if words.any():
         places = places_among(batch.columns[name], _NO_AND_YES)[words]
         labels[words] = np.where(places < 0, np.nan, places % 2)
-    if kind is Labels.BINARY:
-        return np.where((np.abs(labels) == 1) | (labels == 0), labels == 1, np.nan)
-    if kind is Labels.CLASS:
-        return np.where((labels == np.floor(labels)) & (np.abs(labels) < 2.0**53), labels, np.nan)
-    return np.where(np.abs(labels) < LARGEST, labels, np.nan)
+    return as_labels(labels, kind)
 
 
 def explain_label(name: str, cell: str, kind: Labels) -> str:

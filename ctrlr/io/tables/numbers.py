@@ -8,7 +8,7 @@ import numpy as np
 
 from ctrlr.errors import quoted
 from ctrlr.io.numerals import decimal, short_integer
-from ctrlr.io.tables.batch import Batch, Cells
+from ctrlr.io.tables.batch import Batch, TextCells
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import load_u32
 from ctrlr.runtime.jit import f64, i64, inline, kernel, subroutine, u64
@@ -62,7 +62,7 @@ def _plain(cell: str) -> str:
 
 
 @kernel
-def _parse_cells(cells: Cells, mark: int, numbers: Array, scratch: Array) -> None:
+def _parse_cells(cells: TextCells, mark: int, numbers: Array, scratch: Array) -> None:
     text, ends = cells.text, cells.ends
     for cell in range(len(numbers)):
         start, end = i64(ends[cell]), i64(ends[cell + 1])

@@ -13,7 +13,7 @@ from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import bytes_equal, count_ones
 from ctrlr.runtime.jit import inline, kernel, u64
 
-Text = bytes | bytearray
+RecordText = bytes | bytearray
 
 CHUNK_BYTES = 2 << 20
 MISQUOTED = -1
@@ -31,7 +31,7 @@ class Records(NamedTuple):
         return np.concatenate(([0], self.ends))[:-1]
 
 
-def find_records(text: Text, delimiter: str, whole: bool = True) -> Records:
+def find_records(text: RecordText, delimiter: str, whole: bool = True) -> Records:
     """Unless the text is `whole`, a last record that may go on is left out."""
     view = np.frombuffer(memoryview(text).toreadonly(), np.uint8)
     most = np.count_nonzero(view <= _RETURN) + 1
@@ -40,7 +40,7 @@ def find_records(text: Text, delimiter: str, whole: bool = True) -> Records:
     return Records(ends[:count], widths[:count])
 
 
-def cells_of(record: Text, delimiter: str) -> list[str]:
+def cells_of(record: RecordText, delimiter: str) -> list[str]:
     """One record's cells, for a look at a file's first rows."""
     text = record.rstrip(b"\r\n").decode(errors="replace")
     if '"' in text:
@@ -51,12 +51,12 @@ def cells_of(record: Text, delimiter: str) -> list[str]:
     return text.split(delimiter)
 
 
-def record_chunks(stream: Stream, delimiter: str, size: int = CHUNK_BYTES) -> Iterator[Text]:
+def record_chunks(stream: Stream, delimiter: str) -> Iterator[RecordText]:
     """Runs of whole records. Raises LineTooLong in place of the run that such a record begins."""
     rest = b""
     while len(rest) <= limits.LINE_BYTES:
         # A long record doubles the read, so that it is scanned only a few times.
-        wanted = max(size, min(len(rest), limits.LINE_BYTES + 1 - len(rest)))
+        wanted = max(CHUNK_BYTES, min(len(rest), limits.LINE_BYTES + 1 - len(rest)))
         text = bytearray(len(rest) + wanted)
         text[: len(rest)] = rest
         count = stream.readinto(memoryview(text)[len(rest) :])
@@ -73,7 +73,7 @@ def record_chunks(stream: Stream, delimiter: str, size: int = CHUNK_BYTES) -> It
     raise LineTooLong
 
 
-def count_lines(text: Text) -> int:
+def count_lines(text: RecordText) -> int:
     """The line endings in whole records."""
     ending = _NEWLINE if b"\n" in text else _RETURN
     return _count(np.frombuffer(memoryview(text).toreadonly(), np.uint8), ending)
@@ -90,7 +90,7 @@ def _count(text: Array, byte: int) -> int:
     return found
 
 
-def _after_last_record(text: Text, delimiter: str) -> int:
+def _after_last_record(text: RecordText, delimiter: str) -> int:
     if b'"' not in text:
         return text.rfind(b"\n") + 1 or text.rfind(b"\r", 0, -1) + 1
     ends = find_records(text, delimiter, whole=False).ends

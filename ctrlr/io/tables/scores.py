@@ -9,12 +9,12 @@ from ctrlr.config.eval import ScoreOptions
 from ctrlr.data.block import Labels
 from ctrlr.errors import quoted
 from ctrlr.io.inputs import Input
-from ctrlr.io.scores import CAUSES, ScoredRows, faults_among
-from ctrlr.io.scores_parser import Fault
+from ctrlr.io.reader import TableReader
+from ctrlr.io.scores import CAUSES, ScoredRows, ScoreFault, faults_among
 from ctrlr.io.tables.batch import Batch, take
+from ctrlr.io.tables.columns import Wanted
 from ctrlr.io.tables.labels import explain_label, read_labels
 from ctrlr.io.tables.numbers import explain_number, read_numbers
-from ctrlr.io.tables.reader import TableReader, Wanted
 
 
 def read_score_table(
@@ -28,10 +28,10 @@ def read_score_table(
         faults = faults_among(labels, scores, rest[0] if rest else None, not scoring.margin)
 
         def explain(row: int) -> str:
-            fault = Fault(faults[row])
-            if fault is Fault.NOT_BINARY:
+            fault = ScoreFault(faults[row])
+            if fault is ScoreFault.NOT_BINARY:
                 return explain_label(label, batch.cell(label, row), Labels.BINARY)
-            place = int(fault is Fault.WEIGHT)
+            place = fault.cell - 1
             cell = batch.cell(numeric[place], row)
             if np.isfinite(numbers[place, row]):
                 return CAUSES[fault].format(cell=quoted(cell))
@@ -43,4 +43,4 @@ def read_score_table(
         return ScoredRows(labels[good], scores[good], rest[0][good] if rest else None, cells)
 
     wanted = Wanted(list(dict.fromkeys((label, *numeric, *keys))), numbers=numeric)
-    return TableReader(inputs, options, wanted, options.threads).map(convert)
+    return TableReader(inputs, options, wanted).map(convert)

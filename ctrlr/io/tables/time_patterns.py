@@ -1,7 +1,7 @@
 """strptime patterns, compiled to steps that a kernel follows.
 
-The C library's strptime depends on the locale, lets 31 February pass and has no fractions of a
-second; Python's takes microseconds a cell.
+Arrow's strptime has no fractions of a second, and loses the clock as written to the offset. Its
+cast takes only ISO 8601, and fails whole on one bad cell.
 """
 
 import enum
@@ -20,7 +20,7 @@ NO_ZONE = 1 << 40
 _DIGITS, _YEAR, _MONTH, _FRACTION, _BYTE, _GAP, _BEFORE_TIME, _WORD, _HALF, _ZONE = range(10)
 
 
-class Part(enum.IntEnum):
+class TimePart(enum.IntEnum):
     YEAR = 0
     MONTH = 1
     DAY = 2
@@ -35,19 +35,19 @@ class Part(enum.IntEnum):
 
 # Each directive's step, the part it fills, and the fewest and most digits it takes.
 _DIRECTIVES = {
-    "%Y": (_YEAR, Part.YEAR, 4, 4),
-    "%y": (_YEAR, Part.YEAR, 2, 2),
-    "%m": (_DIGITS, Part.MONTH, 1, 2),
-    "%b": (_MONTH, Part.MONTH, 1, 2),
-    "%d": (_DIGITS, Part.DAY, 1, 2),
-    "%H": (_DIGITS, Part.HOUR, 1, 2),
-    "%M": (_DIGITS, Part.MINUTE, 1, 2),
-    "%S": (_DIGITS, Part.SECOND, 1, 2),
-    "%f": (_FRACTION, Part.MICROSECOND, 1, 9),
-    "%p": (_HALF, Part.HALF_DAY, 0, 0),
-    "%z": (_ZONE, Part.ZONE, 0, 0),
-    "%a": (_WORD, Part.UNUSED, 0, 0),
-    "%%": (_BYTE, Part.UNUSED, ord("%"), ord("%")),
+    "%Y": (_YEAR, TimePart.YEAR, 4, 4),
+    "%y": (_YEAR, TimePart.YEAR, 2, 2),
+    "%m": (_DIGITS, TimePart.MONTH, 1, 2),
+    "%b": (_MONTH, TimePart.MONTH, 1, 2),
+    "%d": (_DIGITS, TimePart.DAY, 1, 2),
+    "%H": (_DIGITS, TimePart.HOUR, 1, 2),
+    "%M": (_DIGITS, TimePart.MINUTE, 1, 2),
+    "%S": (_DIGITS, TimePart.SECOND, 1, 2),
+    "%f": (_FRACTION, TimePart.MICROSECOND, 1, 9),
+    "%p": (_HALF, TimePart.HALF_DAY, 0, 0),
+    "%z": (_ZONE, TimePart.ZONE, 0, 0),
+    "%a": (_WORD, TimePart.UNUSED, 0, 0),
+    "%%": (_BYTE, TimePart.UNUSED, ord("%"), ord("%")),
 }
 _SYNONYMS = {
     "%B": "%b", "%h": "%b", "%e": "%d", "%A": "%a", "%Z": "%z", "%I": "%H",
@@ -56,10 +56,10 @@ _SYNONYMS = {
 # Only built-in patterns have these: a year of 2 or 4 digits, what parts a date, what parts a date
 # from a time, and what starts a fraction. They also have [optional groups].
 _LOOSE = {
-    "{year}": (_YEAR, Part.YEAR, 2, 4),
-    "{-}": (_GAP, Part.UNUSED, 1, 0),
-    "{T}": (_BEFORE_TIME, Part.UNUSED, 0, 0),
-    "{.}": (_BYTE, Part.UNUSED, ord("."), ord(",")),
+    "{year}": (_YEAR, TimePart.YEAR, 2, 4),
+    "{-}": (_GAP, TimePart.UNUSED, 1, 0),
+    "{T}": (_BEFORE_TIME, TimePart.UNUSED, 0, 0),
+    "{.}": (_BYTE, TimePart.UNUSED, ord("."), ord(",")),
 }
 ANY_TIME = "[{T}%H[:%M[:%S[{.}%f]]][%p]][%z]"
 
@@ -109,9 +109,9 @@ def _steps(tokens: list[str], with_groups: bool = False) -> Array:
             run_together = numeric[place] and sum(numeric[max(place - 1, 0) : place + 2]) > 1
             steps.append([step, part, most if run_together else fewest, most, 0])
         elif token.isspace():
-            steps.append([_GAP, Part.UNUSED, 0, 0, 0])
+            steps.append([_GAP, TimePart.UNUSED, 0, 0, 0])
         else:
-            steps += [[_BYTE, Part.UNUSED, byte, byte, 0] for byte in token.encode()]
+            steps += [[_BYTE, TimePart.UNUSED, byte, byte, 0] for byte in token.encode()]
     return np.array(steps, np.int64)
 
 
@@ -126,7 +126,7 @@ def read_times(
     for cell in range(len(clocks)):
         for part in range(len(parts)):
             parts[part] = 0
-        parts[0], parts[1], parts[2], parts[Part.ZONE.value] = 1970, 1, 1, NO_ZONE
+        parts[0], parts[1], parts[2], parts[TimePart.ZONE.value] = 1970, 1, 1, NO_ZONE
         position, turn = i64(offsets[cell]), 0
         while turn < len(steps) and position >= 0:
             end, value = _follow(text, position, steps[turn, 0], steps[turn, 2], steps[turn, 3])
@@ -136,7 +136,7 @@ def read_times(
                 position, parts[steps[turn, 1]] = end, value
                 turn += 1
         clocks[cell] = _microseconds(parts) if position == offsets[cell + 1] - 1 else BAD
-        zones[cell] = parts[Part.ZONE.value]
+        zones[cell] = parts[TimePart.ZONE.value]
 
 
 @inline

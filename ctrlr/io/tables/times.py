@@ -12,12 +12,12 @@ import pyarrow as pa
 
 from ctrlr.errors import DataError, UsageError, quoted
 from ctrlr.io.numerals import decimal
-from ctrlr.io.tables.batch import text_array
+from ctrlr.io.tables.batch import compute, text_array
 from ctrlr.io.tables.time_patterns import (
     ANY_TIME,
     BAD,
     NO_ZONE,
-    Part,
+    TimePart,
     built_in_steps,
     read_times,
     user_steps,
@@ -193,14 +193,12 @@ class _Texts:
     def __init__(self, cells: Any) -> None:
         if isinstance(cells, pa.ChunkedArray):
             cells = cells.combine_chunks()
-        import pyarrow.compute as compute  # 40 ms, which a log without times is spared
-
-        self._cells = compute.ascii_trim_whitespace(
-            compute.coalesce(cells.cast(pa.string()), _EMPTY)
+        self._cells = compute().ascii_trim_whitespace(
+            compute().coalesce(cells.cast(pa.string()), _EMPTY)
         )
-        _, offsets, text = compute.binary_join_element_wise(
-            self._cells, _EMPTY, _ZERO_BYTE
-        ).buffers()
+        _, offsets, text = (
+            compute().binary_join_element_wise(self._cells, _EMPTY, _ZERO_BYTE).buffers()
+        )
         self._offsets = np.frombuffer(offsets, np.int32, len(cells) + 1).copy()
         self._text = np.frombuffer(text or b"", np.uint8).copy()
         self.filled = np.diff(self._offsets) > 1
@@ -215,7 +213,9 @@ class _Texts:
 
     def dates(self, steps: Array) -> tuple[Array, Array]:
         clocks, zones = np.empty((2, len(self.filled)), np.int64)
-        read_times(self._text, self._offsets, steps, np.empty(len(Part), np.int64), clocks, zones)
+        read_times(
+            self._text, self._offsets, steps, np.empty(len(TimePart), np.int64), clocks, zones
+        )
         return clocks, zones
 
     def best_fits(

@@ -1,7 +1,7 @@
 """Cutting a log in time into training, validation and test parts.
 
-The input is read once and shelved, since it may be a pipe. The cuts are found from the times
-alone; then each part is sorted on its own, by time or, to shuffle it, by a random key.
+The input is read once, into a buffer that spills to disk, since it may be a pipe. The cuts are
+found from the times alone; then each part is sorted on its own, by time or by a random key.
 """
 
 import contextlib
@@ -20,22 +20,22 @@ from ctrlr.config.split import PARTS, SplitOptions
 from ctrlr.errors import DataError, UsageError
 from ctrlr.features.sidecar import Sidecar, find_sidecar, is_sidecar
 from ctrlr.io.compression import plain_name
+from ctrlr.io.formats.base import Format
 from ctrlr.io.inputs import Input, fraction_read
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import atomic_output, atomic_path, check_output, writing
 from ctrlr.runtime.jit import i64, kernel
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.runtime.randomness import random_bits
-from ctrlr.workflows.split.formats import Format
 from ctrlr.workflows.split.reading import KeyedReader
-from ctrlr.workflows.split.sorting import Rows, Sorter, SpillBuffer, tie_at
+from ctrlr.workflows.split.sorting import KeyedRows, Sorter, SpillBuffer, tie_at
 
 _SHUFFLE_STREAM = int.from_bytes(b"split")
 _LEAST_RUN_BYTES, _MOST_RUN_BYTES = 1 << 16, 1 << 30
 
 
 @dataclass(frozen=True)
-class Part:
+class SplitPart:
     path: str
     rows: int
     first: str | None  # its range of times, if there is a time column
@@ -45,7 +45,7 @@ class Part:
 @dataclass(frozen=True)
 class SplitSummary:
     rows: int
-    parts: Mapping[str, Part]
+    parts: Mapping[str, SplitPart]
     cuts_moved: tuple[int, ...]  # by how many rows each cut moved to keep an instant whole
     time_format: str | None
 
@@ -80,19 +80,19 @@ def split(
     run_bytes = min(max(resources.memory // 6, _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
     with output_folder(folder), contextlib.ExitStack() as stack:
         reader, sidecar = KeyedReader(inputs, data_options, options), _shared_sidecar(inputs)
-        shelf = stack.enter_context(contextlib.closing(SpillBuffer(run_bytes, resources.temp_dir)))
+        spill = stack.enter_context(contextlib.closing(SpillBuffer(run_bytes, resources.temp_dir)))
         paths: list[str] = []
-        for rows in reader.rows(data_options.threads):
-            paths = paths or _part_paths(folder, reader.form, inputs)
-            shelf.add(rows)
+        for rows in reader.rows():
+            paths = paths or _part_paths(folder, reader.first, inputs)
+            spill.add(rows)
             progress("read", reader.count, fraction_read(inputs))
-        cuts = _find_cuts(shelf, reader, options)
+        cuts = _find_cuts(spill, reader, options)
 
         sorters = [Sorter(run_bytes, resources.temp_dir) for _ in PARTS]
         for sorter in sorters:
             stack.callback(sorter.close)
-        spans = _deal(shelf, cuts, sorters, options, progress)
-        shelf.close()
+        spans = _deal(spill, cuts, sorters, options, progress)
+        spill.close()
 
         sizes = np.diff([0, *(cut.rows for cut in cuts), reader.count]).tolist()
         parts = {}
@@ -100,13 +100,13 @@ def split(
             # All three are complete before the first is renamed.
             partial = stack.enter_context(atomic_path(path))
             with open(partial, "wb") as file:
-                reader.form.write(file, _reported(sorter.in_order(), name, size, progress))
+                reader.first.write(file, _reported(sorter.in_order(), name, size, progress))
             if sidecar:
                 beside = stack.enter_context(atomic_output(f"{path}.json"))
                 beside.write(sidecar.json_for(partial))
                 beside.flush()
             first, last = map(reader.times.show, span) if reader.times else (None, None)
-            parts[name] = Part(path, size, first, last)
+            parts[name] = SplitPart(path, size, first, last)
     for stale in () if sidecar else filter(is_sidecar, (f"{path}.json" for path in paths)):
         os.remove(stale)
     time_format = reader.times.format if reader.times else None
@@ -157,11 +157,11 @@ def _shared_sidecar(inputs: Sequence[Input]) -> Sidecar | None:
     return first
 
 
-def _find_cuts(shelf: SpillBuffer, reader: KeyedReader, options: SplitOptions) -> list[_Cut]:
+def _find_cuts(spill: SpillBuffer, reader: KeyedReader, options: SplitOptions) -> list[_Cut]:
     """Each cut goes to the nearest boundary between instants, the earlier on a tie."""
 
     def keys() -> Iterator[Array]:
-        return (shelf.keys(item)[:, 0] for item in range(len(shelf)))
+        return (spill.keys(item)[:, 0] for item in range(len(spill)))
 
     extremes = np.array([(piece.min(), piece.max()) for piece in keys()])
     *shares, whole = itertools.accumulate(map(Fraction, options.ratio.split(":")))
@@ -188,7 +188,7 @@ def _find_cuts(shelf: SpillBuffer, reader: KeyedReader, options: SplitOptions) -
 
 
 def _deal(
-    shelf: SpillBuffer,
+    spill: SpillBuffer,
     cuts: Sequence[_Cut],
     sorters: Sequence[Sorter],
     options: SplitOptions,
@@ -197,8 +197,8 @@ def _deal(
     """Hand each row to its part's sorter. Returns each part's least and greatest key."""
     extremes: list[list[int]] = [[] for _ in PARTS]
     done = 0
-    for item in range(len(shelf)):
-        rows = shelf.rows(item)
+    for item in range(len(spill)):
+        rows = spill.rows(item)
         parts = np.searchsorted([cut.last_key for cut in cuts], rows.keys[:, 0])
         for part in np.flatnonzero(np.bincount(parts)).tolist():
             share = rows.at(np.flatnonzero(parts == part))
@@ -207,7 +207,7 @@ def _deal(
                 _draw_keys(options.seed, share.keys)
             sorters[part].add(share)
         done += len(parts)
-        progress("sort", done, (item + 1) / len(shelf))
+        progress("sort", done, (item + 1) / len(spill))
     return [(min(keys), max(keys)) for keys in extremes]
 
 
@@ -218,7 +218,9 @@ def _draw_keys(seed: int, keys: Array) -> None:
         keys[row, 0] = i64(random_bits(stream, keys[row, 1]))
 
 
-def _reported(runs: Iterable[Rows], name: str, total: int, progress: Progress) -> Iterator[Any]:
+def _reported(
+    runs: Iterable[KeyedRows], name: str, total: int, progress: Progress
+) -> Iterator[Any]:
     done = 0
     for rows in runs:
         yield rows.records

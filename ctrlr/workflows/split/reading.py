@@ -1,5 +1,6 @@
 """The rows of the inputs to `split`, each with the key that orders it in time."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -8,90 +9,87 @@ import pyarrow as pa
 
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.split import SplitOptions
-from ctrlr.data.block import BadRows
-from ctrlr.errors import DataError
-from ctrlr.io.inputs import Input, name_of
+from ctrlr.errors import DataError, UsageError
+from ctrlr.io.formats.base import BatchJob, Format
+from ctrlr.io.formats.detection import detect_format, is_table
+from ctrlr.io.inputs import Input
+from ctrlr.io.reader import TableReader
+from ctrlr.io.tables.batch import Batch
+from ctrlr.io.tables.columns import Wanted, find_columns
 from ctrlr.io.tables.times import BAD, TimeReader
 from ctrlr.runtime.threads import ordered_map
-from ctrlr.workflows.split.formats import Job, Piece, format_of
-from ctrlr.workflows.split.sorting import Rows
+from ctrlr.workflows.split.sorting import KeyedRows
 
 # How much is read, at most, in search of a date that tells the day from the month.
 _UNSETTLED_BYTES = 128 << 20
 
 
-class KeyedReader:
-    """All the inputs as rows whose keys are their times, or else their numbers."""
+class KeyedReader(TableReader):
+    """All the inputs as records whose keys are their times, or else their numbers."""
 
-    def __init__(self, inputs: Sequence[Input], data_options: DataOptions, options: SplitOptions):
-        self.name = name_of(inputs)
+    first: Format  # the file that sets the layout of the parts, known once there is a row
+
+    def __init__(self, inputs: Sequence[Input], options: DataOptions, splitting: SplitOptions):
+        self._column = column = splitting.time or ""
+        super().__init__(inputs, options, Wanted([column] if column else []))
         self.count = 0
-        self._data_options, self._column = data_options, options.time
-        self._bad_rows = BadRows(data_options.read.skip_bad_rows)
-        self.times = (
-            TimeReader(options.time_format, options.time, order_only=True) if options.time else None
-        )
-        self._inputs = inputs
-        first = next((source for source in inputs if source.head().strip()), inputs[0])
-        self.form = format_of(first, data_options, options.time)
+        self.times = TimeReader(splitting.time_format, column, order_only=True) if column else None
 
-    def rows(self, threads: int) -> Iterator[Rows]:
-        pieces = ordered_map(lambda job: job(), self._jobs(), threads)
-        for piece in self._settled(pieces):
-            rows = self._keyed(piece)
-            for fault in sorted(piece.batch.faults, key=lambda fault: fault.number):
-                self._bad_rows.add(fault.error)
-            self.count += len(rows.keys)
-            if len(rows.keys):
-                yield rows
-        self._bad_rows.report()
-        if not self.count:
-            cause = "every row is bad." if self._bad_rows.count else "it is empty: it has no rows."
-            raise DataError(cause, self.name)
+    def rows(self) -> Iterator[KeyedRows]:
+        batches = self._settled(ordered_map(self._run, self._jobs(), self._threads))
+        keyed = self._counting_bad_rows(map(self._keyed, batches))
+        return (rows for rows in keyed if len(rows.keys))
 
-    def _jobs(self) -> Iterator[Job]:
+    def _jobs(self) -> Iterator[BatchJob]:
+        filled = next((source for source in self._inputs if source.head().strip()), self._inputs[0])
+        shared, wanted, first = self._format_of(filled), self._wanted, None
         for source in self._inputs:
-            if source.head().strip():
-                own = format_of(source, self._data_options, self._column).name
-                if own != self.form.name:
-                    cause = (
-                        f"it is {own}, but the first file is {self.form.name}. Split them apart."
-                    )
-                    raise DataError(cause, source.name)
-            yield from self.form.jobs(source)
+            form = self._format_of(source) if source.head().strip() else shared
+            if form.title != shared.title:
+                cause = f"it is {form.title}, but the first file is {shared.title}."
+                raise DataError(f"{cause} Split them apart.", source.name)
+            file = form(source, self._options, wanted)
+            if file.empty:
+                continue
+            self.first = first = first or file
+            wanted = dataclasses.replace(wanted, layout=first.names)
+            yield from file.record_jobs(find_columns(file.names, wanted, source.name), first)
 
-    def _settled(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
-        """Hold pieces back until their times show their form: a log may begin on 01/02."""
-        held: list[Piece] = []
+    def _format_of(self, source: Input) -> type[Format]:
+        form = detect_format(source, self._options.read.input_format, bool(self.times) or None)
+        if self.times and not is_table(form):
+            cause = f"{form.title} rows have no columns, so leave out --time."
+            raise UsageError(f"{source.name}: {cause}")
+        return form
+
+    def _settled(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Hold batches back until their times show their form: a log may begin on 01/02."""
+        held: list[Batch] = []
         doubt = None
-        while self.times and self._column and not self.times.format:
-            more = list(itertools.islice(pieces, len(held) + 1))
-            if not more or sum(piece.records.nbytes for piece in held) > _UNSETTLED_BYTES:
+        while self.times and not self.times.format:
+            more = list(itertools.islice(batches, len(held) + 1))
+            if not more or sum(batch.records.nbytes for batch in held) > _UNSETTLED_BYTES:
                 if doubt:
                     raise DataError(doubt.cause, self.name)
                 held += more
                 break
             held += more
             try:
-                cells = [piece.batch.columns[self._column] for piece in held]
-                self.times.settle(pa.concat_arrays(cells))
+                self.times.settle(pa.concat_arrays([each.columns[self._column] for each in held]))
             except DataError as error:
                 doubt = error
         while held:
             yield held.pop(0)
-        yield from pieces
+        yield from batches
 
-    def _keyed(self, piece: Piece) -> Rows:
-        records, batch = piece
+    def _keyed(self, batch: Batch) -> tuple[Batch, KeyedRows]:
+        instants = None
+        if times := self.times:
+            instants = times.instants(batch.columns[self._column])
+            bad, cell = np.flatnonzero(instants <= BAD), batch.cell
+            batch = batch.without(bad, lambda row: times.explain(cell(self._column, row)))
+            instants = np.delete(instants, bad)
         numbers = np.arange(self.count, self.count + batch.rows, dtype=np.int64)
-        times, column = self.times, self._column
-        if not (times and column):
-            return Rows(np.column_stack((numbers, numbers)), records)
-        instants = times.instants(batch.columns[column])
-        rows, good = Rows(np.column_stack((instants, numbers)), records), instants > BAD
-        if not good.all():
-            batch.most_faults = self._bad_rows.allowed + 1
-            batch.reject(np.flatnonzero(~good), lambda row: times.explain(batch.cell(column, row)))
-            rows = rows.at(np.flatnonzero(good))
-            rows.keys[:, 1] = numbers[: len(rows.keys)]
-        return rows
+        self.count += batch.rows
+        keys = np.column_stack((numbers if instants is None else instants, numbers))
+        return batch, KeyedRows(keys, batch.records)

@@ -14,7 +14,7 @@ _PAGES_PER_RUN = 256
 _RADIX_BITS = 16
 
 
-class Rows(NamedTuple):
+class KeyedRows(NamedTuple):
     keys: Array  # int64 [rows, 2]: what to sort by, then the row's number, which breaks ties
     records: Any  # a pyarrow RecordBatch
 
@@ -22,11 +22,11 @@ class Rows(NamedTuple):
     def size(self) -> int:
         return int(self.keys.nbytes + self.records.nbytes)
 
-    def between(self, start: int, stop: int) -> "Rows":
-        return Rows(self.keys[start:stop], self.records.slice(start, stop - start))
+    def between(self, start: int, stop: int) -> "KeyedRows":
+        return KeyedRows(self.keys[start:stop], self.records.slice(start, stop - start))
 
-    def at(self, places: Array) -> "Rows":
-        return Rows(self.keys[places], take(self.records, places))
+    def at(self, places: Array) -> "KeyedRows":
+        return KeyedRows(self.keys[places], take(self.records, places))
 
 
 class SpillBuffer:
@@ -41,16 +41,16 @@ class SpillBuffer:
     def __len__(self) -> int:
         return len(self._items)
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: KeyedRows) -> None:
         self._schema = rows.records.schema
         self._items.append((self._put(rows.keys.tobytes()), self._put(rows.records.serialize())))
 
     def keys(self, item: int) -> Array:
         return np.frombuffer(self._get(self._items[item][0]), np.int64).reshape(-1, 2)
 
-    def rows(self, item: int) -> Rows:
+    def rows(self, item: int) -> KeyedRows:
         content = pa.py_buffer(self._get(self._items[item][1]))
-        return Rows(self.keys(item), pa.ipc.read_record_batch(content, self._schema))
+        return KeyedRows(self.keys(item), pa.ipc.read_record_batch(content, self._schema))
 
     def close(self) -> None:
         self._items.clear()
@@ -86,17 +86,17 @@ class Sorter:
 
     def __init__(self, run_bytes: int, folder: str | None) -> None:
         self._run_bytes = run_bytes
-        self._held: list[Rows] = []
+        self._held: list[KeyedRows] = []
         self._held_bytes = 0
         self._pages = SpillBuffer(0, folder)
         self._first_keys: list[tuple[int, int]] = []
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: KeyedRows) -> None:
         self._hold(rows)
         if self._held_bytes >= self._run_bytes:
             self._spill()
 
-    def in_order(self) -> Iterator[Rows]:
+    def in_order(self) -> Iterator[KeyedRows]:
         if self._first_keys and self._held:
             self._spill()
         limit = self._run_bytes
@@ -112,11 +112,11 @@ class Sorter:
     def close(self) -> None:
         self._pages.close()
 
-    def _hold(self, rows: Rows) -> None:
+    def _hold(self, rows: KeyedRows) -> None:
         self._held.append(rows)
         self._held_bytes += rows.size
 
-    def _take_held(self) -> Rows:
+    def _take_held(self) -> KeyedRows:
         held, self._held, self._held_bytes = self._held, [], 0
         return _joined(held)
 
@@ -127,7 +127,7 @@ class Sorter:
             self._first_keys.append(tuple(run.keys[start].tolist()))
             self._pages.add(run.between(start, start + step))
 
-    def _release_below(self, key: int, number: int) -> Rows:
+    def _release_below(self, key: int, number: int) -> KeyedRows:
         held = self._take_held()
         keys, numbers = held.keys.T
         order = np.lexsort((numbers, keys))
@@ -136,12 +136,12 @@ class Sorter:
         return held.at(order[:count])
 
 
-def _joined(pieces: Sequence[Rows]) -> Rows:
+def _joined(pieces: Sequence[KeyedRows]) -> KeyedRows:
     records = pa.concat_batches([piece.records for piece in pieces])
-    return Rows(np.concatenate([piece.keys for piece in pieces]), records)
+    return KeyedRows(np.concatenate([piece.keys for piece in pieces]), records)
 
 
-def _sorted(rows: Rows) -> Rows:
+def _sorted(rows: KeyedRows) -> KeyedRows:
     return rows.at(np.lexsort(rows.keys.T[::-1]))
 
 

@@ -1,10 +1,9 @@
 """Synthetic impressions as hashed rows, or as the text of a raw log."""
 
-import functools
-
 import numpy as np
 
 from ctrlr.data.block import Block
+from ctrlr.features.sorting_network import TILE, sort_tile, sorting_network
 from ctrlr.io.formatting import ASCII_ZEROS, NUMBER_BYTES, eight_digits, put_integer
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import store_u64
@@ -25,7 +24,6 @@ _START = np.datetime64("2025-01-06", "D")
 _DATE_BYTES = len("2025-01-06")
 _DAY = 24 * 3600
 _FIELD_MASK = 63
-_TILE = 128
 _NEWLINE, _ZERO, _T, _Z = b"\n0TZ"
 _COLONS = u64(int.from_bytes(b"\0\0:\0\0:\0\0", "little"))
 
@@ -37,25 +35,11 @@ def hashed_block(impressions: Impressions, hash_bits: int) -> Block:
         np.empty(rows * FIELD_COUNT, np.uint64),
         np.empty(rows * FIELD_COUNT, np.uint16),
     )
-    scratch = np.zeros((2, FIELD_COUNT, _TILE), np.uint32)
+    scratch = np.zeros((2, FIELD_COUNT * TILE), np.uint32)
     slots = (1 << hash_bits) - FIELD_COUNT
-    _hash_rows(impressions.values, slots, _sorting_network(FIELD_COUNT), scratch, indices, fields)
+    _hash_rows(impressions.values, slots, sorting_network(FIELD_COUNT), scratch, indices, fields)
     offsets = np.arange(rows + 1, dtype=np.int64) * FIELD_COUNT
     return Block(offsets, indices, impressions.clicks.astype(np.float64), fields=fields)
-
-
-@functools.cache
-def _sorting_network(count: int) -> Array:
-    """The pairs that Batcher's odd-even merge sort compares, the same whatever the keys are."""
-    pairs = []
-    for level in range((count - 1).bit_length()):
-        run = 1 << level
-        for gap in (run >> step for step in range(level + 1)):
-            for start in range(gap % run, count - gap, 2 * gap):
-                for low in range(start, min(start + gap, count - gap)):
-                    if low // (2 * run) == (low + gap) // (2 * run):
-                        pairs.append((low, low + gap))
-    return np.array(pairs, np.uint64)
 
 
 @kernel
@@ -64,25 +48,23 @@ def _hash_rows(
 ) -> None:
     """Sorts a tile of rows at once, with a row in each vector lane and so without a branch."""
     hashes, keys = scratch[0], scratch[1]
-    for first in range(0, values.shape[1], _TILE):
-        rows = min(_TILE, values.shape[1] - first)
+    for first in range(0, values.shape[1], TILE):
+        rows = min(TILE, values.shape[1] - first)
         for field in range(FIELD_COUNT):
             salt = u32(random_bits(i64(0), field))
             for row in range(rows):
                 value = values[field, u64(first + row)]
                 bucket = magnitude(value, i64(2)) if field < INTEGER_FIELDS else value
-                hashes[field, row] = mix(bucket, salt)
+                hashes[u64(field * TILE + row)] = mix(bucket, salt)
             for row in range(rows):
-                keys[field, row] = hashes[field, row] & ~_FIELD_MASK | field
-        for pair in range(len(network)):
-            low, high = keys[network[pair, 0]], keys[network[pair, 1]]
-            for row in range(len(low)):
-                low[row], high[row] = min(low[row], high[row]), max(low[row], high[row])
+                at = u64(field * TILE + row)
+                keys[at] = hashes[at] & ~_FIELD_MASK | field
+        sort_tile(keys, network)
         for row in range(rows):
             index = u64(0)
             for place in range(FIELD_COUNT):
-                owner = u64(keys[place, row] & _FIELD_MASK)
-                slot = u64(hashes[owner, row]) * u64(slots) >> u64(32)
+                owner = u64(keys[u64(place * TILE + row)] & _FIELD_MASK)
+                slot = u64(hashes[owner * u64(TILE) + u64(row)]) * u64(slots) >> u64(32)
                 index = max(slot, index) + u64(1)  # a collision takes the next index
                 entry = u64((first + row) * FIELD_COUNT + place)
                 indices[entry], fields[entry] = index, owner

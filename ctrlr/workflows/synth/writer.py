@@ -1,15 +1,16 @@
-"""Writing synthetic click data, and the best figures that a model could reach on it."""
+"""Writing synthetic click data, and the best metrics that a model could reach on it."""
 
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from ctrlr.config.synth import SynthOptions
-from ctrlr.io.compression import Text, packer, plain_name
+from ctrlr.io.compression import Text, compressor, plain_name
 from ctrlr.io.libsvm.writer import format_block
 from ctrlr.metrics.accumulators import new_accumulator
 from ctrlr.runtime.arrays import Array
@@ -20,7 +21,14 @@ from ctrlr.workflows.synth.formats import CSV_HEADER, hashed_block, log_text
 from ctrlr.workflows.synth.truth import Impressions, Truth
 
 _RUN_ROWS = 4000  # not a power of two, or the fields of a row would share a cache set
-_FORMATS = {".csv": "csv", ".tsv": "criteo", ".ffm": "ffm"}
+_BY_EXTENSION = {".csv": "csv", ".tsv": "criteo", ".ffm": "ffm"}
+# Each format's header, and its text for some impressions and a number of hash bits.
+_WRITERS: dict[str, tuple[bytes, Callable[[Impressions, int], Text]]] = {
+    "libsvm": (b"", lambda made, bits: format_block(hashed_block(made, bits))),
+    "ffm": (b"", lambda made, bits: format_block(hashed_block(made, bits), with_fields=True)),
+    "csv": (CSV_HEADER, lambda made, _: log_text(made, ",", stamped=True)),
+    "criteo": (b"", lambda made, _: log_text(made, "\t", stamped=False)),
+}
 # AUC is taken from margins in bins this fine, which moves it by less than 1e-6.
 _BINS, _BINS_PER_UNIT = 1 << 18, 1 << 13
 
@@ -47,21 +55,23 @@ def synthesize(
     output: str, options: SynthOptions, threads: int = 1, progress: Progress = silent
 ) -> SynthSummary:
     """Write the rows to a file, compressed if its name says so, or to `-`."""
-    compress = packer(output)
-    form = options.format or _FORMATS.get(os.path.splitext(plain_name(output))[1].lower(), "libsvm")
+    compress = compressor(output)
+    extension = os.path.splitext(plain_name(output))[1].lower()
+    form = options.format or _BY_EXTENSION.get(extension, "libsvm")
+    header, as_text = _WRITERS[form]
     truth = Truth(options.truth_seed)
 
     def make(first: int) -> _Run:
         made = truth.impressions(first, min(_RUN_ROWS, options.rows - first), options.seed)
         bins = np.clip(made.margins * _BINS_PER_UNIT + _BINS // 2, 0, _BINS - 1).astype(np.int64)
         loss = np.log1p(np.exp(np.where(made.clicks, -made.margins, made.margins))).sum()
-        return _Run(compress(_text(made, form, options.hash_bits)), 2 * bins + made.clicks, loss)
+        return _Run(compress(as_text(made, options.hash_bits)), 2 * bins + made.clicks, loss)
 
     counts, rows, loss = np.zeros(2 * _BINS, np.int64), 0, 0.0
     with atomic_output(output) as file:
         _widen_pipe(file)
-        if form == "csv":
-            file.write(compress(CSV_HEADER))
+        if header:
+            file.write(compress(header))
         for run in ordered_map(make, range(0, options.rows, _RUN_ROWS), threads):
             file.write(run.text)
             np.add.at(counts, run.cells, 1)
@@ -70,12 +80,6 @@ def synthesize(
             progress("synth", rows, rows / options.rows)
     positives = int(counts[1::2].sum())
     return SynthSummary(form, rows, positives, positives / rows, _auc(counts), float(loss / rows))
-
-
-def _text(impressions: Impressions, form: str, hash_bits: int) -> Text:
-    if form in ("libsvm", "ffm"):
-        return format_block(hashed_block(impressions, hash_bits), with_fields=form == "ffm")
-    return log_text(impressions, "," if form == "csv" else "\t", stamped=form == "csv")
 
 
 def _auc(counts: Array) -> float | None:

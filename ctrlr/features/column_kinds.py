@@ -1,0 +1,70 @@
+"""The kinds of column: the option that asks for each, and how its cells become tokens.
+
+Models freeze these rules: a change needs a new encoder version.
+"""
+
+from typing import Literal, NamedTuple
+
+# The branches of the kernel in `tokenize`.
+Tokenizer = Literal["text", "bucket", "clock", "real", "tags"]
+
+
+class ColumnKind(NamedTuple):
+    rank: int  # the order in which kinds sort
+    name: str
+    option: str | None  # the field of EncodeOptions that lists such columns
+    tokenizer: Tokenizer
+    rule: str  # in words, for scorers in other languages
+    suffixed: bool = False  # whether its fields are named column:kind
+
+
+CATEGORY = ColumnKind(
+    0, "category", None, "text", "name=cell, with the cell's exact text. An empty cell gives name=."
+)
+BUCKET = ColumnKind(
+    1,
+    "bucket",
+    "numeric",
+    "bucket",
+    "name:bucket=edge. With m, e = frexp(x), edge = ldexp(trunc(8 m), e - 3), printed as %.6g. "
+    "Below 2^-40 in size the edge is 0, and above 2^64 it is 2^64 with the sign of x. An empty "
+    "cell gives name:bucket=.",
+    suffixed=True,
+)
+HOUR = ColumnKind(
+    2,
+    "hour",
+    "time",
+    "clock",
+    "name:hour=0 to 23, on the clock as written; epoch times are UTC.",
+    suffixed=True,
+)
+WEEKDAY = ColumnKind(
+    3,
+    "weekday",
+    "time",
+    "clock",
+    "name:weekday=Mon, Tue, Wed, Thu, Fri, Sat or Sun.",
+    suffixed=True,
+)
+REAL = ColumnKind(
+    4,
+    "real",
+    "real",
+    "real",
+    "name alone, whose value is the number. An empty cell gives no token.",
+)
+TAGS = ColumnKind(
+    5,
+    "tags",
+    "multi",
+    "tags",
+    "name=tag for each different tag, without the spaces around it. No tag gives name=.",
+)
+
+COLUMN_KINDS = (CATEGORY, BUCKET, REAL, TAGS, HOUR, WEEKDAY)
+
+
+def kinds_of(option: str | None) -> list[ColumnKind]:
+    """What a column becomes when this option names it. A cross takes the first."""
+    return [kind for kind in COLUMN_KINDS if kind.option == option]

@@ -1,0 +1,83 @@
+"""The stored form of an encoder, and of the .json beside an encoded file.
+
+These names and their order are released. A new field needs a default that keeps old files as they
+were; a new meaning for an old field needs a new version.
+"""
+
+from typing import Annotated, Any, Final, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from ctrlr import limits
+from ctrlr.errors import ModelError
+
+VERSION: Final = 1
+
+
+class _Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class StoredEncodeOptions(_Strict, frozen=True):
+    """Defaults are stored too, so that a later default cannot change an old encoder."""
+
+    label: str
+    hash_bits: int | None
+    one_hot: bool
+    min_count: int
+    drop: list[str]
+    numeric: list[str]
+    real: list[str]
+    missing: list[str]
+    multi: list[str]
+    tag_separators: str
+    cross: list[list[str]]
+    time: str | None
+    time_format: str | None
+    weight: str | None
+    impressions: str | None
+
+
+class StoredEncoder(_Strict, frozen=True):
+    version: Literal[1]
+    columns: Annotated[list[str], Meta(max_length=limits.COLUMNS)]
+    options: StoredEncodeOptions
+    positive_label: str | None
+    time_format_seen: str | None
+
+
+class EncodedRows(_Strict, frozen=True):
+    """What `encode` wrote."""
+
+    fielded: bool
+    labelled: bool
+    weighted: bool
+    negatives_kept: Annotated[float, Meta(gt=0, le=1)]
+    head_digest: str = ""  # of the start of its text, which outlasts compression
+    file_digest: str = ""
+    compression: str | None = None
+
+
+class StoredSidecar(_Strict, frozen=True):
+    format: Literal["ctrlr-encoder"]
+    version: Literal[1]
+    checksum: str
+    data: EncodedRows
+    encoder: dict[str, Any]  # a StoredEncoder, which has a version of its own
+    vocabulary: list[str] | None
+
+
+_Schema = TypeVar("_Schema", bound=_Strict)
+
+
+def validated(stored: Any, schema: type[_Schema], subject: str) -> _Schema:
+    """Raises ModelError for what a newer ctrlr wrote, and ValueError for what is damaged."""
+    newer = ModelError(f"{subject} is from a newer version of ctrlr. Upgrade ctrlr.")
+    version = stored.get("version") if isinstance(stored, dict) else None
+    if type(version) is int and version > VERSION:
+        raise newer
+    try:
+        return msgspec.convert(stored, schema)
+    except msgspec.ValidationError as error:
+        raise newer if "unknown field" in str(error) else ValueError(error) from None

@@ -1,0 +1,105 @@
+"""What a format provides. This module does not load pyarrow."""
+
+import abc
+import enum
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Self
+
+import numpy as np
+
+from ctrlr.config.common import ReadOptions
+from ctrlr.config.encode import DataOptions
+from ctrlr.data.block import FileSource, Needs
+from ctrlr.errors import DataError
+from ctrlr.io.chunks import MARGIN, Chunk, LineTooLong, line_chunks
+from ctrlr.io.inputs import Input
+from ctrlr.io.tables.columns import Wanted
+
+if TYPE_CHECKING:
+    from ctrlr.io.tables.batch import Batch
+
+# Reading is serial and parsing is not, so a format hands out work that any thread may do.
+BatchJob = Callable[[], "Batch"]
+# For each wanted column, its place among the file's names.
+Places = Mapping[str, int]
+
+
+class Match(enum.IntEnum):
+    """How much the start of a file looks like a format."""
+
+    NO = 0
+    MAYBE = 1
+    LIKELY = 2
+    CERTAIN = 3  # by a signature that nothing else has
+
+
+class Format(abc.ABC):
+    """A class for each format, and an instance for each file that is opened in it."""
+
+    title: ClassVar[str]  # for messages. Files can be split together if their titles agree
+    seeks: ClassVar[bool] = False  # if so, opening a pipe uses it up
+    extension: str  # for the parts that `split` cuts from input that has none
+    names: Sequence[str] = ()  # of the file's columns
+    empty = False  # whether the file is known to have nothing to read
+
+    def __init__(self, source: Input, options: DataOptions, wanted: Wanted) -> None:
+        self.source, self.options, self.wanted = source, options, wanted
+
+    @staticmethod
+    @abc.abstractmethod
+    def match(head: bytes) -> Match: ...
+
+    @abc.abstractmethod
+    def jobs(self, places: Places) -> Iterator[BatchJob]:
+        """The file's rows in order, as batches with these columns."""
+
+    def record_jobs(self, places: Places, first: Self) -> Iterator[BatchJob]:
+        """Likewise, but each batch has its `records`, laid out as those of the `first` file."""
+        return self.jobs(places)
+
+    def write(self, file: BinaryIO, records: Iterable[Any]) -> None:
+        """Write a file like this one. By default a record is its own text."""
+        for batch in filter(len, records):
+            lines = batch.column(0)
+            _, offsets, text = lines.buffers()
+            start, end = np.frombuffer(offsets, np.int64)[[lines.offset, lines.offset + len(lines)]]
+            file.write(memoryview(text)[start:end])
+
+
+class LineFormat(Format):
+    """A row on each line. Blank lines, and those that start with #, are no rows."""
+
+    def parse(self, batch: "Batch", places: Places) -> "Batch":
+        """Fill the batch's `columns` from the lines in its `records`. Runs on any thread."""
+        return batch
+
+    def jobs(self, places: Places) -> Iterator[BatchJob]:
+        from ctrlr.io.tables.text_records import line_batch
+
+        def parse(chunk: Chunk, line: int) -> "Batch":
+            batch = line_batch(self.source.name, chunk, line)
+            batch.most_faults = self.options.read.skip_bad_rows + 1
+            batch.decimal = self.options.read.decimal
+            return self.parse(batch, places)
+
+        line = 1
+        with self.source.open() as stream:
+            try:
+                for chunk in line_chunks(stream):
+                    yield functools.partial(parse, chunk, line)
+                    line += int(np.count_nonzero(chunk.text[MARGIN : chunk.end] == ord("\n")))
+            except LineTooLong:
+                raise DataError(LineTooLong.CAUSE, self.source.name, line) from None
+
+
+class SparseFormat(LineFormat):
+    """Lines that hold features already, and so need no encoder."""
+
+    fielded: ClassVar[bool]  # whether each feature has a field
+
+    @classmethod
+    @abc.abstractmethod
+    def open_blocks(
+        cls, inputs: Sequence[Input], options: ReadOptions, needs: Needs, threads: int
+    ) -> FileSource: ...

@@ -1,0 +1,134 @@
+"""Delimited text, whose delimiter, encoding and header are found from its first rows."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO, Self
+
+from ctrlr.config.encode import DataOptions, column_key
+from ctrlr.errors import DataError, quoted
+from ctrlr.io.chunks import LineTooLong
+from ctrlr.io.formats.base import BatchJob, Format, Match, Places
+from ctrlr.io.inputs import Input, transcoded
+from ctrlr.io.tables.batch import Batch
+from ctrlr.io.tables.columns import Wanted, looks_delimited, places_of
+from ctrlr.io.tables.delimited import ChunkParser
+from ctrlr.io.tables.dialect import DELIMITERS, detect_dialect
+from ctrlr.io.tables.numbers import decimal_mark
+from ctrlr.io.tables.records import RecordText, count_lines, record_chunks
+from ctrlr.io.tables.text_records import joined_records, original_records
+
+
+class Csv(Format):
+    title = "CSV or TSV"
+    delimiters = DELIMITERS
+
+    def __init__(self, source: Input, options: DataOptions, wanted: Wanted) -> None:
+        super().__init__(source, options, wanted)
+        layout = options.read.columns or wanted.layout
+        optional = set(map(column_key, wanted.optional))
+        short = [name for name in layout if column_key(name) not in optional]
+        expected = (*wanted.columns, *wanted.optional, *wanted.layout)
+        self._dialect = dialect = detect_dialect(
+            source, options.read, expected, self.delimiters, [layout, short] if layout else []
+        )
+        if expected and dialect.width and not dialect.names:
+            raise DataError(
+                f"it has no header with the column {quoted(expected[0])}. Name its "
+                f"{dialect.width} columns with --columns, or check --delimiter.",
+                source.name,
+            )
+        self.names, self.empty = dialect.names, not dialect.width
+        self.extension = ".tsv" if dialect.delimiter == "\t" else ".csv"
+
+    @staticmethod
+    def match(head: bytes) -> Match:
+        return Match.LIKELY if looks_delimited(head) else Match.MAYBE
+
+    def jobs(self, places: Places) -> Iterator[BatchJob]:
+        numbers = [places[name] for name in self.wanted.numbers if name in places]
+        decimal = self.options.read.decimal or decimal_mark(
+            (cells[place] for cells in self._dialect.sample for place in numbers),
+            self._dialect.delimiter,
+        )
+        # With no label to tell, a row of empty cells may be a real one that must be scored.
+        parser = self._parser(places, all(name in places for name in self.wanted.optional))
+
+        def parse(text: RecordText, line: int) -> Batch:
+            batch = parser.parse(text, line)
+            batch.decimal = decimal
+            return parser.headers.without_headers(batch)
+
+        return self._chunk_jobs(parse)
+
+    def record_jobs(self, places: Places, first: Self) -> Iterator[BatchJob]:
+        dialect, rewritten = self._dialect, self._columns_to_rewrite(first)
+        # With no column parsed, a spreadsheet's empty row could not be told.
+        few = {**places, **_unnamed(rewritten)} or _unnamed([self._fullest_column()])
+        parsers = [
+            self._parser(few, True),
+            self._parser(few | _unnamed(range(dialect.width)), True),
+        ]
+
+        def parse(text: RecordText, line: int) -> Batch:
+            if not text.endswith((b"\n", b"\r")):
+                text = text + first._dialect.ending
+            # A few columns show that there is a header, but only all of them show its order.
+            for parser in parsers:
+                parsed = parser.parse(text, line)
+                if (batch := parser.headers.without_headers(parsed)) is parsed:
+                    break
+            if rewritten:
+                columns = [batch.columns[f"\0{place}"] for place in rewritten]
+                batch.records = joined_records(columns, first._dialect)
+            else:
+                batch.records = original_records(text, dialect.delimiter, line, batch)
+            return batch
+
+        return self._chunk_jobs(parse)
+
+    def write(self, file: BinaryIO, records: Iterable[Any]) -> None:
+        header = self._dialect.header
+        file.write(header + self._dialect.ending * (header[-1:] not in b"\r\n"))
+        super().write(file, records)
+
+    def _parser(self, places: Places, skip_empty_rows: bool) -> ChunkParser:
+        most_faults = self.options.read.skip_bad_rows + 1
+        return ChunkParser(self.source.name, self._dialect, places, skip_empty_rows, most_faults)
+
+    def _chunk_jobs(self, parse: Callable[[RecordText, int], Batch]) -> Iterator[BatchJob]:
+        dialect, line = self._dialect, self._dialect.data_line
+        plain = self.source.open()
+        with transcoded(plain, dialect.encoding) if dialect.encoding else plain as stream:
+            stream.read(dialect.data_start)
+            try:
+                for text in record_chunks(stream, dialect.delimiter):
+                    yield functools.partial(parse, text, line)
+                    line += count_lines(text)
+            except LineTooLong:
+                cause = LineTooLong.CAUSE + " Is a quote left open?"
+                raise DataError(cause, self.source.name, line) from None
+
+    def _columns_to_rewrite(self, first: Self) -> list[int]:
+        """None, if the file is laid out like the first: its records can then be copied."""
+        own, other = self._dialect, first._dialect
+        if other.names:
+            places = places_of(own.names, other.names, self.source.name)
+        elif own.width == other.width:
+            places = list(range(own.width))
+        else:
+            cause = f"it has {own.width} columns, but the first file has {other.width}."
+            raise DataError(cause, self.source.name)
+        alike = (own.delimiter, own.padded) == (other.delimiter, other.padded)
+        return [] if alike and places == list(range(own.width)) else places
+
+    def _fullest_column(self) -> int:
+        sample = self._dialect.sample
+        return max(range(self._dialect.width), key=lambda at: sum(bool(row[at]) for row in sample))
+
+
+def _unnamed(places: Iterable[int]) -> dict[str, int]:
+    """Columns to read under keys that no name can equal."""
+    return {f"\0{place}": place for place in places}
+
+
+FORMAT = Csv

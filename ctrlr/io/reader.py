@@ -1,0 +1,117 @@
+"""Tables in any format as a stream of batches, with columns matched by name."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from ctrlr.config.encode import DataOptions, column_key
+from ctrlr.data.block import BadRows, notes
+from ctrlr.errors import quoted
+from ctrlr.io.formats.base import BatchJob, Format, Places
+from ctrlr.io.formats.detection import table_format
+from ctrlr.io.inputs import Input, fraction_read, name_of
+from ctrlr.io.tables.batch import Batch
+from ctrlr.io.tables.columnar import batch_rows, typed_batch
+from ctrlr.io.tables.columns import Wanted, find_columns
+from ctrlr.runtime.threads import ordered_map
+
+# Each holds about 30 MB, and more would only wait for the one that reads.
+_MOST_THREADS = 12
+
+Tables = Sequence[Input] | Any  # the latter is one pyarrow Table
+Mapped = TypeVar("Mapped")
+
+
+class TableReader:
+    """A table in memory is read as a Parquet file of it would be."""
+
+    def __init__(
+        self, tables: Tables, options: DataOptions, wanted: Wanted, quiet: bool = False
+    ) -> None:
+        self._table = None if isinstance(tables, Sequence) else tables
+        self._inputs: Sequence[Input] = tables if self._table is None else ()
+        self.name = name_of(self._inputs) if self._inputs else "the table"
+        self.bad_rows = BadRows(options.read.skip_bad_rows, quiet)
+        self._options, self._wanted, self._log = options, wanted, notes(quiet)
+        self._threads = min(options.threads, _MOST_THREADS)
+        self._ignored: set[str] = set()
+
+    def fraction_read(self) -> float | None:
+        return fraction_read(self._inputs) if self._inputs else None
+
+    def first_columns(self) -> tuple[str, Sequence[str]]:
+        """The first file that has columns, and their names. A Parquet pipe must be a `Replay`."""
+        if self._table is not None:
+            return self.name, self._table.column_names
+        for file in self._files():
+            return file.source.name, file.names
+        raise self.bad_rows.no_rows(self.name)
+
+    def map(
+        self, function: Callable[[Batch], Mapped], settle: Callable[[Batch], bool] | None = None
+    ) -> Iterator[Mapped]:
+        """Apply `function` to each batch on the thread that parsed it. It may reject rows.
+
+        Before that, `settle` sees the first batches in order, until it returns True.
+        Raises DataError for a bad row, and when there are no rows at all.
+        """
+
+        def jobs() -> Iterator[BatchJob]:
+            rest = self._jobs()
+            if settle is not None:
+                for job in rest:
+                    parsed = functools.cache(job)
+                    settled = settle(parsed())
+                    yield parsed
+                    if settled:
+                        break
+            yield from rest
+
+        def work(job: BatchJob) -> tuple[Batch, Mapped]:
+            batch = self._run(job)
+            return batch, function(batch)
+
+        return self._counting_bad_rows(ordered_map(work, jobs(), self._threads))
+
+    def _run(self, job: BatchJob) -> Batch:
+        batch = job()
+        batch.most_faults = self.bad_rows.allowed + 1
+        return batch
+
+    def _counting_bad_rows(self, results: Iterable[tuple[Batch, Mapped]]) -> Iterator[Mapped]:
+        rows = 0
+        for batch, result in results:
+            for fault in sorted(batch.faults, key=lambda fault: fault.number):
+                self.bad_rows.add(fault.error)
+            rows += batch.rows + len(batch.skipped)
+            yield result
+        self.bad_rows.report()
+        if rows <= self.bad_rows.count:
+            raise self.bad_rows.no_rows(self.name)
+
+    def _files(self) -> Iterator[Format]:
+        for source in self._inputs:
+            form = table_format(source, self._options.read.input_format)
+            if (file := form(source, self._options, self._wanted)).names:
+                yield file
+
+    def _jobs(self) -> Iterator[BatchJob]:
+        for file in self._files():
+            yield from file.jobs(self._places(file.names, file.source.name))
+        if self._table is not None:
+            done, places = 0, self._places(self._table.column_names, self.name)
+            for piece in self._table.to_batches(batch_rows(len(places))):
+                yield functools.partial(typed_batch, self.name, piece, places, done, self._wanted)
+                done += len(piece)
+
+    def _places(self, names: Sequence[str], file: str) -> Places:
+        places = find_columns(names, self._wanted, file)
+        known = {column_key(name) for name in (*self._wanted.layout, *places, "")}
+        new = [name for name in names if column_key(name) not in known | self._ignored]
+        if new and self._wanted.layout:
+            shown = ", ".join(map(quoted, new[:5])) + ", …" * (len(new) > 5)
+            self._log.warning(
+                "%s: ignoring columns that the encoder does not know: %s.", file, shown
+            )
+            self._ignored.update(map(column_key, new))
+        return places

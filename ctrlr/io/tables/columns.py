@@ -1,0 +1,66 @@
+"""Finding a table's columns. This module does not load pyarrow."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ctrlr import limits
+from ctrlr.config.encode import column_key
+from ctrlr.config.options import suggestion
+from ctrlr.errors import DataError, quoted
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns to read."""
+
+    columns: Sequence[str]
+    optional: Sequence[str] = ()  # a file may lack these; without a header, all or none of them
+    numbers: Sequence[str] = ()  # those that show the file's decimal mark
+    # The table that is expected: it names the columns of a file without a header, and a
+    # column outside it gets a warning.
+    layout: Sequence[str] = ()
+    advice: Mapping[str, str] = field(default_factory=dict)  # for a file that lacks that column
+    tag_separator: str = ","  # joins the items of a Parquet list
+
+
+def looks_delimited(head: bytes) -> bool:
+    """Whether the first line has a delimiter before anything that LibSVM could hold."""
+    return bool(re.match(rb"\s*[^\n#:]*[,;|]", head))
+
+
+def find_columns(names: Sequence[str], wanted: Wanted, file: str) -> dict[str, int]:
+    """The place among `names` of each wanted column that is there."""
+    if len(names) > limits.COLUMNS:
+        raise DataError(f"it has more than the limit of {limits.COLUMNS:,} columns.", file)
+    found: dict[str, list[int]] = {}
+    for place, name in enumerate(names):
+        found.setdefault(column_key(name), []).append(place)
+    places = {}
+    for name in (*wanted.columns, *wanted.optional):
+        matches = found.get(column_key(name), [])
+        if len(matches) > 1:
+            raise DataError(f"it has two columns named {quoted(name)}. Rename one.", file)
+        if matches:
+            places[name] = matches[0]
+        elif name in wanted.columns:
+            shown = ", ".join(map(quoted, names[:8])) + ", …" * (len(names) > 8)
+            hint = suggestion(name, names) + " Check --delimiter." * (len(names) == 1)
+            hint += wanted.advice.get(name, "")
+            raise DataError(f"it has no column {quoted(name)}, only {shown}.{hint}", file)
+    return places
+
+
+def places_of(names: Sequence[str], first: Sequence[str], file: str) -> list[int]:
+    """Where a later file has the columns of the first."""
+    keys, first_keys = list(map(column_key, names)), list(map(column_key, first))
+    if keys == first_keys:
+        return list(range(len(names)))
+    places = find_columns(names, Wanted(first), file)
+    if added := [name for name in names if column_key(name) not in first_keys]:
+        shown = ", ".join(map(quoted, added[:5]))
+        log.warning("%s: leaving out columns that the first file lacks: %s.", file, shown)
+    return [places[name] for name in first]
