@@ -42,10 +42,12 @@ _FORM = "Lines must be `label score [weight]`"
 _FOR_A_TABLE = "For a table, name its columns with --label and --score."
 CAUSES = {
     ScoreFault.LABEL: "the label {cell} is not a finite number.",
-    ScoreFault.NOT_BINARY: "the label {cell} is none of 1, 0 and -1. The label comes before the score; "
+    ScoreFault.NOT_BINARY: "the label {cell} is none of 1, 0 and -1. The label comes "
+    "before the score; "
     "if it is right, say which label is a click with --positive-label.",
     ScoreFault.SCORE: "the score {cell} is not a finite number of at most 3.4e38.",
-    ScoreFault.NOT_A_PROBABILITY: "the score {cell} is no probability from 0 to 1. If the scores are "
+    ScoreFault.NOT_A_PROBABILITY: "the score {cell} is no probability from 0 to 1. "
+    "If the scores are "
     "logits, pass --margin.",
     ScoreFault.WEIGHT: "the weight {cell} must be 0, or a number from 1e-38 to 3.4e38.",
     ScoreFault.TOO_FEW: f"it has a label, but no score. {_FORM}: `paste labels scores` makes them.",

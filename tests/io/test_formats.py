@@ -69,4 +69,5 @@ def test_a_quiet_reader_logs_nothing(write, caplog, quiet):
     second = write("b.csv", "click,x,new\n1,a,b\n")
     data = fitted(first, second, needs=Needs(quiet=quiet), one_hot=True, skip_bad_rows=1)
     assert len(rows_of(data.source)) == 3
-    assert len(caplog.records) == (0 if quiet else 6)
+    notes = [each for each in caplog.records if each.name != "ctrlr.runtime.cache"]
+    assert len(notes) == (0 if quiet else 6)

@@ -17,10 +17,12 @@ _CAUSES = {
     "with --positive-label, or train with --loss softmax or --loss squared.",
     ParseFault.NOT_A_CLASS: "the class label {token} is not a whole number below 2^53. For real "
     "labels use --loss squared.",
-    ParseFault.PAIR_FIRST: "the row starts with {token}, which may be a weighted label or a feature. "
+    ParseFault.PAIR_FIRST: "the row starts with {token}, which may be a weighted "
+    "label or a feature. "
     "Pass --weighted if rows start with label:weight, or --no-labels if they have no label.",
     ParseFault.WEIGHT: "the row weight in {token} must be a finite number, and not negative.",
-    ParseFault.GROUP: "{token} is not a group id: a row may have one qid, a whole number from 0 up.",
+    ParseFault.GROUP: "{token} is not a group id: a row may have one qid, a whole "
+    "number from 0 up.",
     ParseFault.NO_PRICE: "other rows have a price after the label, but this one has {token} there.",
     ParseFault.NO_COLON: "{token} is not of the form index:value.",
     ParseFault.INDEX: "the index in {token} must be a whole number from 0 to 2^64 - 1.",
@@ -28,7 +30,8 @@ _CAUSES = {
     ParseFault.FIELD: "{token} is not of the form field:index:value, with a field below "
     f"{limits.FIELDS:,}, as the file's first feature is.",
     ParseFault.SUM: "the values of a repeated index add up to more than 3.4e38.",
-    ParseFault.TOO_MANY: f"the row has more than the limit of {limits.FEATURES_PER_ROW:,} features.",
+    ParseFault.TOO_MANY: f"the row has more than the limit of "
+    "{limits.FEATURES_PER_ROW:,} features.",
     ParseFault.CONTROL: "it holds a control character, so it is not LibSVM text. If the file is "
     "UTF-16 or binary, save it as UTF-8.",
 }
