@@ -30,8 +30,8 @@ _CAUSES = {
     ParseFault.FIELD: "{token} is not of the form field:index:value, with a field below "
     f"{limits.FIELDS:,}, as the file's first feature is.",
     ParseFault.SUM: "the values of a repeated index add up to more than 3.4e38.",
-    ParseFault.TOO_MANY: f"the row has more than the limit of "
-    "{limits.FEATURES_PER_ROW:,} features.",
+    ParseFault.TOO_MANY: "the row has more than the limit of "
+    f"{limits.FEATURES_PER_ROW:,} features.",
     ParseFault.CONTROL: "it holds a control character, so it is not LibSVM text. If the file is "
     "UTF-16 or binary, save it as UTF-8.",
 }
