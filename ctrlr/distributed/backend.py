@@ -87,7 +87,7 @@ def _check(job: Job) -> None:
         raise refuse("--hogwild")
     encoder, data = job.resumed and job.resumed.encoder, job.options.data
     one_hot = (encoder.options if encoder else data.encode).one_hot
-    if one_hot and all(is_raw(each, data) for each in job.inputs):
+    if one_hot and all(is_raw(each, data) for each in job.inputs if each.size):
         raise UsageError(
             f"--one-hot on a raw log does not go with {flag}, as one machine must "
             "count the values. Use hashing, or run `ctrlr encode --one-hot` first."

@@ -1,6 +1,5 @@
 """A model's scores on labelled data, and the accumulator that suits the model."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -83,6 +82,4 @@ class ModelScores:
 
 
 def is_libsvm(data: Data, options: DataOptions) -> bool:
-    """Judged by the first input that is not empty."""
-    filled = (each for each in data if each.head().strip()) if isinstance(data, Sequence) else ()
-    return any(not is_raw(first, options) for first in itertools.islice(filled, 1))
+    return isinstance(data, Sequence) and not any(is_raw(each, options) for each in data)

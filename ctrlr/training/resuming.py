@@ -10,7 +10,6 @@ from ctrlr.config.train import TrainOptions
 from ctrlr.errors import DataError, ModelError, UsageError, quoted
 from ctrlr.features.dataset import is_raw
 from ctrlr.features.encoder import Encoder
-from ctrlr.io.formats.libsvm import looks_like_libsvm
 from ctrlr.io.inputs import Input
 from ctrlr.models.options import check
 from ctrlr.models.trained import TrainedModel
@@ -108,7 +107,7 @@ def warn_if_learned(opened: Input, learned: Collection[str]) -> None:
 
 def check_format(model: TrainedModel, first: Input, options: DataOptions) -> None:
     """Opening a raw log would advise --label, or count its values, and both would be in vain."""
-    if model.encoder is None and not looks_like_libsvm(first.head()) and is_raw(first, options):
+    if model.encoder is None and is_raw(first, options):
         raise DataError(f"it is not LibSVM, and {_NO_ENCODER}", first.name)
 
 
