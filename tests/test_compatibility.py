@@ -1,39 +1,62 @@
-"""What earlier releases stored still opens and scores alike. The fixtures' rows are synthetic."""
+"""What earlier releases stored still opens, scores and resumes alike.
+
+The fixtures were written by 0.1.0 from synthetic rows. Never regenerate them or their scores.
+more/models.json has the command that made each model in more/; the checkpoints are of runs that
+were cut short. Its `resumed_scores` are null where 0.1.0 refused to resume.
+"""
 
 import json
+import pickle
+import shlex
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from ctrlr.store.model_file import load_model
+from ctrlr import read_libsvm
 
 FOLDER = Path(__file__).parent / "fixtures" / "format1"
+MORE = FOLDER / "more"
 STORED = json.loads((FOLDER / "scores.json").read_text())
+MODELS = json.loads((MORE / "models.json").read_text())
+ESTIMATORS = json.loads((MORE / "estimators.json").read_text())
 STOPPED = "stopped.ctrlr.ckpt"
 
 
-def scores(ctrlr, model, data):
-    lines = ctrlr("predict", model, FOLDER / data).out.splitlines()[:8]
+def scores(ctrlr, model, data, *reading):
+    lines = ctrlr("predict", model, FOLDER / data, *reading).out.splitlines()[:8]
     return [float(cell) for line in lines for cell in line.split()]
+
+
+def near(expected):
+    return pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+@pytest.fixture
+def among_fixtures(monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FOLDER, Path.cwd() / "copy") / "more")
 
 
 def test_every_stored_model_has_its_scores():
     assert {path.name for path in FOLDER.glob("*.ctrlr*")} == set(STORED)
+    assert set(FOLDER.resolve().rglob("*.ctrlr*")) == {(MORE / name).resolve() for name in MODELS}
 
 
 @pytest.mark.parametrize("name", STORED)
 def test_a_stored_model_scores_as_it_did(ctrlr, name):
-    found = scores(ctrlr, FOLDER / name, STORED[name]["data"])
-    assert found == pytest.approx(STORED[name]["scores"], rel=1e-4, abs=1e-5)
+    assert scores(ctrlr, FOLDER / name, STORED[name]["data"]) == near(STORED[name]["scores"])
 
 
-@pytest.mark.parametrize(
-    "name", ["sgd", "ftrl", "bayes", "softmax", "fm", "ffm", "dnn", "deepfm", "hashed"]
-)
-def test_a_stored_model_resumes(ctrlr, name):
-    stored = FOLDER / f"{name}.ctrlr"
-    ctrlr("train", FOLDER / STORED[stored.name]["data"], "--resume", stored, "-o", "m")
-    assert load_model("m").parameters.steps > load_model(stored).parameters.steps
+@pytest.mark.parametrize("name", MODELS)
+def test_a_stored_model_scores_and_resumes_as_it_did(ctrlr, among_fixtures, name):
+    stored = MODELS[name]
+    data = MORE / stored["data"], *shlex.split(stored["reading"])
+    assert scores(ctrlr, name, *data) == near(stored["scores"])
+    ctrlr("inspect", name)
+    if stored["resumed_scores"] is not None:
+        ctrlr("train", *data, *shlex.split(stored["resuming"]), "--resume", name, "-o", "m")
+        assert scores(ctrlr, "m", *data) == near(stored["resumed_scores"])
 
 
 def test_a_stored_checkpoint_finishes_its_run(ctrlr):
@@ -47,3 +70,28 @@ def test_a_stored_config_gives_the_model_that_it_did(ctrlr):
     ctrlr("train", FOLDER / "log.csv", "--config", FOLDER / "config.toml", "-o", "m")
     expected = STORED["hashed.ctrlr"]["scores"]
     assert scores(ctrlr, "m", "log.csv") == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["tuned", "tuned_fm"])
+def test_a_config_from_tune_gives_the_winner(ctrlr, name):
+    stored = MODELS[f"{name}.ctrlr"]
+    ctrlr("train", MORE / stored["data"], "--config", MORE / f"{name}.toml", "-o", "m")
+    assert scores(ctrlr, "m", MORE / stored["data"]) == near(stored["scores"])
+
+
+def test_a_pickled_model_scores_as_it_did():
+    model = pickle.loads((MORE / "model.pickle").read_bytes())
+    assert model.predict(MORE / "log.csv")[:8] == near(MODELS["weight.ctrlr"]["scores"])
+
+
+# scikit-learn warns about a pickle from any other version of itself.
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_a_pickled_estimator_scores_and_learns_as_it_did(name):
+    estimator, stored = pickle.loads((MORE / name).read_bytes()), ESTIMATORS[name]
+    X, y = read_libsvm(MORE / "rows.svm")
+    predict = getattr(estimator, "predict_proba", estimator.predict)
+    assert estimator.get_params().items() >= stored["parameters"].items()
+    assert np.ravel(predict(X[:4])) == near(stored["scores"])
+    estimator.partial_fit(X, y)
+    assert np.ravel(predict(X[:4])) == near(stored["resumed_scores"])
