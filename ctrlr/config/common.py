@@ -31,7 +31,7 @@ def _encoding(value: Any) -> str:
 
 @dataclass(frozen=True)
 class ReadOptions(Options):
-    """What the content of DATA cannot settle."""
+    """What cannot be detected from the content of DATA."""
 
     GROUP = "Reading"
 

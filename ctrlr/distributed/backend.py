@@ -95,7 +95,7 @@ def _check(job: Job) -> None:
 
 
 class _Opening(NamedTuple):
-    """What the first rows settle for all shards."""
+    """What the first rows decide for all shards."""
 
     options: TrainOptions
     picked: list[str]

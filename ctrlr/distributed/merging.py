@@ -17,7 +17,7 @@ from ctrlr.optim.state import CELL, LAST_STEP, SCALE, SQUARES, WEIGHT
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.jit import f64, inline, kernel
 
-# While a cell is merged, it holds the squares gained, and G.
+# While a state is merged, it holds the squares gained, and G.
 _GAINED, _MASS = SQUARES, LAST_STEP
 _FIRST_SQUARES = 1.0  # as in AdaGrad; without it a shard with tiny gradients would have no say
 
@@ -38,7 +38,7 @@ def _cells(table: Array, count: int) -> list[Array]:
 
 
 def _squares_in_unit(before: Array, scale: Array) -> Array:
-    """The cells' squares as they count once their scales have grown to `scale`."""
+    """The states' squares as they count once their scales have grown to `scale`."""
     ratio = before[:, SCALE] / np.maximum(scale, np.finfo(np.float32).tiny)
     squares: Array = before[:, SQUARES] * ratio * ratio
     return squares
@@ -112,7 +112,7 @@ def _blend(row: Array, other: Array, cells: int) -> None:
         row[at + WEIGHT] += pull * (f64(other[at + WEIGHT]) - row[at + WEIGHT])
         row[at + _GAINED] = own * row[at + _GAINED] + others * other[at + _GAINED]
         row[at + _MASS], row[at + SCALE] = mass, max(row[at + SCALE], other[at + SCALE])
-    # A vector follows its cell, which is the last.
+    # A vector follows its state, which is the last.
     for column in range(CELL * cells, len(row)):
         row[column] += pull * (f64(other[column]) - row[column])
 

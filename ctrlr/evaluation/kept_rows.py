@@ -1,4 +1,4 @@
-"""Scored rows kept whole, for the figures that sums cannot give, and cut into segments."""
+"""Scored rows kept whole, for the metrics that sums cannot give, and cut into segments."""
 
 import logging
 from collections.abc import Iterator

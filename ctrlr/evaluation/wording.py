@@ -1,4 +1,4 @@
-"""Figures in words and table cells, the same on the terminal and in the report."""
+"""Metrics in words and table cells, the same on the terminal and in the report."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -140,7 +140,7 @@ def reliability_table(metrics: Mapping[str, Any]) -> Table:
 
 
 def main_keys(metrics: Mapping[str, Any]) -> list[str]:
-    """The few figures that have a column in a table of segments."""
+    """The few metrics that have a column in a table of segments."""
     keys = ("accuracy", *_MAIN) if "macro_f1" in metrics else _MAIN
     return [key for key in keys if metrics.get(key) is not None]
 
@@ -158,7 +158,7 @@ def segment_table(metrics: Mapping[str, Any], most: int, intervals: bool = False
 
 
 def compared_keys(comparison: Mapping[str, Any]) -> list[str]:
-    """The figures that have a paired difference."""
+    """The metrics that have a paired difference."""
     return [key for key in NAMES if comparison["difference"].get(key) is not None]
 
 

@@ -167,7 +167,7 @@ def model_of(options: TrainOptions) -> ModelSpec:
 
 
 def new_parameters(options: TrainOptions) -> Parameters:
-    """For options whose shape is settled."""
+    """For options whose shape is picked."""
     return Parameters(options, model_of(options).layout(options))
 
 

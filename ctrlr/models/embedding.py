@@ -20,9 +20,9 @@ from ctrlr.runtime.randomness import random_bits
 
 @compiled
 class Embedding(NamedTuple):
-    """A whole vector shares one cell, so it has one step size, and half the memory that a state
-    for each number would take. The cell's weight multiplies the stored numbers, which lets
-    lazy decay work on vectors just as it does on weights."""
+    """A whole vector shares one optimizer state, so it has one step size, and half the memory
+    that a state for each number would take. The state's weight multiplies the stored numbers,
+    which lets lazy decay work on vectors just as it does on weights."""
 
     table: Array
     width: int

@@ -31,7 +31,7 @@ def squared_lengths(matrix: Any) -> Array:
 
 
 class Kernel:
-    """k(x, landmark), for options whose `gamma` is settled and landmarks that are CSR rows."""
+    """k(x, landmark), for options whose `gamma` is picked and landmarks that are CSR rows."""
 
     def __init__(self, options: TrainOptions, landmarks: Any) -> None:
         self._options, self._lengths = options, squared_lengths(landmarks)

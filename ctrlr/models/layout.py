@@ -13,8 +13,8 @@ def padded(count: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Layout:
-    """A slot's row of the table is a cell for each output or, for a model with vectors, the
-    linear cell, the vector's cell and the vector."""
+    """A slot's row of the table is an optimizer state for each output or, for a model with
+    vectors, the weight's state, the vector's state and the vector."""
 
     outputs: int = 1
     factors: int = 0

@@ -18,7 +18,7 @@ from ctrlr.runtime.lanes import LANES, Lanes, broadcast, gather, load, maximum, 
 
 @compiled
 class Linear(NamedTuple):
-    """A slot's row of the table begins with one cell for each output."""
+    """A slot's row of the table begins with an optimizer state for each output."""
 
     table: Array
     width: int

@@ -1,4 +1,4 @@
-"""The one row loop, for every model, loss and rule."""
+"""The one row loop, for every model, loss and optimizer."""
 
 from ctrlr.data.windows import Rows
 from ctrlr.losses.base import Loss
@@ -45,7 +45,7 @@ def score_rows(
 ) -> None:
     """Write the margins, [rows, outputs], of the rows in `order`. The model does not change.
 
-    With `learning` they are what a learning step would see. `spreads` may be empty.
+    With `learning` they are what a learning step would see. `variances` may be empty.
     """
     for position in range(len(order)):
         row = _next_row(model, rows, order, position, f32(clock), learning, scratch)

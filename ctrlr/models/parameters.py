@@ -112,7 +112,7 @@ class Parameters:
             self.rates = rates
 
     def flush_decay(self) -> None:
-        """Apply all pending decay, and restart the clock. Each cell then holds its weight."""
+        """Apply all pending decay, and restart the clock. Each state then holds its weight."""
         self._flush(self.table)
         self.flushed_steps, self.clock = self.steps, 0
 

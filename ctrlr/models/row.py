@@ -20,7 +20,7 @@ from ctrlr.runtime.lanes import (
     where,
 )
 
-# In a slot's row of the table, the vector's cell and the vector follow the linear cell.
+# In a slot's row of the table, the vector's state and the vector follow the weight's state.
 VECTOR_CELL, VECTOR_START = CELL, 2 * CELL
 LINE = 16  # float32 or uint32 numbers in a cache line
 # Of a wider row of the table, the loop prefetches only the start: more at once would stall it.

@@ -1,7 +1,7 @@
 """Eight float32 numbers as one value in compiled code, with the usual operators.
 
 LLVM does not vectorise a loop over a sparse row: it is short, and its weights lie scattered.
-With this type a rule is written once, as a formula, and runs on eight features at a time. It
+With this type an optimizer is written once, as a formula, and runs on eight features at a time. It
 is plain LLVM IR, so it becomes AVX, NEON or SSE as the machine allows.
 """
 

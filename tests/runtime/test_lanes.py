@@ -26,7 +26,7 @@ def test_decay_is_the_exponential():
     assert found[0] == 1
 
 
-def test_gather_and_scatter_reach_just_their_cells():
+def test_gather_and_scatter_reach_just_their_states():
     table = np.arange(240, dtype=np.float32).reshape(20, 12)
     slots = np.array([7, 0, 19, 3, 11, 2, 5, 8], np.uint32)
     expected = table.copy()
