@@ -31,7 +31,10 @@ from tests.golden import inputs
 
 FOLDER = Path(__file__).parent / "golden"
 UPDATE, EXACT = (os.environ.get(f"CTRLR_{name}_GOLDEN") == "1" for name in ("UPDATE", "EXACT"))
-DECIMAL = re.compile(r"((?<![\w.])[-+]?\d+(?:\.\d+(?:e[-+]?\d+)?|e[-+]?\d+))")
+# A digest such as words:12e345 is no decimal.
+DECIMAL = re.compile(
+    r"((?<![\w.])(?<!words:)(?<!sha256:)[-+]?\d+(?:\.\d+(?:e[-+]?\d+)?|e[-+]?\d+))"
+)
 MASKS = {
     r"Compiling for this machine.*\n": "",
     r" +[\d,]+ rows/s": " <speed>",

@@ -249,7 +249,7 @@ def test_no_bit_depends_on_where_blocks_end(loss):
     margins = random.normal(size=(30_000, 2)) if loss == "softmax" else margins.round(2)
     weights = random.random(30_000, np.float32)
     weights[:700] = 1
-    whole, pieces = new_accumulator(loss, [0, 1])(loss, [0, 1])
+    whole, pieces = new_accumulator(loss, [0, 1]), new_accumulator(loss, [0, 1])
     whole.add(labels, margins, weights)
     for start, end in itertools.pairwise([0, 1, 1, 700, 9_999, 30_000]):
         pieces.add(labels[start:end], margins[start:end], weights[start:end] if end > 700 else None)
