@@ -46,9 +46,8 @@ def main(
 
     metrics = comparison.metrics
     sections = [table(wording.comparison_table(metrics))]
-    if "segments" in metrics:
-        shown = wording.compared_segment_table(metrics, SHOWN_SEGMENTS)
-        sections.append(f"{table(shown)}\n{wording.footnote(metrics, shown)}".rstrip())
+    for shown, footnote in wording.segment_tables(metrics, SHOWN_SEGMENTS):
+        sections.append(f"{table(shown)}\n{footnote}".rstrip())
     call.console.show("\n\n".join([*sections, metrics["verdict"]]))
     call.console.json(metrics)
     return NOT_BETTER if options.require_better and not comparison.better else 0

@@ -96,7 +96,6 @@ def describe(metrics: Mapping[str, Any]) -> str:
     ]
     if "confusion" in metrics:
         sections.append(table(wording.confusion_table(metrics)))
-    if "segments" in metrics:
-        shown = wording.segment_table(metrics, SHOWN_SEGMENTS)
-        sections.append(f"{table(shown)}\n{wording.footnote(metrics, shown)}".rstrip())
+    for shown, footnote in wording.segment_tables(metrics, SHOWN_SEGMENTS):
+        sections.append(f"{table(shown)}\n{footnote}".rstrip())
     return "\n\n".join(sections)

@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 
 from ctrlr.config.common import COLUMN
-from ctrlr.config.options import SWITCH, Options, choice, integer, number, option
+from ctrlr.config.options import SWITCH, Options, choice, integer, number, option, repeated
 from ctrlr.errors import UsageError
 
 
 @dataclass(frozen=True)
 class SegmentOptions(Options):
-    by: str | None = option(
-        None, COLUMN, "Also give the figures for each value of this column, or of qid."
+    by: tuple[str, ...] = option(
+        (),
+        repeated(COLUMN),
+        "Also give the figures for each value of this column, or of qid. Repeatable.",
     )
 
 

@@ -9,14 +9,15 @@ from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import CompareOptions, EvalOptions
 from ctrlr.errors import ModelError
 from ctrlr.evaluation import wording
-from ctrlr.evaluation.kept_rows import segments
+from ctrlr.evaluation.kept_rows import columns_named, segments
 from ctrlr.evaluation.model_scores import (
     accumulator_for,
     is_libsvm,
     weights_are_counts,
 )
 from ctrlr.evaluation.paired_rows import ROLES, PairedRows, pair_rows
-from ctrlr.io.inputs import Input
+from ctrlr.features.dataset import Data
+from ctrlr.io.inputs import Matrix
 from ctrlr.metrics.accumulators import MetricAccumulator
 from ctrlr.metrics.pairs import Estimate, auc_difference, effective_rows, weighted_mean
 from ctrlr.metrics.results import (
@@ -53,25 +54,26 @@ class Comparison:
 def compare_models(
     baseline: TrainedModel,
     candidate: TrainedModel,
-    inputs: Sequence[Input],
+    data: Data,
     options: CompareOptions,
     data_options: DataOptions,
     progress: Progress = silent,
 ) -> Comparison:
     models = (baseline, candidate)
     metric = _deciding_metric(models, options.require_better)
-    if is_libsvm(inputs, data_options) and not _read_indices_alike(baseline, candidate):
+    encoded = isinstance(data, Matrix) or is_libsvm(data, data_options)
+    if encoded and not _read_indices_alike(baseline, candidate):
         raise ModelError(
             "The two models were encoded differently, so the same LibSVM indices cannot serve "
             "both. Compare them on the raw log."
         )
-    paired, keys = pair_rows(models, inputs, data_options, options.by, progress)
+    paired, keys = pair_rows(models, data, data_options, options.by, progress)
     metrics, accumulators = _compare(models, paired, metric, _MISS)
     metrics = {"metric": metric, **metrics}
-    if options.by and keys:
-        parts = list(segments(options.by, *keys, paired.weights))
+    if keys:
+        parts = list(segments(keys, paired.weights))
         # Bonferroni's bound: among many segments, some would otherwise differ by chance.
-        metrics["by"], miss = options.by, _MISS / len(parts)
+        metrics["by"], miss = columns_named(keys), _MISS / len(parts)
         metrics["segments"] = [
             heading | _compare(models, paired.part(rows), metric, miss)[0]
             for heading, rows in parts

@@ -11,7 +11,7 @@ from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import EvalOptions, ScoreOptions
 from ctrlr.config.options import flag_of
 from ctrlr.errors import UsageError, quoted
-from ctrlr.evaluation.kept_rows import KeptRows, Keys, segments
+from ctrlr.evaluation.kept_rows import KeptRows, Keys, columns_named, segments
 from ctrlr.evaluation.model_scores import QID, ModelScores, accumulator_for
 from ctrlr.evaluation.score_tables import ScoredRows, read_scores
 from ctrlr.features.dataset import Data
@@ -42,7 +42,7 @@ def evaluate_model(
     progress: Progress = silent,
 ) -> Evaluation:
     _check_options(model, options)
-    scores = ModelScores(model, data, data_options, (options.by, options.group), progress)
+    scores = ModelScores(model, data, data_options, (*options.by, options.group), progress)
     found = _evaluate(scores, lambda: accumulator_for(model, options), options)
     _warn_if_unmet(data_options.read.positive_label or model.positive_label, found)
     found.metrics["unseen_entries"] = scores.unseen
@@ -73,7 +73,7 @@ def evaluate_score_files(
     progress: Progress = silent,
 ) -> Evaluation:
     """Lines of `label score [weight]` or, if `scoring` names its columns, a table."""
-    keys = [name for name in (options.by, options.group) if name]
+    keys = [name for name in (*options.by, options.group) if name]
     batches = read_scores(inputs, scoring, data_options, keys)
 
     def watched() -> Iterator[ScoredRows]:
@@ -131,7 +131,7 @@ def _evaluate(
     """Rows are kept whole only if they are to be grouped."""
     accumulator, kept = new_accumulator(), KeptRows()
     by_qid = options.group is None and isinstance(accumulator, ClickAccumulator)
-    keys = {name: Keys() for name in (options.by, options.group) if name}
+    keys = {name: Keys() for name in (*options.by, options.group) if name}
     for batch in batches:
         if by_qid and not accumulator.rows and QID in batch.keys:
             keys[QID], options = Keys(), dataclasses.replace(options, group=QID)
@@ -170,8 +170,9 @@ def _add_grouped(
     if options.group:
         metrics["group"] = options.group
     if options.by:
-        metrics["by"], metrics["segments"] = options.by, []
-        for heading, rows in segments(options.by, *keys[options.by].numbered(), weights):
+        by = {name: keys[name].numbered() for name in options.by}
+        metrics["by"], metrics["segments"] = columns_named(by), []
+        for heading, rows in segments(by, weights):
             accumulator = new_accumulator()
             accumulator.add_outcomes(labels[rows], outcomes[rows], part(weights, rows))
             metrics["segments"].append(heading | accumulator.metrics())

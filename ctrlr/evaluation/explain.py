@@ -14,9 +14,10 @@ from ctrlr.data.feature_map import UNSEEN
 from ctrlr.errors import ModelError
 from ctrlr.evaluation.inspect import feature_names, largest
 from ctrlr.evaluation.model_scores import is_libsvm
+from ctrlr.features.dataset import Data
 from ctrlr.inference.coefficients import Coefficients
 from ctrlr.inference.predictor import Predictor, ScoredStream
-from ctrlr.io.inputs import Input
+from ctrlr.io.inputs import Matrix
 from ctrlr.io.replay import Replay
 from ctrlr.models.trained import TrainedModel
 from ctrlr.registry import MODELS
@@ -32,14 +33,14 @@ _PAIRED = 512
 
 def explain_rows(
     model: TrainedModel,
-    inputs: Sequence[Input],
+    data: Data,
     options: InspectOptions,
     data_options: DataOptions,
-    logs: Sequence[Input] | None = None,
+    logs: Data | None = None,
 ) -> list[dict[str, Any]]:
     """The first rows, each with its `margin` and `terms`.
 
-    Hashed features are named after `logs` or, if the inputs are a raw log, after those.
+    Hashed features are named after `logs` or, if the data is a raw log, after that.
     """
     if not model.spec.additive:
         able = MODELS.names_where(lambda spec: spec.additive, "and")
@@ -47,11 +48,14 @@ def explain_rows(
             f"--explain is for {able} models, and this is --model {model.options.model}."
         )
     hashed = model.encoder is not None and model.encoder.vocabulary is None
-    if logs is None and hashed and not any(is_libsvm([each], data_options) for each in inputs):
-        folder = data_options.resources.temp_dir
-        inputs = logs = [Replay(each, folder) if each.size is None else each for each in inputs]
+    if logs is None and hashed and not isinstance(data, Matrix):
+        if not isinstance(data, Sequence):
+            logs = data
+        elif not any(is_libsvm([each], data_options) for each in data):
+            folder = data_options.resources.temp_dir
+            data = logs = [Replay(each, folder) if each.size is None else each for each in data]
     explained = _Explainer(model, options.top).rows(
-        Predictor(model).stream(inputs, data_options, labelled=False)
+        Predictor(model).stream(data, data_options, labelled=False)
     )
     rows = list(itertools.islice(explained, options.rows))
     if next(explained, None) is not None:

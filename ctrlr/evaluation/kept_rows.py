@@ -1,7 +1,7 @@
 """Scored rows kept whole, for the metrics that sums cannot give, and cut into segments."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -81,12 +81,24 @@ def _integers(column: Any) -> Array:
 
 
 def segments(
+    keys: Mapping[str, tuple[Array, Any]], weights: Array | None
+) -> Iterator[tuple[Metrics, Array]]:
+    """The heading and the rows of each segment. `keys` has `Keys.numbered` for each column."""
+    for column, numbered in keys.items():
+        named = {"column": column} if len(keys) > 1 else {}
+        for heading, rows in _segments_of(column, *numbered, weights):
+            yield named | heading, rows
+
+
+def columns_named(keys: Mapping[str, Any]) -> str | list[str]:
+    """What stands under "by" beside those segments."""
+    return list(keys) if len(keys) > 1 else next(iter(keys))
+
+
+def _segments_of(
     column: str, numbers: Array, values: Any, weights: Array | None
 ) -> Iterator[tuple[Metrics, Array]]:
-    """The heading and the rows of each segment, heaviest first.
-
-    Past `limits.SEGMENTS` the rest are pooled into a last one, whose value is None.
-    """
+    """Heaviest first. Past `limits.SEGMENTS` the rest are pooled into one whose value is None."""
     present = np.flatnonzero(np.bincount(numbers))
     heaviest = present[np.argsort(-np.bincount(numbers, weights)[present], kind="stable")]
     listed = heaviest[: limits.SEGMENTS]

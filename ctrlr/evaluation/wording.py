@@ -145,7 +145,23 @@ def main_keys(metrics: Mapping[str, Any]) -> list[str]:
     return [key for key in keys if metrics.get(key) is not None]
 
 
-def segment_table(metrics: Mapping[str, Any], most: int, intervals: bool = False) -> Table:
+def segment_tables(
+    metrics: Mapping[str, Any], most: int, intervals: bool = False
+) -> list[tuple[Table, str]]:
+    """A table and its footnote for each --by column, of an evaluation or a comparison."""
+    by, found = metrics.get("by", []), []
+    for column in [by] if isinstance(by, str) else by:
+        parts = [each for each in metrics["segments"] if each.get("column", by) == column]
+        own = {**metrics, "by": column, "segments": parts}
+        if "verdict" in metrics:
+            table = _compared_segment_table(own, most)
+        else:
+            table = _segment_table(own, most, intervals)
+        found.append((table, _footnote(own, table)))
+    return found
+
+
+def _segment_table(metrics: Mapping[str, Any], most: int, intervals: bool) -> Table:
     keys = [key for key in ("rows", "positives", "ctr") if key in metrics] + main_keys(metrics)
     rows = [[metrics["by"], *(NAMES[key] for key in keys)]]
     shown = metrics["segments"][:most]
@@ -177,7 +193,7 @@ def comparison_table(comparison: Mapping[str, Any]) -> Table:
     return rows
 
 
-def compared_segment_table(comparison: Mapping[str, Any], most: int) -> Table:
+def _compared_segment_table(comparison: Mapping[str, Any], most: int) -> Table:
     """The heaviest segments, and every further one in which the candidate is worse."""
     metric, overall = comparison["metric"], comparison["difference"]
     others = [key for key in compared_keys(comparison) if key != metric]
@@ -196,7 +212,7 @@ def compared_segment_table(comparison: Mapping[str, Any], most: int) -> Table:
     return [[comparison["by"], "rows", *changes, "95% interval", "outcome"], *rows]
 
 
-def footnote(metrics: Mapping[str, Any], table: Table) -> str:
+def _footnote(metrics: Mapping[str, Any], table: Table) -> str:
     """What a table of segments leaves unsaid, if anything."""
     sentences = []
     if "verdict" in metrics and len(metrics["segments"]) > 1:

@@ -61,9 +61,6 @@ def write_eval_report(
     figures = evaluation.metrics
     epochs = model.history.epochs if model else ()
     series = charts.Series("", charts.BLUE, figures, _curves(evaluation.accumulator), epochs)
-    segments = (
-        wording.segment_table(figures, _SEGMENTS, intervals=True) if "segments" in figures else None
-    )
     _render(
         path,
         "eval.html",
@@ -71,8 +68,7 @@ def write_eval_report(
         subtitle=_size(figures),
         cards=_cards(figures),
         charts=charts.draw([series]),
-        segments=segments,
-        footnote=segments and wording.footnote(figures, segments),
+        segments=wording.segment_tables(figures, _SEGMENTS, intervals=True),
         features=_bars(features),
         figures=wording.figure_rows(figures),
         confusion="confusion" in figures and wording.confusion_table(figures),
@@ -98,7 +94,6 @@ def write_compare_report(
         charts.Series(role, colour, figures[role], _curves(accumulator), model.history.epochs)
         for role, colour, accumulator, model in sides
     ]
-    segments = wording.compared_segment_table(figures, _SEGMENTS) if "segments" in figures else None
     baseline, candidate = names if _base(names[0]) == _base(names[1]) else map(_base, names)
     _render(
         path,
@@ -109,8 +104,7 @@ def write_compare_report(
         outcome=figures["outcome"],
         differences=wording.comparison_table(figures),
         charts=charts.draw(series),
-        segments=segments,
-        footnote=segments and wording.footnote(figures, segments),
+        segments=wording.segment_tables(figures, _SEGMENTS),
         models=[
             (f"{role.capitalize()}: {name}", _facts(model))
             for role, name, model in zip(roles, (baseline, candidate), models, strict=True)
