@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from ctrlr.cli.console import Console
-from ctrlr.config.files import load_config
+from ctrlr.config.files import load_config, protect_config
 from ctrlr.config.options import (
     SIZE,
     SWITCH,
@@ -34,6 +34,7 @@ class Call:
 
     console: Console
     values: Mapping[str, Any]  # what flags and the config set, by name
+    config: str | None = None  # what --config names
 
     def options(self, cls: type[AnyOptions]) -> AnyOptions:
         return cls.parse(self.values)
@@ -138,10 +139,11 @@ class Command(click.Command):
         if name is None:
             return
         config, own = load_config(name), self.config_keys()
-        context.default_map = {}
+        context.default_map, context.meta["config"] = {}, name
         for table in (*self._tables, str(self.name)):
             borrowed = table != self.name
-            for key, value in config.values(table, load_command(table).config_keys()).items():
+            known = {*load_command(table).config_keys(), *["data"] * (table == "run")}
+            for key, value in config.values(table, known).items():
                 # Another command's table lends its options, but not its files or its output.
                 if key in own and (key in self._flags or not borrowed):
                     place = f"{name}: [{table}] {key.replace('_', '-')}"
@@ -156,6 +158,8 @@ class Command(click.Command):
                 value = sum(value, ()) or None
             if value is not None:
                 values[name] = value
+        config = context.meta.get("config")
+        protect_config(config, arguments.get("output"), arguments.get("report"))
         streams = arguments.get("output") == "-"
         console = Console(arguments.pop("quiet"), arguments.pop("json"), streams)
         log = logging.getLogger("ctrlr")
@@ -164,7 +168,7 @@ class Command(click.Command):
         log.setLevel(logging.INFO)
         try:
             assert self.callback is not None
-            status: int | None = self.callback(Call(console, values), **arguments)
+            status: int | None = self.callback(Call(console, values, config), **arguments)
             return status
         finally:
             log.removeHandler(console)

@@ -34,7 +34,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog="\b\nExamples:\n  ctrlr run avazu clicks.csv.gz -o out/\n"
+    epilog="\b\nExamples:\n  ctrlr run clicks.csv.gz -o out/\n"
     "  ctrlr train train.svm --valid valid.svm -o model.ctrlr",
 )
 @click.version_option(__version__, message="ctrlr %(version)s")

@@ -1,8 +1,10 @@
 """Config files: TOML with a table per command, whose keys are that command's flags."""
 
 import codecs
+import contextlib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ from ctrlr.config.options import suggestion
 from ctrlr.errors import UsageError, quoted, readable_size
 
 COMMANDS = (
-    "run", "split", "encode", "train", "tune", "eval", "predict", "compare", "calibrate",
+    "run", "init", "split", "encode", "train", "tune", "eval", "predict", "compare", "calibrate",
     "inspect", "export", "synth",
 )  # fmt: skip
 
@@ -59,6 +61,22 @@ def load_config(name: str) -> Config:
         path = packaged[name]
     with open(path, "rb") as file:
         return parse_config(name, file.read(limits.CONFIG_BYTES + 1))
+
+
+def looks_like_config(head: bytes) -> bool:
+    """Whether its first line, comments aside, opens a table or sets a key."""
+    line = next((each for each in head.splitlines() if each.strip()[:1] not in b"#"), None)
+    if line is None:
+        return bool(head.strip())
+    return bool(re.fullmatch(rb'\s*(\[[\w "]+\]\s*(#.*)?|[\w.-]+\s*=[^,;\t]*)', line))
+
+
+def protect_config(name: str | None, *outputs: str | None) -> None:
+    """Refuse an output that would replace the config in use."""
+    for output in filter(None, outputs if name else ()):
+        with contextlib.suppress(OSError):
+            if os.path.isfile(output) and os.path.samefile(output, name or ""):
+                raise UsageError(f"{output}: is this command's config. Choose another output.")
 
 
 def parse_config(name: str, content: bytes) -> Config:

@@ -28,6 +28,9 @@ class SplitOptions(Options):
     time_format: str | None = option(
         None, text("FORMAT"), "A pattern such as %d/%m/%Y, or day-first, month-first or epoch-ms."
     )
+    random: bool = option(
+        False, SWITCH, "Deal rows to the parts at random, and not by their time or their order."
+    )
     ratio: str = option("8:1:1", Kind("A:B:C", _ratio), "The shares of train, valid and test.")
     shuffle: bool = option(True, SWITCH, "Shuffle the training part, or leave it in time order.")
     seed: int = option(DEFAULT_SEED, SEED, "Fixes the shuffle.")

@@ -103,7 +103,7 @@ class TrainingMonitor:
         if in_steps and unmixed and long_runs and seen.changes < by_chance / 10:
             log.warning(
                 "%s: the rows are sorted by label, so the model leans to the last ones. "
-                "Shuffle them first, as `ctrlr split` does.",
+                "Shuffle them first with `ctrlr split --random`.",
                 self._name,
             )
 

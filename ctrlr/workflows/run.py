@@ -5,6 +5,8 @@ the model has been judged.
 """
 
 import contextlib
+import itertools
+import json
 import logging
 import os
 import shutil
@@ -21,11 +23,12 @@ from ctrlr.evaluation.evaluate import Evaluation, evaluate_model
 from ctrlr.evaluation.model_scores import QID
 from ctrlr.features.dataset import open_for_training
 from ctrlr.io.inputs import Input, name_of
+from ctrlr.metrics.results import Metrics
 from ctrlr.models.base import needs_of
 from ctrlr.models.trained import TrainedModel
 from ctrlr.persistence.model_file import save_model
 from ctrlr.report.pages import features_to_show, require_libraries, write_eval_report
-from ctrlr.runtime.files import check_output
+from ctrlr.runtime.files import atomic_output, check_output
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.training.callbacks import Callback
 from ctrlr.training.job import resolved
@@ -35,6 +38,7 @@ from ctrlr.workflows.train import train
 log = logging.getLogger(__name__)
 
 MODEL, METRICS, REPORT, PARTS_FOLDER = "model.ctrlr", "metrics.json", "report.html", "parts"
+CONFIG = "config.toml"
 _STAGING = ".parts.ctrlr-partial"
 
 
@@ -61,7 +65,7 @@ class RunSteps:
 class RunResult:
     model: TrainedModel
     evaluation: Evaluation
-    reported: bool
+    written: list[str]  # the names of the files
 
 
 def run_pipeline(
@@ -71,8 +75,10 @@ def run_pipeline(
     progress: Progress = silent,
     on_split: Callable[[SplitSummary], None] = lambda summary: None,
     callbacks: Sequence[Callback] = (),
+    as_json: Callable[[Metrics], str] = json.dumps,
+    config: str | None = None,
 ) -> RunResult:
-    """Write the parts, the model and the report into `folder`."""
+    """Write the parts, the model, its figures, the report and any `config` into `folder`."""
     steps = replace(steps, fit=steps.fit_sharing(steps.split.time_format))
     needs = _check_before_splitting(inputs, steps)
     kept, report = os.path.join(folder, PARTS_FOLDER), os.path.join(folder, REPORT)
@@ -89,7 +95,11 @@ def run_pipeline(
         with _blaming_the_log(inputs, steps.fit.data, needs):
             model = train(training, fitting, validation, callbacks=callbacks, progress=progress)
             evaluation = evaluate_model(model, test, steps.eval, judging, progress)
+        _warn_if_sorted_by_label(steps.split, model, evaluation)
         save_model(model, os.path.join(folder, MODEL))
+        _write(os.path.join(folder, METRICS), as_json(evaluation.metrics) + "\n")
+        if config is not None:
+            _replace_config(os.path.join(folder, CONFIG), config)
         if reported:
             features = features_to_show(model, training, fitting.data)
             write_eval_report(report, evaluation, test[0].name, model, MODEL, features)
@@ -98,7 +108,34 @@ def run_pipeline(
         os.makedirs(kept, exist_ok=True)
         for name in os.listdir(staging):
             os.replace(os.path.join(staging, name), os.path.join(kept, name))
-    return RunResult(model, evaluation, reported)
+    written = [MODEL, METRICS, *[REPORT] * reported, *[CONFIG] * (config is not None)]
+    return RunResult(model, evaluation, written)
+
+
+def _write(path: str, text: str) -> None:
+    with atomic_output(path) as file:
+        file.write(text.encode())
+
+
+def _replace_config(path: str, text: str) -> None:
+    """One that is there may have been edited, and unlike a model it cannot be made again."""
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            if file.read() == text.encode():
+                return
+        copies = (f"{path}.{number}.bak" for number in itertools.count(1))
+        kept = next(name for name in copies if not os.path.lexists(name))
+        shutil.copyfile(path, kept)
+        log.info("The earlier %s is kept as %s. To use one, name it before the log.", CONFIG, kept)
+    _write(path, text)
+
+
+def _warn_if_sorted_by_label(options: SplitOptions, model: TrainedModel, test: Evaluation) -> None:
+    if options.time or options.random or not model.loss.binary or test.metrics["ctr"] is None:
+        return
+    one_sided = model.history.positives in (0, model.history.rows) or test.metrics["ctr"] in (0, 1)
+    if one_sided and model.history.rows:
+        log.warning("a part has only clicks, or none. If the log is sorted by label, add --random.")
 
 
 def _in_utf8(options: DataOptions) -> DataOptions:
@@ -111,14 +148,15 @@ def _check_before_splitting(inputs: Sequence[Input], steps: RunSteps) -> Needs:
     steps.fit.data.encode.check()
     needs = replace(needs_of(resolved(steps.fit).train), quiet=True)
     if _are_files(inputs):
-        columns = tuple(name for name in (steps.eval.by, steps.eval.group) if name and name != QID)
+        named = (*steps.eval.by, steps.eval.group)
+        columns = tuple(name for name in named if name and name != QID)
         next(_blocks(inputs, steps.fit.data, replace(needs, columns=columns)))
     return needs
 
 
 def _check_outputs(folder: str, inputs: Sequence[Input]) -> None:
     paths = [source.path for source in inputs if source.path]
-    for name in (MODEL, METRICS, REPORT):
+    for name in (MODEL, METRICS, REPORT, CONFIG):
         check_output(os.path.join(folder, name), paths)
     kept = os.path.realpath(os.path.join(folder, PARTS_FOLDER))
     if os.path.isfile(kept) or kept in (os.path.dirname(os.path.realpath(path)) for path in paths):

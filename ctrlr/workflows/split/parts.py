@@ -48,11 +48,17 @@ class SplitSummary:
     parts: Mapping[str, SplitPart]
     cuts_moved: tuple[int, ...]  # by how many rows each cut moved to keep an instant whole
     time_format: str | None
+    random: bool = False
 
     def notes(self) -> list[str]:
         """What a reader of the parts' sizes should know."""
+        if self.random:
+            return ["The rows were dealt at random, so the test part is no newer than the rest."]
         if self.time_format is None:
-            return ["With no --time, the order of the rows was taken as their order in time."]
+            return [
+                "With no --time, the order of the rows was taken as their order in time.",
+                "If they are sorted by something else, such as the label, add --random.",
+            ]
         return [
             f"The cut before {name} moved {abs(rows):,} row{'s' * (abs(rows) > 1)} "
             f"{'later' if rows > 0 else 'earlier'}, to the nearest boundary between instants."
@@ -84,6 +90,8 @@ def split(
         paths: list[str] = []
         for rows in reader.rows():
             paths = paths or _part_paths(folder, reader.first, inputs)
+            if options.random:
+                _draw_keys(options.seed, rows.keys)
             spill.add(rows)
             progress("read", reader.count, fraction_read(inputs))
         cuts = _find_cuts(spill, reader, options)
@@ -110,7 +118,8 @@ def split(
     for stale in () if sidecar else filter(is_sidecar, (f"{path}.json" for path in paths)):
         os.remove(stale)
     time_format = reader.times.format if reader.times else None
-    return SplitSummary(reader.count, parts, tuple(cut.moved for cut in cuts), time_format)
+    moved = tuple(cut.moved for cut in cuts)
+    return SplitSummary(reader.count, parts, moved, time_format, options.random)
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ class KeyedReader(TableReader):
     first: Format  # the file that sets the layout of the parts, known once there is a row
 
     def __init__(self, inputs: Sequence[Input], options: DataOptions, splitting: SplitOptions):
-        self._column = column = splitting.time or ""
+        self._column = column = "" if splitting.random else splitting.time or ""
         super().__init__(inputs, options, Wanted([column] if column else []))
         self.count = 0
         self.times = TimeReader(splitting.time_format, column, order_only=True) if column else None

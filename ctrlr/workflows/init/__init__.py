@@ -1,0 +1,1 @@
+"""`init`: a config for a log, guessed from a sample of its rows."""

@@ -1,0 +1,133 @@
+"""What each remaining column becomes: nothing, a number, tags or a category."""
+
+import logging
+import re
+
+import numpy as np
+
+from ctrlr.config.encode import EncodeOptions
+from ctrlr.errors import DataError, quoted
+from ctrlr.io.tables.batch import compute
+from ctrlr.workflows.init import evidence
+from ctrlr.workflows.init.evidence import Target
+from ctrlr.workflows.init.profile import ColumnProfile
+from ctrlr.workflows.init.proposal import Draft
+
+log = logging.getLogger(__name__)
+
+_FEWEST_ROWS = 50  # to call a column unique
+_RECURRING_SHARE = 0.05
+_TAG_NAMES = re.compile("tag|keyword|interest|segments|topics|genres|categories|labels")
+_COUNTS = frozenset(["impressions", "impr", "imps", "clicks", "klicks", "impressionen"])
+
+
+def choose_decimal(draft: Draft, given: str | None) -> None:
+    """One mark holds for the whole log, so the columns that show it vote."""
+    mark = given or _decimal_shown(draft)
+    if mark and not given:
+        example = "1.234,5" if mark == "comma" else "1,234.5"
+        draft.add("encode", "decimal", mark, f"numbers are written as in {example}")
+    for column in draft.columns:
+        column.decimal = mark or "point"
+
+
+def _decimal_shown(draft: Draft) -> str | None:
+    """None where it is a point and no number has a comma."""
+    votes, commas, doubtful = {"point": 0, "comma": 0}, False, None
+    for column in draft.columns:
+        point, comma = column.read("point"), column.read("comma")
+        if (point is None and comma is None) or _TAG_NAMES.search(column.name.lower()):
+            continue
+        has_comma = bool(column.matches(r"\d,\d").any())
+        commas |= has_comma and point is not None
+        if point is None or comma is None:
+            votes["comma" if point is None else "point"] += 1
+        elif not np.array_equal(point, comma, equal_nan=True):
+            # Beside 600, 1,400 is no fraction.
+            if column.named(_COUNTS) or (point[point == comma] >= 100).any():
+                votes["point" if has_comma else "comma"] += 1
+            elif has_comma:
+                doubtful = column
+    if doubtful is not None and not any(votes.values()):
+        raise DataError(
+            f"numbers such as {quoted(doubtful.example)} in the column {quoted(doubtful.name)} may "
+            "have a decimal mark or a thousands mark. Say how this file writes fractions with "
+            "--decimal point or --decimal comma.",
+            draft.name,
+        )
+    return "comma" if votes["comma"] > votes["point"] else "point" if commas else None
+
+
+def choose_kinds(draft: Draft, encode: EncodeOptions, target: Target) -> None:
+    separator = encode.tag_separators if "tag_separators" in encode.given else None
+    tags = []
+    for column in draft.open_columns():
+        name, crossed = (column.name,), draft.is_crossed(column)
+        own = None if crossed else _tag_separator(column, separator)
+        if not crossed and (reason := _reason_to_drop(draft, column, target, bool(own))):
+            draft.take(column, "drop", name, reason)
+        elif own:
+            draft.take(column, "multi", name, "lists of tags")
+            tags.append((column, own))
+        elif evidence.is_amount(column, target):
+            draft.take(column, "numeric", name, "amounts, which go into log-scale buckets")
+    used = "".join(sorted({own for _, own in tags}))
+    others = [re.escape(each) for each in encode.tag_separators if each not in used]
+    if not separator and any(column.matches(each).any() for column, _ in tags for each in others):
+        draft.add("encode", "tag_separators", used, "the other marks are part of a tag")
+    words = {
+        word.lower(): word
+        for column in draft.columns_for("numeric", "real")
+        if column.numbers is not None
+        for word in column.missing_words
+    }
+    if words and not encode.missing:
+        draft.add("encode", "missing", tuple(sorted(words.values())), "these stand for no number")
+
+
+def _reason_to_drop(draft: Draft, column: ColumnProfile, target: Target, tags: bool) -> str | None:
+    if len(column.values) == 1:
+        return "always empty" if column.empty[0] else "the same in every row"
+    if leak := evidence.leak(column, target):
+        log.warning(
+            "leaving out the column %s: %s. If it is known before the click, name it with "
+            "--categorical or --numeric.",
+            quoted(column.name),
+            leak,
+        )
+        return leak
+    if tags or not _is_unique(draft, column):
+        return None
+    numbers = column.numbers
+    if numbers is not None and not column.ordered and evidence.is_amount(column, target):
+        return None
+    if not (column.named_as_id or column.ordered) and evidence.follows_the_label(column, target):
+        draft.take(column, "numeric", (column.name,), "amounts, which go into log-scale buckets")
+        return None
+    return "its values do not recur, so there is nothing to learn from them"
+
+
+def _is_unique(draft: Draft, column: ColumnProfile) -> bool:
+    """A value that seldom recurs in a small sample may recur often in the whole log."""
+    counts = column.counts[~column.blank]
+    if counts.sum() < _FEWEST_ROWS:
+        return False
+    repeats = (counts.sum() - len(counts)) / counts.sum()
+    return bool(repeats * draft.total_rows / draft.rows < _RECURRING_SHARE)
+
+
+def _tag_separator(column: ColumnProfile, given: str | None) -> str | None:
+    """Tags recur in other company. The halves of "Portland, OR" do not."""
+    if column.numbers is not None:
+        return None
+    shares = {each: column.share(column.matches(re.escape(each))) for each in given or ",;|"}
+    separator = max(shares, key=shares.__getitem__)
+    if column.share(column.matches(r"(?s)^\s*\[.*\]\s*$")) > 0.99:
+        return separator
+    if not shares[separator]:
+        return None
+    if _TAG_NAMES.search(column.name.lower()):
+        return separator
+    tags = compute().split_pattern(column.values, separator).flatten()
+    different = len(compute().utf8_trim_whitespace(tags).unique())
+    return separator if shares[separator] > 0.05 and different < 0.8 * len(column.values) else None
