@@ -13,6 +13,7 @@ __all__ = [
     "Model",
     "ModelError",
     "UsageError",
+    "compare",
     "evaluate",
     "fit",
     "load",
@@ -20,7 +21,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ctrlr.api.models import Model, evaluate, fit, load
+    from ctrlr.api.models import Model, compare, evaluate, fit, load
     from ctrlr.api.reading import read_libsvm
 else:
 

@@ -4,14 +4,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import log_expit, log_softmax
 
 from ctrlr.api.arguments import parsed
+from ctrlr.api.frames import as_table, is_table
 from ctrlr.api.models import Model
 from ctrlr.config.common import Resources, usable_cores
-from ctrlr.config.encode import SamplingOptions
+from ctrlr.config.encode import EncodeOptions, SamplingOptions
 from ctrlr.config.options import options_of
 from ctrlr.config.train import FitOptions, TrainOptions
 from ctrlr.errors import DataError, UsageError, import_extra
+from ctrlr.features.dataset import Data
 from ctrlr.inference.coefficients import Coefficients
 from ctrlr.io.inputs import Matrix
 from ctrlr.registry import LOSSES, MODELS, OPTIMIZERS, Registry
@@ -22,7 +25,7 @@ import_extra("sklearn", "sklearn", "ctrlr.estimators")
 
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
 from sklearn.model_selection import train_test_split  # noqa: E402
-from sklearn.utils import check_array, check_random_state  # noqa: E402
+from sklearn.utils import check_array, check_random_state, column_or_1d  # noqa: E402
 from sklearn.utils.metaestimators import available_if  # noqa: E402
 from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
@@ -56,7 +59,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     validation_fraction: float | None = None  # of the rows, held out to stop early on
     random_state: Any = 0
     n_jobs: int | None = None
-    options: dict[str, Any] | None = None  # any other option of training, by name
+    options: dict[str, Any] | None = None  # any other option of training or encoding, by name
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -71,52 +74,94 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             MODELS, self.model, "fits_itself"
         )
 
+    def _reads_tables(self) -> bool:
+        return self.model_._stored.encoder is not None
+
+    def _validated(self, X: Any, y: Any, reset: bool, y_numeric: bool = False) -> tuple[Any, Array]:
+        """A matrix or, for a frame that is more than numbers, an Arrow table."""
+        if is_table(X):
+            from ctrlr.api.features import holds_only_numbers
+
+            table = as_table(X)
+            raw = EncodeOptions.parse(self.options or {}).given or not holds_only_numbers(table)
+            if raw if reset else self._reads_tables():
+                if reset:
+                    self.n_features_in_ = table.num_columns
+                    self.feature_names_in_ = np.array(table.column_names, object)
+                y = column_or_1d(y, warn=True)
+                return table, check_array(y, ensure_2d=False, dtype=float if y_numeric else None)
+        X, y = validate_data(self, X, y, reset=reset, y_numeric=y_numeric, **_MATRIX)
+        return X, y
+
     def _learn(self, X: Any, y: Array, weights: Any, loss: str, partial: bool) -> Self:
         if weights is not None:
+            weights = np.full(len(y), weights) if np.isscalar(weights) else weights
             weights = check_array(weights, ensure_2d=False, input_name="sample_weight")
             if not weights.any():
                 raise DataError("Every sample weight is zero, so there is nothing to learn.")
-        options = self._options(loss, partial)
-        examples, held_out = Matrix(X, y, weights), None
-        if self.validation_fraction is not None and not partial:
-            stratified = isinstance(self, ClassifierMixin)
-            examples, held_out = self._split(examples, options.train.seed, stratified)
         resumed = self.model_._stored if partial and hasattr(self, "model_") else None
+        named = self._named_options(loss, partial)
+        examples: Data = Matrix(X, y, weights)
+        if is_table(X):
+            from ctrlr.api.features import kinds_by_type, with_outcomes
+
+            # An encoder is fixed by the first call, and a later one may bring weights.
+            examples, outcomes = with_outcomes(
+                X, y, np.ones(len(y)) if partial and weights is None else weights
+            )
+            if resumed is None:
+                named = kinds_by_type(examples, named | outcomes, isinstance(self, ClassifierMixin))
+            else:
+                named = {k: v for k, v in named.items() if k not in options_of(EncodeOptions)}
+        options = parsed(FitOptions, named, TrainOptions, EncodeOptions, SamplingOptions, Resources)
+        held_out = None
+        if self.validation_fraction is not None and not partial:
+            examples, held_out = self._split(examples, y, options.train.seed)
         self.model_: Model = Model(train(examples, options, held_out, resumed))
         return self
 
-    def _options(self, loss: str, partial: bool) -> FitOptions:
+    def _named_options(self, loss: str, partial: bool) -> dict[str, Any]:
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(1 << 31, dtype=np.int64)
         named = {name: getattr(self, name, None) for name in options_of(TrainOptions)}
         named |= {"loss": loss, "seed": seed, "threads": self._threads(), **(self.options or {})}
-        named |= {"epochs": 1} if partial else {}
-        return parsed(FitOptions, named, TrainOptions, SamplingOptions, Resources)
+        return named | ({"epochs": 1} if partial else {})
 
     def _threads(self) -> int:
         jobs = self.n_jobs or 1
         return jobs if jobs > 0 else max(1, usable_cores() + 1 + jobs)
 
-    def _split(self, examples: Matrix, seed: int, stratified: bool) -> tuple[Matrix, Matrix]:
-        arrays = examples.values, examples.labels, examples.weights
-        parts = train_test_split(
-            *(array for array in arrays if array is not None),
-            test_size=self.validation_fraction,
-            random_state=seed % (1 << 32),
-            stratify=examples.labels if stratified else None,
-        )
-        return Matrix(*parts[::2]), replace(Matrix(*parts[1::2]), name="the validation matrix")
+    def _split(self, examples: Data, y: Array, seed: int) -> tuple[Data, Data]:
+        def split(*arrays: Any) -> Any:
+            return train_test_split(
+                *(array for array in arrays if array is not None),
+                test_size=self.validation_fraction,
+                random_state=seed % (1 << 32),
+                stratify=y if isinstance(self, ClassifierMixin) else None,
+            )
+
+        if isinstance(examples, Matrix):
+            parts = split(examples.values, y, examples.weights)
+            return Matrix(*parts[::2]), replace(Matrix(*parts[1::2]), name="the validation matrix")
+        table: Any = examples
+        first, second = map(table.take, split(np.arange(len(y))))
+        return first, second
 
     def _scores(self, X: Any, margin: bool) -> Array:
         check_is_fitted(self)
-        X = validate_data(self, X, reset=False, **_MATRIX)
+        if not self._reads_tables():
+            X = validate_data(self, X, reset=False, **_MATRIX)
+        elif not is_table(X):
+            raise DataError("This was fitted on a frame with named columns, so pass such a frame.")
         return self.model_.predict(X, margin=margin, threads=self._threads())
 
     def _linear_terms(self) -> tuple[Array, Array]:
         """The weights as [outputs, columns], and the intercepts."""
         check_is_fitted(self)
         model = self.model_._stored
+        if self._reads_tables():
+            raise AttributeError("Fitted on a frame, it has no coef_: see model_.inspect().")
         if not model.spec.has_weights or model.spec.has_embeddings or model.optimizer.has_variance:
             raise AttributeError("Only a plain linear model has coef_ and intercept_.")
         numbers = Coefficients.in_use(model)
@@ -131,7 +176,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class CtrlrClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
-    """Logistic regression, SVMs, factorization machines and networks, for sparse or dense rows.
+    """Logistic regression, SVMs, factorization machines and networks, for matrices or frames.
 
     More than two classes are learned by softmax, which needs the linear model and logistic loss.
     docs/python.md lists the parameters. After `fit`, `model_` is the `ctrlr.Model`.
@@ -145,7 +190,7 @@ class CtrlrClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = validate_data(self, X, y, **_MATRIX)
+        X, y = self._validated(X, y, reset=True)
         check_classification_targets(y)
         self._set_classes(y)
         return self._learn_classes(X, y, sample_weight, partial=False)
@@ -154,7 +199,7 @@ class CtrlrClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One pass over more rows. The first call names all the `classes` that will come."""
         first = not hasattr(self, "model_")
-        X, y = validate_data(self, X, y, reset=first, **_MATRIX)
+        X, y = self._validated(X, y, reset=first)
         check_classification_targets(y)
         if first and classes is None:
             raise UsageError("The first call to partial_fit needs classes.")
@@ -179,6 +224,14 @@ class CtrlrClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     def predict_proba(self, X: Any) -> Array:
         scores = self._scores(X, margin=False)
         return scores if scores.ndim == 2 else np.column_stack([1 - scores, scores])
+
+    @available_if(lambda self: _ask(LOSSES, self.loss, "log_odds"))  # type: ignore[untyped-decorator]
+    def predict_log_proba(self, X: Any) -> Array:
+        """From the margins, so it stays finite where a probability rounds to 0."""
+        margins = self.decision_function(X)
+        if margins.ndim == 2:
+            return np.asarray(log_softmax(margins, axis=1))
+        return np.column_stack([log_expit(-margins), log_expit(margins)])
 
     @property
     def coef_(self) -> Array:
@@ -221,14 +274,14 @@ class CtrlrRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = validate_data(self, X, y, y_numeric=True, **_MATRIX)
+        X, y = self._validated(X, y, reset=True, y_numeric=True)
         return self._learn(X, y, sample_weight, "squared", partial=False)
 
     @available_if(_Estimator._takes_steps)  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One pass over more rows."""
         first = not hasattr(self, "model_")
-        X, y = validate_data(self, X, y, reset=first, y_numeric=True, **_MATRIX)
+        X, y = self._validated(X, y, reset=first, y_numeric=True)
         return self._learn(X, y, sample_weight, "squared", partial=True)
 
     def predict(self, X: Any) -> Array:

@@ -103,3 +103,49 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.delitem(sys.modules, "ctrlr.estimators")
     with pytest.raises(ImportError, match=r'pip install "\.\[sklearn\]"'):
         importlib.import_module("ctrlr.estimators")
+
+
+def raw_frame(count, seed):
+    """Clicks go by a word, an id, a tag and an amount."""
+    pd = pytest.importorskip("pandas")
+    random = np.random.default_rng(seed)
+    site, ad = random.choice(["a", "b", None], count), random.integers(1000, 1020, count)
+    price, tag = random.lognormal(0, 1, count), random.choice(["x", "y"], count)
+    margin = 1.5 * ((site == "a") + ad % 2 + (tag == "x")) + np.log(price) - 2
+    columns = {"label": site, "ad": ad, "price": price, "tags": [[each, "z"] for each in tag]}
+    return pd.DataFrame(columns), np.where(random.logistic(size=count) < margin, "yes", "no")
+
+
+def test_raw_frames_are_encoded_by_their_types():
+    polars = pytest.importorskip("polars")
+    (X, y), (later, truth) = raw_frame(2000, 0), raw_frame(500, 1)
+    fitted = pickle.loads(pickle.dumps(CtrlrClassifier(validation_fraction=0.1).fit(X, y)))
+    assert fitted.score(later, truth) > 0.72
+    assert fitted.feature_names_in_.tolist() == list(X)
+    options = fitted.model_._stored.encoder.options
+    assert options.multi == ("tags",) and "price" in options.named() and "ad" not in options.numeric
+    again = CtrlrClassifier(validation_fraction=0.1).fit(polars.from_pandas(X).lazy(), y)
+    scores = again.predict_proba(polars.from_pandas(later[list(later)[::-1]]))
+    np.testing.assert_array_equal(scores, fitted.predict_proba(later))
+    assert not hasattr(fitted, "coef_")
+    with pytest.raises(ValueError, match="named columns"):
+        fitted.predict(np.eye(4))
+
+
+def test_raw_frames_go_through_searches_partial_fits_and_regression():
+    X, y = raw_frame(600, 0)
+    search = GridSearchCV(CtrlrClassifier(), {"l2": [10.0, 1e-3]}, scoring="neg_log_loss", cv=2)
+    assert search.fit(X, y).best_params_ == {"l2": 1e-3}
+    parts = CtrlrClassifier().partial_fit(X[:300], y[:300], classes=["no", "yes"])
+    assert parts.partial_fit(X[300:], y[300:], sample_weight=2).model_.inspect()["rows"] == 600
+    amounts = 2 * X["price"] + 3 * (X["label"] == "a")
+    assert CtrlrRegressor(optimizer="exact").fit(X, amounts).score(X, amounts) > 0.95
+
+
+@pytest.mark.parametrize("loss", ["logistic", "softmax"])
+def test_log_probabilities_and_a_scalar_weight(data, loss):
+    X, y = data[0], labels_for(random_rows(600, 0), loss)
+    fitted = CtrlrClassifier().fit(X, y, sample_weight=2.0)
+    expected = CtrlrClassifier().fit(X, y, np.full(600, 2.0)).predict_proba(X)
+    np.testing.assert_allclose(np.exp(fitted.predict_log_proba(X)), expected, atol=1e-6)
+    assert np.isfinite(fitted.predict_log_proba(X * 1e4)).all()

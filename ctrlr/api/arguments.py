@@ -1,12 +1,12 @@
 """What callers pass: keywords that stand for flags, and data as paths, a matrix or a table."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ctrlr.api.frames import as_table, is_table
 from ctrlr.config.options import AnyOptions, Options, refuse_unknown
-from ctrlr.errors import DataError, UsageError
+from ctrlr.errors import UsageError
 from ctrlr.features.dataset import Data
 from ctrlr.io.inputs import Input, Matrix, find_inputs
 
@@ -43,21 +43,4 @@ def _files_or_table(data: Any) -> Any:
     listed = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(each, str | os.PathLike) for each in listed):
         return inputs_of(listed)
-    if isinstance(data, Mapping) and not hasattr(data, "tocsr"):
-        return _table(data)
-    # Where there is a DataFrame, pandas is loaded.
-    frames = getattr(sys.modules.get("pandas"), "DataFrame", ())
-    if isinstance(data, frames):
-        return _table(data, from_pandas=True)
-    return _table(data) if hasattr(data, "__arrow_c_stream__") else None
-
-
-def _table(data: Any, from_pandas: bool = False) -> Any:
-    import pyarrow as pa
-
-    try:
-        return pa.Table.from_pandas(data, preserve_index=False) if from_pandas else pa.table(data)
-    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-        cause = "; ".join(map(str, error.args))
-        advice = "Give each column one name, one type and the same length."
-        raise DataError(f"{cause}. {advice}", "the table") from None
+    return as_table(data) if is_table(data) else None

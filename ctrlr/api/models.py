@@ -10,12 +10,15 @@ from numpy.typing import ArrayLike
 from ctrlr.api.arguments import Path, data_of, parsed
 from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import DataOptions
-from ctrlr.config.eval import EvalOptions
+from ctrlr.config.eval import CalibrateOptions, CompareOptions, EvalOptions
 from ctrlr.config.export import ExportOptions
 from ctrlr.config.inspect import InspectOptions
 from ctrlr.config.train import FitOptions, RunOptions, TrainOptions
 from ctrlr.errors import UsageError
+from ctrlr.evaluation.calibrate import calibrate_model
+from ctrlr.evaluation.compare import compare_models
 from ctrlr.evaluation.evaluate import evaluate_clicks, evaluate_model
+from ctrlr.evaluation.explain import explain_rows
 from ctrlr.evaluation.inspect import describe_model, strongest_weights
 from ctrlr.evaluation.score_tables import checked_arrays
 from ctrlr.export.formats import export_model, format_for
@@ -63,12 +66,28 @@ class Model:
             parsed(EvalOptions, options, EvalOptions, *_READING),
             data_of(data, labels, weights),
         )
-        if isinstance(data, Matrix) and (judging.by or judging.group):
-            raise UsageError("by= and group= name columns of a table or a log, not of a matrix.")
+        _check_columns(data, judging.by or judging.group)
         metrics = evaluate_model(self._stored, data, judging, DataOptions.parse(options)).metrics
         if isinstance(data, Matrix):
             del metrics["unseen_entries"]
         return metrics
+
+    def calibrate(
+        self,
+        data: Any,
+        labels: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        **options: Any,
+    ) -> "Model":
+        """A new model whose probabilities fit these held-out rows, as from `ctrlr calibrate`."""
+        method = parsed(CalibrateOptions, options, CalibrateOptions, *_READING).method
+        data, reading = data_of(data, labels, weights), DataOptions.parse(options)
+        return Model(calibrate_model(self._stored.copy(), data, method, reading)[0])
+
+    def explain(self, data: Any, **options: Any) -> list[dict[str, Any]]:
+        """Each row's margin as a sum of terms: the `rows` of `ctrlr inspect --explain --json`."""
+        explaining = parsed(InspectOptions, options, InspectOptions, *_READING)
+        return explain_rows(self._stored, data_of(data), explaining, DataOptions.parse(options))
 
     def inspect(self, top: int = 20) -> dict[str, Any]:
         """What `ctrlr inspect --json` prints, with the `top` strongest weights."""
@@ -141,6 +160,30 @@ def fit(
 def load(path: Path) -> Model:
     """Read a model that `Model.save` or the command line wrote."""
     return Model(load_model(path))
+
+
+def compare(
+    baseline: Model | Path,
+    candidate: Model | Path,
+    data: Any,
+    labels: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """What `ctrlr compare --json` prints. Its "outcome" is "better", "worse" or "unclear"."""
+    comparing = parsed(CompareOptions, options, CompareOptions, *_READING)
+    data, reading = data_of(data, labels, weights), DataOptions.parse(options)
+    _check_columns(data, comparing.by)
+    first, second = (
+        each._stored if isinstance(each, Model) else load_model(each)
+        for each in (baseline, candidate)
+    )
+    return compare_models(first, second, data, comparing, reading).metrics
+
+
+def _check_columns(data: Any, named: object) -> None:
+    if named and isinstance(data, Matrix):
+        raise UsageError("by= and group= name columns of a table or a log, not of a matrix.")
 
 
 def evaluate(

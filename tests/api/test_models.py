@@ -167,7 +167,7 @@ def test_a_skipped_row_scores_nan(write):
         ((np.ones(2), [1, 0]), {}, api.DataError, "rows and columns"),
         ((np.ones((0, 2)), []), {}, api.DataError, "no rows"),
         (({"site": ["a", "b"]}, [1, 0]), {}, api.UsageError, "label="),
-        (({"y": [1, 0], "site": ["a", 1]},), {"label": "y"}, api.DataError, "one type"),
+        (({"y": [1, 0], "site": ["a"]},), {"label": "y"}, api.DataError, "same length"),
         (("missing.svm",), {}, api.DataError, "missing.svm"),
     ],
 )
