@@ -7,6 +7,8 @@ results.md and results.png in the work folder, so one comparison can be run agai
   python scripts/benchmark.py                   # all: about 25 minutes
   python scripts/benchmark.py linear predict    # some
   python scripts/benchmark.py --rows 0.01       # a hundredth of the rows
+  python scripts/benchmark.py --prepare         # only make the data files
+  python scripts/benchmark.py raw --against ../old-ctrlr   # race another checkout too
 """
 
 import argparse
@@ -14,11 +16,14 @@ import json
 import os
 import shutil
 import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.comparisons import COMPARISONS, Comparison
-from bench.contestants import Contestant
+from bench.comparisons import COMPARISONS, Comparison, LineUp
+from bench.contestants import Contestant, from_checkout, other_vw
 from bench.processes import Failed, run, seconds_to_read
 from bench.results import as_markdown, draw_chart, environment
 from bench.workspace import Workspace
@@ -27,7 +32,9 @@ _WARM_UP_ROWS = 2000
 
 
 def take_turn(contestant: Contestant) -> dict[str, float]:
-    if contestant.stale:
+    if contestant.stale and contestant.stale.is_dir():
+        shutil.rmtree(contestant.stale)
+    elif contestant.stale:
         contestant.stale.unlink(missing_ok=True)
     # Some hosts drop idle files from the page cache, and the disk would then be what is timed.
     for word in {word for command in contestant.commands for word in command}:
@@ -41,10 +48,21 @@ def take_turn(contestant: Contestant) -> dict[str, float]:
     }
 
 
+def with_more(
+    comparison: Comparison, more: Callable[[Sequence[Contestant]], list[Contestant]]
+) -> Comparison:
+    def set_up(work: Workspace, rows: int) -> LineUp:
+        data, contestants = comparison.set_up(work, rows)
+        return data, [*contestants, *more(contestants)]
+
+    return replace(comparison, set_up=set_up)
+
+
 def measure(comparison: Comparison, work: Workspace, rows: int, repeats: int) -> dict[str, Any]:
     # A small round first, so that kernels are compiled and libraries are in the page cache.
-    for contestant in comparison.set_up(work, min(rows, _WARM_UP_ROWS))[1]:
-        run(contestant.commands[0], contestant.feeder)
+    if comparison.warm:
+        for contestant in comparison.set_up(work, min(rows, _WARM_UP_ROWS))[1]:
+            run(contestant.commands[0], contestant.feeder)
     data, contestants = comparison.set_up(work, rows)
     os.sync()  # or writing back new data files would slow whoever runs first
     read_seconds = data and min(seconds_to_read(data) for _ in range(2))
@@ -85,7 +103,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, help="rounds, instead of each one's own number")
     parser.add_argument("--work", type=Path, default=Path("bench"), help="default: bench")
     parser.add_argument("--render", action="store_true", help="only redraw the stored results")
+    parser.add_argument("--prepare", action="store_true", help="only make the data files")
+    parser.add_argument(
+        "--against", type=Path, metavar="CHECKOUT", help="also race the ctrlr in this folder"
+    )
+    parser.add_argument("--vw", type=Path, metavar="PYTHON", help="also race this Python's VW")
     arguments = parser.parse_args()
+    if arguments.against and not (arguments.against / "ctrlr" / "__init__.py").is_file():
+        parser.error(f"--against: {arguments.against} is no checkout of ctrlr")
     if unknown := [name for name in arguments.names if name not in COMPARISONS]:
         parser.error(f"no comparison {unknown[0]!r}: choose from {', '.join(COMPARISONS)}")
     return arguments
@@ -102,7 +127,14 @@ def main() -> int:
         comparison, work = COMPARISONS[name], Workspace(arguments.work)
         rows = round(arguments.rows * (comparison.rows if arguments.rows < 100 else 1))
         rows = comparison.rows if comparison.rows < _WARM_UP_ROWS else max(rows, _WARM_UP_ROWS)
+        if arguments.against:
+            comparison = with_more(comparison, partial(from_checkout, arguments.against.resolve()))
+        if arguments.vw:
+            comparison = with_more(comparison, partial(other_vw, arguments.vw))
         try:
+            if arguments.prepare:
+                comparison.set_up(work, rows)
+                continue
             results[name] = measure(comparison, work, rows, arguments.repeats or comparison.repeats)
         except Failed as error:
             print(f"{name} failed: {error}", file=sys.stderr)
@@ -111,6 +143,8 @@ def main() -> int:
             shutil.rmtree(work.scratch)
         results = {name: results[name] for name in COMPARISONS if name in results}
         stored.write_text(json.dumps(results, indent=2) + "\n")
+    if arguments.prepare:
+        return 1 if failed else 0
     table = as_markdown(results)
     print(table)
     stored.with_suffix(".md").write_text(table, encoding="utf-8")

@@ -19,7 +19,7 @@ from bench.contestants import (
     xlearn_model,
 )
 from bench.peers import CRITEO_COLUMNS
-from bench.processes import ctrlr, peer, run, vw
+from bench.processes import CHECKOUT, ctrlr, peer, python, run, vw
 from bench.workspace import Workspace
 
 # The file whose reading is the floor, and the contestants, with ctrlr first.
@@ -38,6 +38,7 @@ class Comparison:
     set_up: SetUp
     is_race: bool = True  # else the contestants do different work, and no ratio is given
     by_default: bool = True
+    warm: bool = True  # whether a small round comes first
 
 
 COMPARISONS: dict[str, Comparison] = {}
@@ -51,7 +52,7 @@ def comparison(name: str, title: str, rows: int, repeats: int, **more: bool) -> 
     return register
 
 
-@comparison("linear-long", "LibSVM to linear model, long", 40_000_000, 1, by_default=False)
+@comparison("linear-long", "LibSVM to linear model, long", 40_000_000, 5, by_default=False)
 @comparison("linear", "LibSVM to linear model", 4_000_000, 7)
 def linear(work: Workspace, rows: int) -> LineUp:
     data, test = work.synth(rows), work.held_out(rows)
@@ -83,13 +84,46 @@ def epochs(work: Workspace, rows: int) -> LineUp:
     return None, [by_last_epoch(ctrlr_model(work, data, test, "--epochs", 2)), theirs]
 
 
-@comparison("raw", "Raw Criteo-layout log to model; vw --csv", 2_000_000, 7)
-def raw(work: Workspace, rows: int) -> LineUp:
-    data, test = work.synth(rows, "criteo"), work.held_out(rows, "criteo")
+def _raw(work: Workspace, rows: int, packed: Callable[[Path], Path]) -> LineUp:
+    log, test = work.synth(rows, "criteo"), work.held_out(rows, "criteo")
     header = ",".join(["_label", *CRITEO_COLUMNS])
     reading = ["--csv", "--csv_separator", r"\t", "--csv_no_file_header", "--csv_header", header]
-    theirs = vw_model(work, ["-d", work.for_vw_csv(data)], work.for_vw_csv(test), reading, bits=24)
+    data, source = packed(log), ["-d", packed(work.for_vw_csv(log))]
+    theirs = vw_model(work, source, work.for_vw_csv(test), reading, bits=24)
     return data, [ctrlr_model(work, data, test, "--config", "criteo"), theirs]
+
+
+@comparison("raw", "Raw Criteo-layout log to model; vw --csv", 2_000_000, 7)
+def raw(work: Workspace, rows: int) -> LineUp:
+    return _raw(work, rows, lambda log: log)
+
+
+@comparison("raw-gzip", "Gzipped raw log to model; vw --csv", 2_000_000, 5)
+def raw_gzip(work: Workspace, rows: int) -> LineUp:
+    return _raw(work, rows, work.gzipped)
+
+
+@comparison("raw-growth", "Raw log to model, ten times the rows", 20_000_000, 1, is_race=False)
+def raw_growth(work: Workspace, rows: int) -> LineUp:
+    def training(count: int) -> Contestant:
+        log, test = work.synth(count, "criteo"), work.held_out(count, "criteo")
+        ours = ctrlr_model(work, log, test, "--config", "criteo")
+        return replace(ours, name=f"ctrlr, {count:,} rows")
+
+    return None, [training(rows // 10), training(rows)]
+
+
+@comparison("split", "Split a raw log by time", 2_000_000, 5)
+def split(work: Workspace, rows: int) -> LineUp:
+    log, parts = work.synth(rows, "csv"), work.scratch / "parts"
+    splitting = ctrlr("split", log, "--time", "timestamp", "-o", parts)
+    return log, [Contestant("ctrlr", [splitting], stale=parts)]
+
+
+@comparison("run", "Raw log to a judged model and its report", 2_000_000, 3)
+def whole_run(work: Workspace, rows: int) -> LineUp:
+    log, folder = work.synth(rows, "criteo"), work.scratch / "out"
+    return log, [Contestant("ctrlr", [ctrlr("run", "criteo", log, "-o", folder)], stale=folder)]
 
 
 @comparison("encode", "Raw Criteo-layout log to hashed LibSVM", 2_000_000, 1)
@@ -137,7 +171,7 @@ def csr(work: Workspace, rows: int) -> LineUp:
 
     def reader(name: str, module: str, function: str) -> Contestant:
         code = f"import sys; from {module} import {function}; {function}(sys.argv[1])"
-        return Contestant(name, [[sys.executable, "-c", code, data]])
+        return Contestant(name, [python("-c", code, data)])
 
     return data, [
         reader("ctrlr", "ctrlr", "read_libsvm"),
@@ -165,7 +199,7 @@ def fm(work: Workspace, rows: int) -> LineUp:
     return _factorized(work, rows, "fm", 1)
 
 
-@comparison("fm-epoch", "FM epoch, k = 8", 1_000_000, 3)
+@comparison("fm-epoch", "FM epoch, k = 8", 1_000_000, 5)
 def fm_epoch(work: Workspace, rows: int) -> LineUp:
     return _factorized(work, rows, "fm", 2)
 
@@ -206,6 +240,29 @@ def lbfgs(work: Workspace, rows: int) -> LineUp:
     ]
 
 
+@comparison("lbfgs-fit", "A matrix in memory to the exact optimum", 1_000_000, 5)
+def lbfgs_fit(work: Workspace, rows: int) -> LineUp:
+    """Only `fit` is timed. Snap ML is told the fewest epochs that reach ctrlr's objective."""
+    data, weights = work.synth(rows), work.scratch / "weights.npy"
+    matrix = work.derived(data, ".npz", lambda path: peer("save_matrix", data, path))
+    epochs = work.derived(
+        matrix, ".epochs", lambda path: peer("snapml_epochs", matrix, _COST, path)
+    )
+
+    def fitting(name: str, task: str, *more: object) -> Contestant:
+        return Contestant(
+            name,
+            [peer(task, matrix, _COST, weights, *more)],
+            lambda: run(peer("matrix_objective", matrix, _COST, weights)).json,
+            lambda done: done.json["seconds"],
+        )
+
+    return None, [
+        fitting("ctrlr", "ctrlr_fit"),
+        fitting("Snap ML", "snapml_fit", epochs.read_text()),
+    ]
+
+
 @comparison("tune", "Choosing among 8 candidates", 1_000_000, 1)
 def tune(work: Workspace, rows: int) -> LineUp:
     data, test, valid = work.synth(rows), work.held_out(rows), work.held_out(rows, seed=2)
@@ -232,6 +289,13 @@ def start_up(work: Workspace, rows: int) -> LineUp:
         Contestant("ctrlr", [training]),
         Contestant("numba and one cached call", [[sys.executable, probe]]),
     ]
+
+
+@comparison("first-run", "The README's first run, nothing compiled yet", 1, 5, warm=False)
+def first_run(work: Workspace, rows: int) -> LineUp:
+    cache, log = work.scratch / "kernels", CHECKOUT / "data" / "demo.csv.gz"
+    running = ctrlr("run", "demo", log, "-o", cache / "out")
+    return None, [Contestant("ctrlr", [["env", f"CTRLR_CACHE_DIR={cache}", *running]], stale=cache)]
 
 
 def _piped(work: Workspace, rows: int, bits: int) -> Contestant:

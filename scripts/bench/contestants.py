@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bench.processes import Command, Run, ctrlr, peer, vw
+from bench.processes import Command, Run, ctrlr, in_checkout, peer, vw
 from bench.workspace import Workspace
 
 
@@ -19,6 +19,22 @@ class Contestant:
     timed: Callable[[Run], float] = lambda run: run.seconds
     feeder: Command | None = None
     stale: Path | None = None  # a cache of its own making, removed before each run
+
+
+def from_checkout(checkout: Path, contestants: Sequence[Contestant]) -> list[Contestant]:
+    """Another version of ctrlr does the work of the first. This version judges what it made."""
+    ours = contestants[0]
+    commands = [in_checkout(command, checkout) for command in ours.commands]
+    return [replace(ours, name=f"{ours.name}, from {checkout.name}", commands=commands)]
+
+
+def other_vw(python: Path, contestants: Sequence[Contestant]) -> list[Contestant]:
+    """The build of VW that another Python has, such as conda-forge's."""
+    return [
+        replace(each, name=f"{each.name}, of {python}", commands=[[python, *each.commands[0][1:]]])
+        for each in contestants
+        if "vowpalwabbit" in each.commands[0]
+    ]
 
 
 def ctrlr_model(work: Workspace, data: object, test: Path, *flags: object) -> Contestant:

@@ -6,6 +6,8 @@ A task imports only what it uses, since its time and memory are measured.
 import json
 import os
 import sys
+from pathlib import Path
+from typing import Any
 
 CRITEO_COUNTS = 13
 CRITEO_COLUMNS = [f"I{n}" for n in range(1, 14)] + [f"C{n}" for n in range(1, 27)]
@@ -109,6 +111,103 @@ def liblinear_objective(model: str, data: str, l2: str) -> dict[str, float]:
     return {"objective": loss + float(l2) / 2 * weights @ weights}
 
 
+def save_matrix(data: str, matrix: str) -> None:
+    """Without the columns that no row uses, which would only slow a solver with dense weights."""
+    import numpy as np
+
+    import ctrlr
+
+    rows, labels = ctrlr.read_libsvm(data)[:2]
+    places = np.cumsum(np.bincount(rows.indices) > 0, dtype="i4") - 1
+    with open(matrix, "wb") as file:
+        arrays = {"indices": places[rows.indices], "offsets": rows.indptr.astype("i4")}
+        np.savez(file, values=rows.data.astype("f4"), labels=labels, **arrays)
+
+
+def _load_matrix(matrix: str) -> tuple:
+    import numpy as np
+    from scipy.sparse import csr_matrix
+
+    stored = np.load(matrix)
+    return csr_matrix((stored["values"], stored["indices"], stored["offsets"])), stored["labels"]
+
+
+def _objective(rows: Any, labels: Any, cost: str, weights: Any) -> float:
+    import numpy as np
+
+    weights = weights.ravel().astype("f8")
+    margins = rows @ weights
+    loss = np.logaddexp(0, np.where(labels > 0, -margins, margins)).sum()
+    return float(loss + weights @ weights / (2 * float(cost))) / len(labels)
+
+
+def matrix_objective(matrix: str, cost: str, weights: str) -> dict[str, float]:
+    import numpy as np
+
+    return {"objective": _objective(*_load_matrix(matrix), cost, np.load(weights))}
+
+
+def _ctrlr_solver(cost: str, rows: int) -> Any:
+    from ctrlr.estimators import CtrlrClassifier
+
+    l2 = 1 / (float(cost) * rows)
+    return CtrlrClassifier(optimizer="lbfgs", bias=False, l2=l2, n_jobs=_cores())
+
+
+def _snapml_solver(cost: str, epochs: int) -> Any:
+    """The dual form, which its manual recommends, with no test of convergence to wait for."""
+    from snapml import LogisticRegression
+
+    return LogisticRegression(
+        max_iter=epochs, regularizer=1 / float(cost), tol=1e-12, n_jobs=_cores()
+    )
+
+
+def _timed_fit(solver: Any, rows: Any, labels: Any, weights: str) -> dict[str, float]:
+    import time
+
+    import numpy as np
+
+    solver.fit(rows[:1000], labels[:1000])  # so that no import is timed
+    start = time.perf_counter()
+    solver.fit(rows, labels)
+    seconds = time.perf_counter() - start
+    np.save(weights, solver.coef_)
+    return {"seconds": seconds}
+
+
+def ctrlr_fit(matrix: str, cost: str, weights: str) -> dict[str, float]:
+    rows, labels = _load_matrix(matrix)
+    return _timed_fit(_ctrlr_solver(cost, len(labels)), rows, labels, weights)
+
+
+def snapml_fit(matrix: str, cost: str, weights: str, epochs: str) -> dict[str, float]:
+    return _timed_fit(_snapml_solver(cost, int(epochs)), *_load_matrix(matrix), weights)
+
+
+def snapml_epochs(matrix: str, cost: str, output: str) -> None:
+    """Write the fewest epochs after which its objective is within 1e-5 of ctrlr's."""
+    import bisect
+
+    rows, labels = _load_matrix(matrix)
+    ours = _ctrlr_solver(cost, len(labels)).fit(rows, labels).coef_
+    goal = _objective(rows, labels, cost, ours) + 1e-5
+
+    def reaches(epochs: int) -> bool:
+        weights = _snapml_solver(cost, epochs).fit(rows, labels).coef_
+        return _objective(rows, labels, cost, weights) <= goal
+
+    most = next(filter(reaches, (2**power for power in range(3, 11))), None)
+    if most is None:
+        sys.exit("Snap ML did not reach the objective.")
+    least = 1 if most == 8 else most // 2 + 1
+    Path(output).write_text(str(bisect.bisect_left(range(most), True, least, key=reaches)))
+
+
+def _cores() -> int | None:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+
+
 def xlearn_train(kind: str, data: str, model: str, epochs: str, valid: str = "") -> None:
     """Its default rate and penalty, on all cores; with `valid`, it stops early."""
     import xlearn
@@ -117,9 +216,8 @@ def xlearn_train(kind: str, data: str, model: str, epochs: str, valid: str = "")
     learner.setTrain(data)
     if valid:
         learner.setValidate(valid)
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     settings = {"task": "binary", "k": 8 if kind == "fm" else 4, "epoch": int(epochs)}
-    learner.fit({**settings, "nthread": cores, "log": model + "-log"}, model)
+    learner.fit({**settings, "nthread": _cores(), "log": model + "-log"}, model)
 
 
 def xlearn_predict(kind: str, model: str, data: str, scores: str) -> None:

@@ -17,6 +17,9 @@ from typing import Any
 
 Command = Sequence[object]
 
+CHECKOUT = Path(__file__).resolve().parents[2]
+_OUR_CODE = f"PYTHONPATH={CHECKOUT}"
+
 
 class Failed(Exception):
     pass
@@ -34,8 +37,18 @@ class Run:
         return json.loads(self.output)
 
 
+def python(*arguments: object) -> Command:
+    """It imports the ctrlr of this checkout, whatever is installed or in the current folder."""
+    return ["env", _OUR_CODE, sys.executable, "-P", *arguments]
+
+
+def in_checkout(command: Command, checkout: Path) -> Command:
+    """The same command, with the ctrlr of another checkout."""
+    return [f"PYTHONPATH={checkout}" if word == _OUR_CODE else word for word in command]
+
+
 def ctrlr(*arguments: object) -> Command:
-    return [sys.executable, "-m", "ctrlr", *arguments, "--quiet"]
+    return python("-m", "ctrlr", *arguments, "--quiet")
 
 
 def vw(*arguments: object) -> Command:
@@ -43,7 +56,7 @@ def vw(*arguments: object) -> Command:
 
 
 def peer(task: str, *arguments: object) -> Command:
-    return [sys.executable, Path(__file__).with_name("peers.py"), task, *arguments]
+    return python(Path(__file__).with_name("peers.py"), task, *arguments)
 
 
 def run(command: Command, feeder: Command | None = None) -> Run:

@@ -14,7 +14,7 @@ from ctrlr.config.common import usable_cores
 
 _PACKAGES = (
     "numpy", "numba", "pyarrow", "vowpalwabbit", "scikit-learn", "liblinear-official", "xlearn",
-    "torch",
+    "snapml", "torch",
 )  # fmt: skip
 
 Result = Mapping[str, Any]

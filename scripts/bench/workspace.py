@@ -1,8 +1,10 @@
 """The folder of data files, each made once and kept for later runs."""
 
+import gzip
 import json
 import os
 import re
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -47,6 +49,15 @@ class Workspace:
     def for_vw_csv(self, log: Path) -> Path:
         """VW wants −1 for a non-click."""
         return self._rewritten(log, ".vw", lambda lines: lines.replace(b"\n0\t", b"\n-1\t"))
+
+    def gzipped(self, source: Path) -> Path:
+        """At the level that `gzip` itself takes by default."""
+
+        def write(partial: Path) -> None:
+            with open(source, "rb") as old, gzip.open(partial, "wb", compresslevel=6) as new:
+                shutil.copyfileobj(old, new)
+
+        return self._made(source, ".gz", write)
 
     def derived(self, source: Path, suffix: str, command: Callable[[Path], Command]) -> Path:
         """The file that a command makes of another."""

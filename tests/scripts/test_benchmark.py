@@ -38,6 +38,16 @@ def test_a_comparison_is_merged_into_the_stored_results():
     assert Path("bench/results.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_another_checkout_runs_its_own_code_beside_ours():
+    Path("old/ctrlr").mkdir(parents=True)
+    Path("old/ctrlr/__init__.py").touch()
+    Path("old/ctrlr/__main__.py").write_text("open('ran', 'a').write('x')")
+    script("benchmark.py", "split", "--rows", 3000, "--repeats", 2, "--against", "old")
+    ours, theirs = json.loads(Path("bench/results.json").read_text())["split"]["contestants"]
+    assert (ours["name"], theirs["name"]) == ("ctrlr", "ctrlr, from old")
+    assert Path("ran").read_text() == "xxx"  # once to warm up
+
+
 def test_models_are_compared_beside_the_true_probabilities():
     table = script("compare_models.py", "--synth", 3000, "--models", "linear")
     linear, best = (line.split(" | ") for line in table.splitlines()[2:4])
