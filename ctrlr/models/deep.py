@@ -1,4 +1,4 @@
-"""The sparse half of a network: embeddings pooled into its input, and DeepFM's FM beside them."""
+"""The sparse half of a network: its pooled input, and any linear model or FM beside it."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,8 @@ class Deep(NamedTuple):
     width: int
     linear: Linear
     embedding: Embedding
-    with_fm: bool
+    with_linear: bool
+    with_pairs: bool
     input_size: int
     inputs: Array  # written by `forward`, unless it is empty
     input_gradients: Array  # read by `backward`; row weights are in them
@@ -32,12 +33,13 @@ class Deep(NamedTuple):
     def forward(self, row: Row, scratch: Scratch) -> None:
         self.embedding.lookup(row, scratch)
         scratch.margins[0] = 0.0
-        if self.with_fm:
+        if self.with_linear:
             self.linear.forward(row, scratch)
+        if self.with_pairs:
             scratch.margins[0] += pair_sum(self.embedding, row, scratch)
         if len(self.inputs) == 0:
-            # The FM's gradient is taken anew for each row. Those of the batch's start would
-            # all push the same way, and overshoot.
+            # The sparse part's gradient is taken anew for each row. Those of the batch's start
+            # would all push the same way, and overshoot.
             scratch.margins[0] += self.layer_margins[row.position]
             return
         for part in range(0, self.input_size, LANES):
@@ -51,7 +53,7 @@ class Deep(NamedTuple):
                 store(self.inputs, place + part, pooled)
 
     def backward(self, row: Row, weight: float, scratch: Scratch) -> None:
-        if self.with_fm:
+        if self.with_linear:
             self.linear.backward(row, weight, scratch)
         grad, size = f32(weight * scratch.grads[0]), self.embedding.size
         for entry in range(row.entries):
@@ -60,7 +62,7 @@ class Deep(NamedTuple):
             squares = broadcast(0.0)
             for part in range(0, size, LANES):
                 direction = load(self.input_gradients, place + part)
-                if self.with_fm:
+                if self.with_pairs:
                     direction += grad * partners(self.embedding, scratch, entry, part)
                 store(scratch.directions, start + part, direction)
                 squares += direction * direction

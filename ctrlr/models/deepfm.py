@@ -6,6 +6,8 @@ from ctrlr.models.fm import onnx_terms
 
 
 class DeepFmSpec(NetworkSpec):
+    has_pairs = True
+
     def onnx(self, parts: OnnxParts) -> str:
         terms = parts.embedded()
         return parts.graph("Sum", self.onnx_layers(parts, terms), *onnx_terms(parts, terms))

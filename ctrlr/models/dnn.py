@@ -7,10 +7,9 @@ import numpy as np
 from ctrlr.config.train import TrainOptions
 from ctrlr.data.windows import Rows
 from ctrlr.errors import UsageError
-from ctrlr.losses.links import SIGMOID
 from ctrlr.models.base import NO_VARIANCES, EmbeddingSpec, OnnxParts
 from ctrlr.models.deep import Deep
-from ctrlr.models.layers import dense_size, layers_in
+from ctrlr.models.layers import Mlp, dense_size, layers_in
 from ctrlr.models.layout import Layout
 from ctrlr.models.linear import bind_linear
 from ctrlr.models.network import NetworkSteps, network_margins
@@ -27,6 +26,8 @@ class NetworkSpec(EmbeddingSpec):
         "fields", "hidden", "layer_lr", "activation", "dropout",
     }  # fmt: skip
     has_layers = uses_fields = True
+    has_pairs = False  # an FM's, on the same embeddings
+    architecture = Mlp
 
     def check(self, options: TrainOptions) -> None:
         if options.batch_size == "all":
@@ -46,18 +47,24 @@ class NetworkSpec(EmbeddingSpec):
         return super().grid(options) | {"factors": (8, 32)}
 
     def layout(self, options: TrainOptions) -> Layout:
-        return dataclasses.replace(super().layout(options), hidden=options.hidden)
+        layout = super().layout(options)
+        shapes = self.architecture(options, layout).shapes()
+        return dataclasses.replace(layout, layer_shapes=tuple(shapes))
+
+    def network(self, parameters: Parameters) -> Mlp:
+        return self.architecture(parameters.options, parameters.layout)
 
     def bind(self, parameters: Parameters) -> Deep:
         linear, unset = bind_linear(parameters), parameters.storage[:0]
         shared = linear.table, linear.width, linear, self.embedding(parameters)
-        return Deep(*shared, self.has_weights, parameters.layout.input_size, unset, unset, unset)
+        beside = self.has_weights, self.has_pairs
+        return Deep(*shared, *beside, parameters.layout.input_size, unset, unset, unset)
 
     def steps(self, parameters: Parameters, threads: int, hogwild: bool) -> Steps:
-        return NetworkSteps(parameters, self.bind, threads)
+        return NetworkSteps(parameters, self.bind, self.network(parameters), threads)
 
     def margins(self, parameters: Parameters, rows: Rows, variances: Array = NO_VARIANCES) -> Array:
-        return network_margins(parameters, self.bind(parameters), rows)
+        return network_margins(parameters, self.bind(parameters), self.network(parameters), rows)
 
     def stored_arrays_fit(self, parameters: Parameters) -> bool:
         found = {name: (array.shape, array.dtype) for name, array in parameters.arrays.items()}
@@ -65,17 +72,10 @@ class NetworkSpec(EmbeddingSpec):
         return found == {"dense": wanted, "dense_squares": wanted}
 
     def onnx_layers(self, parts: OnnxParts, terms: str) -> str:
-        graph, parameters, layout = parts.graph, parts.parameters, parts.parameters.layout
-        first, *rest = layers_in(parameters.arrays["dense"], layout)
-        units = graph("Flatten", parts.by_field(terms)) if parts.in_field else graph.sum(terms, 1)
-        width = len(first.biases)
-        unpadded = first.weights.reshape(-1, layout.vector_size, width)[:, : layout.factors]
-        units = graph("Gemm", units, unpadded.reshape(-1, width), first.biases)
-        relu = parameters.options.activation == "relu"
-        for layer in rest:
-            units = graph("Relu", units) if relu else SIGMOID.onnx(graph, units)
-            units = graph("Gemm", units, layer.weights, layer.biases)
-        return units
+        graph, parameters = parts.graph, parts.parameters
+        inputs = graph("Flatten", parts.by_field(terms)) if parts.in_field else graph.sum(terms, 1)
+        layers = layers_in(parameters.arrays["dense"], parameters.layout)
+        return self.network(parameters).onnx(graph, layers, inputs)
 
 
 class DnnSpec(NetworkSpec):

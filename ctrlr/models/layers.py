@@ -1,10 +1,13 @@
 """The dense half of a network, on mini-batches through BLAS."""
 
+import itertools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
+from ctrlr.config.train import TrainOptions
+from ctrlr.losses.links import SIGMOID, GraphBuilder
 from ctrlr.models.layout import Layout, padded
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.jit import f32, i64, kernel, u64
@@ -42,55 +45,88 @@ def layers_in(dense: Array, layout: Layout) -> list[Layer]:
     return layers
 
 
-def new_dense(layout: Layout, activation: str, seed: int) -> Array:
-    """Uniform weights that keep the signal's variance from layer to layer (He et al. 2015)."""
+def new_dense(network: "Mlp", layout: Layout, seed: int) -> Array:
     dense = np.zeros(dense_size(layout), np.float32)
     _fill_uniform(dense[: weight_count(layout)], seed)
-    gain = 6.0 if activation == "relu" else 48.0
-    layers = layers_in(dense, layout)
-    for layer in layers:
-        layer.weights[:] *= math.sqrt((3.0 if layer is layers[-1] else gain) / len(layer.weights))
-    # Zeros here keep the embeddings' padding at zero, and that in turn keeps these at zero.
-    first = layers[0].weights
-    first.reshape(-1, layout.vector_size, first.shape[1])[:, layout.factors :] = 0
+    network.initialise(layers_in(dense, layout))
     return dense
 
 
-def forward(
-    layers: list[Layer], inputs: Array, activation: str, dropout: Dropout | None = None
-) -> list[Array]:
-    """The input of each layer, and last the margins, as [rows, 1]."""
-    outputs = [inputs]
-    for depth, layer in enumerate(layers):
-        units = outputs[-1] @ layer.weights
-        if layer is layers[-1]:
-            units += layer.biases
-        elif activation == "relu":
-            _relu(units, layer.biases)
-        else:
-            units = 0.5 + 0.5 * np.tanh(0.5 * (units + layer.biases))
-        if dropout is not None and layer is not layers[-1]:
-            _drop(units, dropout, depth)
-        outputs.append(units)
-    return outputs
+class Mlp:
+    """A multilayer perceptron: the shapes of its layers, and the passes through them.
 
+    It holds no weights. Another architecture is a subclass, in which each learned part is still a
+    `Layer`, and the last one gives the margin.
+    """
 
-def backward(
-    layers: list[Layer], outputs: list[Array], grads: Array, activation: str, dropped: float
-) -> list[Array]:
-    """The loss's gradient by each layer's units before their activation, given that by margins."""
-    deltas = [grads]
-    for layer, below in zip(layers[:0:-1], outputs[-2:0:-1], strict=True):
-        above = deltas[0]
-        # BLAS is slow at an outer product.
-        delta = above * layer.weights.T if above.shape[1] == 1 else above @ layer.weights.T
-        # A dropped unit is 0, and so is its derivative by either formula.
-        if activation == "relu":
-            _through_relu(delta.reshape(-1), below.reshape(-1), 1 / (1 - dropped))
-        else:
-            delta *= below * (1 - (1 - dropped) * below)
-        deltas.insert(0, delta)
-    return deltas
+    def __init__(self, options: TrainOptions, layout: Layout) -> None:
+        self.options, self.width = options, layout.input_size
+        self._layout = layout
+
+    @property
+    def unpadded(self) -> Array:
+        """Which of the inputs are not the embeddings' padding."""
+        return np.arange(self.width) % self._layout.vector_size < self._layout.factors
+
+    def shapes(self) -> list[tuple[int, int]]:
+        return list(itertools.pairwise((self.width, *self.options.hidden, 1)))
+
+    def initialise(self, layers: list[Layer]) -> None:
+        """Scale weights that are uniform in ±1, to keep the signal's variance (He et al. 2015)."""
+        gain = 6.0 if self.options.activation == "relu" else 48.0
+        for layer in layers:
+            square = (3.0 if layer is layers[-1] else gain) / len(layer.weights)
+            layer.weights[:] *= math.sqrt(square)
+        # Zeros here keep the embeddings' padding at zero, and that in turn keeps these at zero.
+        layers[0].weights[~self.unpadded] = 0
+
+    def forward(
+        self, layers: list[Layer], inputs: Array, dropout: Dropout | None = None
+    ) -> list[Array]:
+        """The input of each layer, then anything else that `backward` needs, and last the
+        margins, as [rows, 1]."""
+        outputs = [inputs]
+        for depth, layer in enumerate(layers):
+            units = outputs[-1] @ layer.weights
+            if layer is layers[-1]:
+                units += layer.biases
+            elif self.options.activation == "relu":
+                _relu(units, layer.biases)
+            else:
+                units = 0.5 + 0.5 * np.tanh(0.5 * (units + layer.biases))
+            if dropout is not None and layer is not layers[-1]:
+                _drop(units, dropout, depth)
+            outputs.append(units)
+        return outputs
+
+    def backward(
+        self, layers: list[Layer], outputs: list[Array], grads: Array, by_inputs: Array
+    ) -> list[Array]:
+        """Given the loss's gradient by the margins, return that by each layer's units before
+        their activation, and write that by the inputs."""
+        deltas, dropped = [grads], self.options.dropout
+        for layer, below in zip(layers[:0:-1], outputs[-2:0:-1], strict=True):
+            above = deltas[0]
+            # BLAS is slow at an outer product.
+            delta = above * layer.weights.T if above.shape[1] == 1 else above @ layer.weights.T
+            # A dropped unit is 0, and so is its derivative by either formula.
+            if self.options.activation == "relu":
+                _through_relu(delta.reshape(-1), below.reshape(-1), 1 / (1 - dropped))
+            else:
+                delta *= below * (1 - (1 - dropped) * below)
+            deltas.insert(0, delta)
+        np.matmul(deltas[0], layers[0].weights.T, out=by_inputs)
+        return deltas
+
+    def onnx(self, graph: GraphBuilder, layers: list[Layer], inputs: str) -> str:
+        """The margins, for inputs without their padding."""
+        first, *rest = layers
+        units = graph("Gemm", inputs, first.weights[self.unpadded], first.biases)
+        relu = self.options.activation == "relu"
+        for layer in rest:
+            units = graph("Relu", units) if relu else SIGMOID.onnx(graph, units)
+            units = graph("Gemm", units, layer.weights, layer.biases)
+        return units
 
 
 def sum_gradients(outputs: list[Array], deltas: list[Array], gradients: list[Layer]) -> None:

@@ -1,6 +1,5 @@
 """The shapes of a model's arrays."""
 
-import itertools
 from dataclasses import dataclass
 
 from ctrlr.optim.state import CELL
@@ -21,7 +20,7 @@ class Layout:
     field_count: int = 0  # 0 if the model has no use for fields, or its data had none
     factor_sets: int = 1  # FFM has a set for each field
     factor_stride: int = 0  # the room for one set
-    hidden: tuple[int, ...] = ()
+    layer_shapes: tuple[tuple[int, int], ...] = ()  # a network's, as inputs and outputs
 
     @property
     def has_vectors(self) -> bool:
@@ -43,8 +42,3 @@ class Layout:
     def input_size(self) -> int:
         """Of a network's first layer."""
         return max(self.field_count, 1) * self.vector_size
-
-    @property
-    def layer_shapes(self) -> list[tuple[int, int]]:
-        sizes = (self.input_size, *self.hidden, 1) if self.hidden else ()
-        return list(itertools.pairwise(sizes))

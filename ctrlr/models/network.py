@@ -40,7 +40,7 @@ def _embed(
     return inputs, margins
 
 
-def network_margins(parameters: Parameters, model: Deep, rows: Rows) -> Array:
+def network_margins(parameters: Parameters, model: Deep, network: layers.Mlp, rows: Rows) -> Array:
     order, scratch = np.arange(len(rows.labels), dtype=np.int32), parameters.scratch_for(rows)
     stack = layers.layers_in(parameters.arrays["dense"], parameters.layout)
     margins = np.empty(len(order))
@@ -48,7 +48,7 @@ def network_margins(parameters: Parameters, model: Deep, rows: Rows) -> Array:
         part = slice(start, start + _SCORED_AT_ONCE)
         inputs, beside = _embed(model, rows, order[part], parameters.clock, False, scratch)
         with np.errstate(all="ignore"):
-            top = layers.forward(stack, inputs, parameters.options.activation)[-1]
+            top = network.forward(stack, inputs)[-1]
         margins[part] = (beside + top)[:, 0]
     return margins
 
@@ -63,14 +63,18 @@ class NetworkSteps:
     """Threads share each batch. Their gradients are then summed in a fixed order."""
 
     def __init__(
-        self, parameters: Parameters, bind: Callable[[Parameters], Deep], threads: int
+        self,
+        parameters: Parameters,
+        bind: Callable[[Parameters], Deep],
+        network: layers.Mlp,
+        threads: int,
     ) -> None:
         options, layout = parameters.options, parameters.layout
         if "dense" not in parameters.arrays:
-            parameters.arrays["dense"] = layers.new_dense(layout, options.activation, options.seed)
+            parameters.arrays["dense"] = layers.new_dense(network, layout, options.seed)
             parameters.arrays["dense_squares"] = np.zeros_like(parameters.arrays["dense"])
         self.grain = int(options.batch_size or DEFAULT_BATCH)
-        self._parameters, self._bind = parameters, bind
+        self._parameters, self._bind, self._network = parameters, bind, network
         self._shards = max(1, min(threads, self.grain // _SMALLEST_SHARD))
         self._gradients = np.zeros((self._shards, layers.dense_size(layout)), np.float32)
         self._gradient_layers = [layers.layers_in(each, layout) for each in self._gradients]
@@ -129,17 +133,13 @@ class NetworkSteps:
         parameters, options, order = self._parameters, self._parameters.options, batch[part]
         dropout = layers.Dropout(options.dropout, options.seed, parameters.steps + part.start)
         inputs, margins = _embed(model, rows, order, parameters.clock, True, scratch)
-        outputs = layers.forward(
-            self._layers, inputs, options.activation, dropout if options.dropout else None
-        )
+        outputs = self._network.forward(self._layers, inputs, dropout if options.dropout else None)
         margins += outputs[-1]
         model.layer_margins[part] = outputs[-1][:, 0]
         loss, exact = loss_of(options).function, np.empty_like(margins)
         summed = value_and_grad_rows(loss, margins, rows.labels[order], rows.weights[order], exact)
-        grads = exact.astype(np.float32)
-        deltas = layers.backward(self._layers, outputs, grads, options.activation, options.dropout)
-        input_gradients = model.input_gradients.reshape(-1, model.input_size)[part]
-        np.matmul(deltas[0], self._layers[0].weights.T, out=input_gradients)
+        by_inputs = model.input_gradients.reshape(-1, model.input_size)[part]
+        deltas = self._network.backward(self._layers, outputs, exact.astype(np.float32), by_inputs)
         return summed, outputs, deltas
 
     def _step_layers(self, rows: int) -> None:
