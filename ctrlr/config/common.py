@@ -52,6 +52,9 @@ class ReadOptions(Options):
     encoding: str | None = option(
         None, Kind("NAME", _encoding), "The text encoding, such as cp1252, if it is not UTF-8."
     )
+    backslash_quotes: bool = option(
+        False, SWITCH, 'A quote inside a cell is written \\", as by Spark, and not "".'
+    )
     decimal: str | None = option(
         None, choice("point", "comma"), "The decimal mark, where numbers such as 1,234 leave doubt."
     )

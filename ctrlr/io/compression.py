@@ -20,12 +20,32 @@ _MAGIC = {
 _SUFFIXES = {
     ".gz": "gzip", ".gzip": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd",
 }  # fmt: skip
+# These are not read. Hadoop's have no signature, and show only by their names.
+_UNREAD_MAGIC = {
+    "lz4": rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18",
+    "snappy": rb"\xff\x06\x00\x00sNaPpY|\x82SNAPPY\x00",
+    "lzo": rb"\x89LZO\x00",
+    "deflate": rb"\x78\x9c",
+}
+_UNREAD_SUFFIXES = {
+    ".lz4": "lz4", ".snappy": "snappy", ".lzo": "lzo", ".deflate": "deflate", ".br": "brotli",
+}  # fmt: skip
+_ZSTD_LONGEST_WINDOW = 31  # as a power of two: `zstd --long=31`
 _DECOMPRESSORS = {"bzip2": "BZ2Decompressor", "xz": "LZMADecompressor"}
 _PIECE_BYTES = 1 << 18
 
 
 def compression_of(start: bytes) -> str | None:
     return next((name for name, magic in _MAGIC.items() if re.match(magic, start)), None)
+
+
+def unread_compression(start: bytes, name: str) -> str | None:
+    """Its name, if the file is compressed in another way than those."""
+    for compression, magic in _UNREAD_MAGIC.items():
+        if re.match(magic, start):
+            return compression
+    binary = re.search(rb"[\0\2-\x08\x80-\xff]", start) and not start.startswith(b"PAR1")
+    return _UNREAD_SUFFIXES.get(os.path.splitext(name)[1].lower()) if binary else None
 
 
 def _library(compression: str) -> Any:
@@ -44,7 +64,11 @@ def decompressed(file: Any, compression: str) -> Callable[[memoryview], int]:
     """A `readinto` for the content. It raises EOFError if the file is cut short."""
     library = _library(compression)
     if compression not in _DECOMPRESSORS:
-        readinto: Callable[[memoryview], int] = library.open(file, "rb").readinto
+        settings = {}
+        if compression == "zstd":
+            limit = library.DecompressionParameter.window_log_max
+            settings = {"options": {limit: _ZSTD_LONGEST_WINDOW}}
+        readinto: Callable[[memoryview], int] = library.open(file, "rb", **settings).readinto
         return readinto
     return piecewise(_every_stream(file, getattr(library, _DECOMPRESSORS[compression])))
 

@@ -1,11 +1,9 @@
 """From what the user typed as DATA to streams of plain bytes."""
 
 import codecs
-import glob
 import hashlib
 import io
 import os
-import re
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ctrlr.errors import DataError, UsageError
-from ctrlr.io.compression import MAGIC_BYTES, compression_of, decompressed, piecewise
+from ctrlr.io import folders
+from ctrlr.io.compression import (
+    MAGIC_BYTES,
+    compression_of,
+    decompressed,
+    piecewise,
+    unread_compression,
+)
 
 HEAD_BYTES = 1 << 18
 _WIDE_MARKS = (
@@ -45,6 +50,9 @@ class Input:
         self.bytes_read = 0
         self.compression: str | None = None  # known once `head` or `open` has been called
         self.fingerprint: str | None = None  # likewise
+        self.partition = folders.partition_of(path or "")  # cells that all its rows have
+        # Those that count as its columns even where nobody asks for them.
+        self.partition_columns: Sequence[str] = ()
         self._head: bytes | None = None
         self._held: Stream | None = None
         if path is not None:
@@ -80,6 +88,12 @@ class Input:
         self.compression = compression_of(stream.peek(MAGIC_BYTES))
         if self.compression:
             stream = _decompressing(stream, self.compression)
+        elif other := unread_compression(stream.peek(MAGIC_BYTES), self.name):
+            raise DataError(
+                f"it is compressed with {other}. Unpack it first, or write it with gzip, zstd, "
+                "bzip2 or xz.",
+                self.name,
+            )
         stream = _unmarked(stream)
         self.fingerprint = self.fingerprint or _fingerprint(stream.peek(HEAD_BYTES))
         return stream
@@ -179,38 +193,43 @@ def transcoded(stream: Stream, encoding: str) -> Stream:
     return Stream(stream.name, piecewise(pieces()), stream.close)
 
 
+def with_doubled_quotes(stream: Stream) -> Stream:
+    """Text in which a backslash escapes quotes, as standard CSV."""
+
+    def pieces() -> Iterator[bytes]:
+        while piece := stream.read(1 << 18):
+            if (len(piece) - len(piece.rstrip(b"\\"))) % 2:
+                piece += stream.read(1) or b""
+            yield doubled_quotes(piece)
+
+    return Stream(stream.name, piecewise(pieces()), stream.close)
+
+
+def doubled_quotes(text: bytes) -> bytes:
+    return b"\\".join(part.replace(b'\\"', b'""') for part in text.split(b"\\\\"))
+
+
 def find_inputs(patterns: Iterable[str | os.PathLike[str]]) -> list[Input]:
     """Files, folders, globs and `-`, in the order given; what one expands to, in natural order."""
-    paths: list[str | None] = []
-    for pattern in (os.fspath(each) for each in patterns):
-        if pattern == "-":
-            paths.append(None)
-        elif os.path.isdir(pattern) or (glob.has_magic(pattern) and not os.path.exists(pattern)):
-            matches = [pattern] if os.path.isdir(pattern) else glob.glob(pattern, recursive=True)
-            found = {file for match in matches for file in _data_files(match)}
-            if not found:
-                raise DataError("no data file is there.", pattern)
-            paths += sorted(found, key=_natural_order)
-        else:
-            paths.append(pattern)
-    if not paths:
+    typed = [os.fspath(each) for each in patterns]
+    if not typed:
         raise UsageError("No data was named.")
-    if paths.count(None) > 1:
+    if typed.count("-") > 1:
         raise UsageError("Standard input (-) can be read only once.")
-    return [Input(path) for path in paths]
-
-
-def _data_files(path: str) -> list[str]:
-    """Leaves out what lies beside data: hidden files, _SUCCESS marks and encoders."""
-    if not os.path.isdir(path):
-        return [] if path.endswith(".json") else [path]
-    names = [name for name in os.listdir(path) if not name.startswith((".", "_"))]
-    return [file for name in names for file in _data_files(os.path.join(path, name))]
-
-
-def _natural_order(path: str) -> tuple[list[str | int], str]:
-    parts = re.split(r"([0-9]+)", path)
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], path
+    typed = [each for each in typed if not folders.is_job_file(each)] or typed
+    inputs = []
+    for pattern in typed:
+        if pattern == "-":
+            inputs.append(Input(None))
+        else:
+            listed = folders.is_listing(pattern)
+            inputs += map(Input, folders.data_files(pattern) if listed else [pattern])
+    if [each.path for each in inputs] != typed[:1]:  # one file by its name is what it is
+        folders.refuse_versioned_tables(each.path for each in inputs if each.path)
+    above = folders.keys_above(typed)
+    for each in inputs:
+        each.partition_columns = [key for key in each.partition if key not in above]
+    return inputs
 
 
 def paths_of(inputs: Sequence[Input]) -> list[str]:

@@ -1,7 +1,7 @@
 """Tables in any format as a stream of batches, with columns matched by name."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ctrlr.config.encode import DataOptions, column_key
@@ -10,8 +10,8 @@ from ctrlr.errors import quoted
 from ctrlr.io.formats.base import BatchJob, Format, Places
 from ctrlr.io.formats.detection import table_format
 from ctrlr.io.inputs import Input, fraction_read, name_of
-from ctrlr.io.tables.batch import Batch
-from ctrlr.io.tables.columnar import batch_rows, typed_batch
+from ctrlr.io.tables.batch import Batch, Overlay, repeated_text
+from ctrlr.io.tables.columnar import batch_rows, flat_columns, typed_batch
 from ctrlr.io.tables.columns import Wanted, find_columns
 from ctrlr.runtime.threads import ordered_map
 
@@ -35,6 +35,7 @@ class TableReader:
         self._options, self._wanted, self._log = options, wanted, notes(quiet)
         self._threads = min(options.threads, _MOST_THREADS)
         self._ignored: set[str] = set()
+        self._noted: set[str] = set()
 
     def fraction_read(self) -> float | None:
         return fraction_read(self._inputs) if self._inputs else None
@@ -42,9 +43,9 @@ class TableReader:
     def first_columns(self) -> tuple[str, Sequence[str]]:
         """The first file that has columns, and their names. A Parquet pipe must be a `Replay`."""
         if self._table is not None:
-            return self.name, self._table.column_names
+            return self.name, [name for name, _ in flat_columns(self._table.schema, self._wanted)]
         for file in self._files():
-            return file.source.name, file.names
+            return file.source.name, [*file.names, *self._partition(file)]
         raise self.bad_rows.no_rows(self.name)
 
     def map(
@@ -81,6 +82,10 @@ class TableReader:
     def _counting_bad_rows(self, results: Iterable[tuple[Batch, Mapped]]) -> Iterator[Mapped]:
         rows = 0
         for batch, result in results:
+            for note in batch.notes:
+                if note not in self._noted:
+                    self._noted.add(note)
+                    self._log.warning("%s", note)
             for fault in sorted(batch.faults, key=lambda fault: fault.number):
                 self.bad_rows.add(fault.error)
             rows += batch.rows + len(batch.skipped)
@@ -95,14 +100,43 @@ class TableReader:
             if (file := form(source, self._options, self._wanted)).names:
                 yield file
 
+    def _partition(self, file: Format) -> dict[str, str]:
+        """The cells that the file's path adds to each row. A column in the file outweighs it."""
+        source = file.source
+        keys = self._wanted.keys | set(map(column_key, source.partition_columns))
+        keys -= set(map(column_key, file.names))
+        return {key: cell for key, cell in source.partition.items() if column_key(key) in keys}
+
+    def _file_jobs(
+        self,
+        file: Format,
+        find: Callable[[Sequence[str], str], Places],
+        jobs: Callable[[Places], Iterator[BatchJob]],
+    ) -> Iterator[BatchJob]:
+        """The `jobs` for the columns that `find` finds in the file, with those in its path."""
+        partition, width = self._partition(file), len(file.names)
+        places = find([*file.names, *partition], file.source.name)
+        values = list(partition.values())
+        cells = {name: values[place - width] for name, place in places.items() if place >= width}
+        for job in jobs({name: place for name, place in places.items() if place < width}):
+            yield functools.partial(_with_cells, job, cells) if cells else job
+
     def _jobs(self) -> Iterator[BatchJob]:
         for file in self._files():
-            yield from file.jobs(self._places(file.names, file.source.name))
+            yield from self._file_jobs(file, self._places, file.jobs)
         if self._table is not None:
-            done, places = 0, self._places(self._table.column_names, self.name)
-            for piece in self._table.to_batches(batch_rows(len(places))):
-                yield functools.partial(typed_batch, self.name, piece, places, done, self._wanted)
-                done += len(piece)
+            yield from self._table_jobs(self._table)
+
+    def _table_jobs(self, table: Any) -> Iterator[BatchJob]:
+        columns = flat_columns(table.schema, self._wanted)
+        places = self._places([name for name, _ in columns], self.name)
+        paths = {name: columns[place][1] for name, place in places.items()}
+        done, decimal = 0, self._options.read.decimal
+        for piece in table.to_batches(batch_rows(len(places))):
+            yield functools.partial(
+                typed_batch, self.name, piece, paths, done, self._wanted, decimal
+            )
+            done += len(piece)
 
     def _places(self, names: Sequence[str], file: str) -> Places:
         places = find_columns(names, self._wanted, file)
@@ -115,3 +149,10 @@ class TableReader:
             )
             self._ignored.update(map(column_key, new))
         return places
+
+
+def _with_cells(job: BatchJob, cells: Mapping[str, str]) -> Batch:
+    batch = job()
+    constant = {name: repeated_text(cell, batch.rows) for name, cell in cells.items()}
+    batch.columns = Overlay(batch.columns, constant)
+    return batch

@@ -5,6 +5,7 @@ the model has been judged.
 """
 
 import contextlib
+import copy
 import itertools
 import json
 import logging
@@ -91,7 +92,8 @@ def run_pipeline(
             [_part(part.path, name, inputs)] for name, part in summary.parts.items()
         )
         fitting = steps.fit_sharing(summary.time_format)
-        fitting, judging = fitting.replace(data=_in_utf8(fitting.data)), _in_utf8(steps.eval_data)
+        fitting = fitting.replace(data=_for_parts(fitting.data, inputs))
+        judging = _for_parts(steps.eval_data, inputs)
         with _blaming_the_log(inputs, steps.fit.data, needs):
             model = train(training, fitting, validation, callbacks=callbacks, progress=progress)
             evaluation = evaluate_model(model, test, steps.eval, judging, progress)
@@ -138,9 +140,11 @@ def _warn_if_sorted_by_label(options: SplitOptions, model: TrainedModel, test: E
         log.warning("a part has only clicks, or none. If the log is sorted by label, add --random.")
 
 
-def _in_utf8(options: DataOptions) -> DataOptions:
-    """For the parts, whatever the log was."""
-    return options.replace(read=options.read.replace(encoding=None))
+def _for_parts(options: DataOptions, inputs: Sequence[Input]) -> DataOptions:
+    """The parts are UTF-8 with standard quotes, and have a header if partitions added columns."""
+    columns = () if inputs[0].partition_columns else options.read.columns
+    read = options.read.replace(encoding=None, backslash_quotes=False, columns=columns)
+    return options.replace(read=read)
 
 
 def _check_before_splitting(inputs: Sequence[Input], steps: RunSteps) -> Needs:
@@ -173,7 +177,7 @@ def _blocks(inputs: Sequence[Input], options: DataOptions, needs: Needs) -> Iter
     hashing = encode.replace(
         one_hot=False, min_count=1, given=encode.given - {"one_hot", "min_count"}
     )
-    fresh = [Input(source.path) for source in inputs]
+    fresh = list(map(copy.copy, inputs))
     return open_for_training(fresh, options.replace(encode=hashing), needs).source.blocks()
 
 

@@ -288,7 +288,7 @@ def test_parquet_gives_the_features_of_its_csv_spelling(write):
 
 
 def test_a_bad_parquet_row_or_column_is_named():
-    table = pa.table({"click": [1, 0, 5], "x": list("abc"), "nest": [{"a": 1}] * 3})
+    table = pa.table({"click": [1, 0, 5], "x": list("abc"), "nest": [[{"a": 1}]] * 3})
     pyarrow.parquet.write_table(table, "log.parquet")
     with pytest.raises(DataError, match=r"'nest'.*--drop"):
         tokens_of("log.parquet")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Self
 import numpy as np
 
 from ctrlr.config.common import ReadOptions
-from ctrlr.config.encode import DataOptions
+from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.data.block import FileSource, Needs
 from ctrlr.errors import DataError
 from ctrlr.io.chunks import MARGIN, Chunk, LineTooLong, line_chunks
@@ -42,6 +42,7 @@ class Format(abc.ABC):
     extension: str  # for the parts that `split` cuts from input that has none
     names: Sequence[str] = ()  # of the file's columns
     empty = False  # whether the file is known to have nothing to read
+    added: Sequence[str] = ()  # columns that `write` writes beyond those: see `lead`
 
     def __init__(self, source: Input, options: DataOptions, wanted: Wanted) -> None:
         self.source, self.options, self.wanted = source, options, wanted
@@ -57,6 +58,16 @@ class Format(abc.ABC):
     def record_jobs(self, places: Places, first: Self) -> Iterator[BatchJob]:
         """Likewise, but each batch has its `records`, laid out as those of the `first` file."""
         return self.jobs(places)
+
+    def lead(self, inputs: Sequence[Input]) -> None:
+        """Prepare to be the `first` file, and so to write the rows of all these."""
+        own = set(map(column_key, self.names))
+        keys = dict.fromkeys(key for each in inputs for key in each.partition_columns)
+        self.added = [key for key in keys if column_key(key) not in own]
+
+    def extended(self, records: Any, cells: Sequence[str]) -> Any:
+        """The records with these cells for the `added` columns, where a format has columns."""
+        return records
 
     def write(self, file: BinaryIO, records: Iterable[Any]) -> None:
         """Write a file like this one. By default a record is its own text."""

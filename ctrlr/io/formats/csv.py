@@ -1,21 +1,22 @@
 """Delimited text, whose delimiter, encoding and header are found from its first rows."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, Self
 
 from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.errors import DataError, quoted
 from ctrlr.io.chunks import LineTooLong
 from ctrlr.io.formats.base import BatchJob, Format, Match, Places
-from ctrlr.io.inputs import Input, transcoded
-from ctrlr.io.tables.batch import Batch
+from ctrlr.io.inputs import Input, transcoded, with_doubled_quotes
+from ctrlr.io.tables.batch import Batch, text_array
 from ctrlr.io.tables.columns import Wanted, looks_delimited, places_of
 from ctrlr.io.tables.delimited import ChunkParser
 from ctrlr.io.tables.dialect import DELIMITERS, detect_dialect
 from ctrlr.io.tables.numbers import decimal_mark
+from ctrlr.io.tables.odd_rows import is_report, with_blank_lines_as_cells, without_totals
 from ctrlr.io.tables.records import RecordText, count_lines, record_chunks
-from ctrlr.io.tables.text_records import joined_records, original_records
+from ctrlr.io.tables.text_records import joined_records, original_records, with_ending
 
 
 class Csv(Format):
@@ -26,17 +27,33 @@ class Csv(Format):
         super().__init__(source, options, wanted)
         layout = options.read.columns or wanted.layout
         optional = set(map(column_key, wanted.optional))
-        short = [name for name in layout if column_key(name) not in optional]
+        in_path = set(map(column_key, source.partition))
+        layouts = [
+            [name for name in layout if column_key(name) not in lacking]
+            for lacking in (set(), in_path, optional | in_path, optional)
+        ]
         expected = (*wanted.columns, *wanted.optional, *wanted.layout)
         self._dialect = dialect = detect_dialect(
-            source, options.read, expected, self.delimiters, [layout, short] if layout else []
+            source, options.read, expected, self.delimiters, layouts if layout else []
         )
-        if expected and dialect.width and not dialect.names:
+        needed = [name for name in expected if column_key(name) not in in_path]
+        if needed and dialect.width and not dialect.names:
             raise DataError(
-                f"it has no header with the column {quoted(expected[0])}. Name its "
+                f"it has no header with the column {quoted(needed[0])}. Name its "
                 f"{dialect.width} columns with --columns, or check --delimiter.",
                 source.name,
             )
+        header = list(map(column_key, dialect.names))
+        named = [list(map(column_key, each)) for each in layouts]
+        if options.read.columns and dialect.header and header not in named:
+            raise DataError(
+                f"it has a header of its own, from {quoted(dialect.names[0])} to "
+                f"{quoted(dialect.names[-1])}, which differs from --columns. Leave that out: it "
+                "is for a log without a header. --drop leaves columns out.",
+                source.name,
+                dialect.data_line - 1,
+            )
+        self._has_totals = bool(wanted.counts or options.encode.impressions) or is_report(header)
         self.names, self.empty = dialect.names, not dialect.width
         self.extension = ".tsv" if dialect.delimiter == "\t" else ".csv"
 
@@ -51,9 +68,12 @@ class Csv(Format):
             self._dialect.delimiter,
         )
         # With no label to tell, a row of empty cells may be a real one that must be scored.
-        parser = self._parser(places, all(name in places for name in self.wanted.optional))
+        labelled = all(name in places for name in self.wanted.optional)
+        parser = self._parser(places, labelled)
 
         def parse(text: RecordText, line: int) -> Batch:
+            if self._dialect.width == 1 and not labelled:
+                text = with_blank_lines_as_cells(text, self._dialect.delimiter)
             batch = parser.parse(text, line)
             batch.decimal = decimal
             return parser.headers.without_headers(batch)
@@ -86,8 +106,19 @@ class Csv(Format):
 
         return self._chunk_jobs(parse)
 
+    def extended(self, records: Any, cells: Sequence[str]) -> Any:
+        return with_ending(records, "\r\n", self._tail(cells))
+
+    def _tail(self, cells: Sequence[str]) -> bytes:
+        """What ends a record that has these cells after its own."""
+        columns = [text_array([cell]) for cell in ("", *cells)]
+        return bytes(joined_records(columns, self._dialect).column(0)[0].as_buffer())
+
     def write(self, file: BinaryIO, records: Iterable[Any]) -> None:
         header = self._dialect.header
+        if self.added and self.names:  # --columns no longer describes the rows, so a header must
+            gap = len(self._dialect.delimiter) + self._dialect.padded
+            header = self._tail([*self.names, *self.added])[gap:]
         file.write(header + self._dialect.ending * (header[-1:] not in b"\r\n"))
         super().write(file, records)
 
@@ -97,8 +128,12 @@ class Csv(Format):
 
     def _chunk_jobs(self, parse: Callable[[RecordText, int], Batch]) -> Iterator[BatchJob]:
         dialect, line = self._dialect, self._dialect.data_line
-        plain = self.source.open()
-        with transcoded(plain, dialect.encoding) if dialect.encoding else plain as stream:
+        stream = self.source.open()
+        stream = transcoded(stream, dialect.encoding) if dialect.encoding else stream
+        stream = with_doubled_quotes(stream) if self.options.read.backslash_quotes else stream
+        if self._has_totals:
+            parse = functools.partial(self._parse_report, parse)
+        with stream:
             stream.read(dialect.data_start)
             try:
                 for text in record_chunks(stream, dialect.delimiter):
@@ -107,6 +142,16 @@ class Csv(Format):
             except LineTooLong:
                 cause = LineTooLong.CAUSE + " Is a quote left open?"
                 raise DataError(cause, self.source.name, line) from None
+
+    def _parse_report(
+        self, parse: Callable[[RecordText, int], Batch], text: RecordText, line: int
+    ) -> Batch:
+        text, totals = without_totals(text, self._dialect.delimiter)
+        batch = parse(text, line)
+        if totals:
+            shown = ", ".join(str(line + each) for each in totals[:10]) + ", …" * (len(totals) > 10)
+            batch.notes.append(f"{self.source.name}: leaving out the totals on line {shown}.")
+        return batch
 
     def _columns_to_rewrite(self, first: Self) -> list[int]:
         """None, if the file is laid out like the first: its records can then be copied."""

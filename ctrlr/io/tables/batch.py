@@ -1,6 +1,6 @@
 """A run of a table's rows as columns of text, and that text as kernels see it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -38,6 +38,9 @@ class Batch:
     # For each record that is no row at all, how many of this batch's rows came before it.
     skipped: Array = field(default_factory=lambda: np.empty(0, np.int64))
     most_faults: int = 1  # one more than may be skipped: later ones need no message
+    # Those of the columns that came typed, for readers of numbers and times to take as they are.
+    typed: Mapping[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # warnings, each of which is shown once
     records: Any = None  # a pyarrow RecordBatch of the whole rows, if they are to be written again
 
     def error(self, row: int, cause: str) -> DataError:
@@ -60,6 +63,7 @@ class Batch:
             self,
             rows=len(kept),
             columns={name: take(column, kept) for name, column in self.columns.items()},
+            typed={name: take(column, kept) for name, column in self.typed.items()},
             number_of=lambda row: self.number_of(int(kept[row])),
             skipped=np.searchsorted(kept, np.sort(np.concatenate([self.skipped, rows]))),
             records=None if self.records is None else take(self.records, kept),
@@ -70,6 +74,25 @@ class Batch:
 
     def cells(self, names: Iterable[str]) -> TextCells:
         return joined([self.columns[name] for name in names], self.rows)
+
+
+class Overlay(Mapping[str, Any]):
+    """Columns with some added or replaced. The others are left unread until they are asked for."""
+
+    def __init__(self, under: Mapping[str, Any], over: Mapping[str, Any]) -> None:
+        self.under, self.over = under, over
+
+    def __getitem__(self, name: str) -> Any:
+        return self.over[name] if name in self.over else self.under[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.over or name in self.under
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys((*self.under, *self.over)))
+
+    def __len__(self) -> int:
+        return len({*self.under, *self.over})
 
 
 def compute() -> Any:
@@ -111,6 +134,10 @@ def text_array(words: Sequence[str]) -> Any:
 # Kernels read text a word at a time, and so up to this far past the last cell.
 _PADDING = text_array([" " * 16])
 _NOT_FOUND = pa.Array.from_buffers(pa.int32(), 1, [None, pa.py_buffer(b"\xff" * 4)])[0]
+
+
+def repeated_text(word: str, count: int) -> Any:
+    return pa.repeat(text_array([word])[0], count)
 
 
 def take(column: Any, rows: Array) -> Any:

@@ -1,57 +1,181 @@
-"""Typed columns, of a Parquet file or a table in memory, as the text that a CSV would hold."""
+"""Typed columns, of a Parquet file or a table in memory, and the text that a CSV would hold.
 
-from collections.abc import Mapping
+Categories are hashed as that text, so an encoder keeps the spelling that it was fitted with.
+Spelling 1 is Arrow's own, with a list's items joined. Spelling 2 writes every whole number in
+plain digits, and a list as JSON.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
+from ctrlr.config.encode import column_key
 from ctrlr.errors import DataError, quoted
 from ctrlr.io.tables.batch import Batch, compute, text_array
 from ctrlr.io.tables.columns import Wanted
 
+# The name of a column, then of the fields within it.
+FieldPath = Sequence[str]
+
 _BATCH_CELLS = 1 << 18
-_EMPTY = text_array([""])[0]
+_EMPTY, _OPEN, _BETWEEN, _CLOSE = text_array(["", '["', '","', '"]'])
+_SPARK_VECTOR = ["type", "size", "indices", "values"]
 
 
 def batch_rows(columns: int) -> int:
     return max(1, _BATCH_CELLS // max(8, columns))
 
 
+def flat_columns(fields: Any, wanted: Wanted) -> list[tuple[str, FieldPath]]:
+    """A schema's columns by name. Unless it is asked for, a struct gives way to its fields, as in
+    geo.city, and the row number that pandas stores is left out."""
+    keys = wanted.keys
+
+    def within(fields: Any, above: FieldPath) -> Iterator[tuple[str, FieldPath]]:
+        for field in fields:
+            path = (*above, field.name)
+            asked = column_key(name := ".".join(path)) in keys
+            if pa.types.is_struct(field.type) and not asked and not _is_vector(field.type):
+                yield from within(field.type, path)
+            elif asked or not name.startswith("__index_level_"):
+                yield name, path
+
+    return list(within(fields, ()))
+
+
 def typed_batch(
-    file: str, piece: Any, columns: Mapping[str, int | str], rows_before: int, wanted: Wanted
+    file: str,
+    piece: Any,
+    columns: Mapping[str, FieldPath],
+    rows_before: int,
+    wanted: Wanted,
+    decimal: str | None = None,
 ) -> Batch:
-    """`columns` says where each is in `piece`, a pyarrow RecordBatch."""
-    texts = {
-        name: _checked_text(piece.column(place), name, file, wanted.tag_separator)
-        for name, place in columns.items()
-    }
-    return Batch(file, len(piece), texts, lambda row: rows_before + row + 1, has_lines=False)
+    """`piece` is a pyarrow RecordBatch. `decimal` is for numbers that it holds as text."""
+    arrays = {name: _column_at(piece, path) for name, path in columns.items()}
+    texts = _Texts(file, arrays, wanted)
+    batch = Batch(file, len(piece), texts, lambda row: rows_before + row + 1, has_lines=False)
+    batch.typed = {name: each for name, each in arrays.items() if _is_ready(each.type, wanted)}
+    # Other numbers are written with a point, whatever the text beside them has.
+    if all(_is_text(arrays[name].type) for name in {*wanted.numbers} & {*arrays} - {*batch.typed}):
+        batch.decimal = decimal
+    return batch
 
 
-def _checked_text(column: Any, name: str, file: str, separator: str) -> Any:
-    """Null and NaN are empty cells, and a list is its items with `separator` between them."""
-    try:
-        return _as_text(column, separator)
-    except pa.ArrowException as error:
-        cause = f"the column {quoted(name)} cannot be read as text ({error}). Use --drop."
-        raise DataError(cause, file) from None
+def _column_at(piece: Any, path: FieldPath) -> Any:
+    column = piece.column(path[0])
+    return compute().struct_field(column, path[1:]) if path[1:] else column
 
 
-def _as_text(column: Any, separator: str) -> Any:
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    if pa.types.is_nested(column.type):
-        lists = column.cast(pa.list_(pa.string()))
-        items = pa.ListArray.from_arrays(lists.offsets, _filled(lists.values))
-        return _filled(compute().binary_join(items, text_array([separator])[0]))
-    if pa.types.is_timestamp(column.type) or pa.types.is_time(column.type):
-        # The unit that a writer chose must not show: 07:00:00, not 07:00:00.000000.
+def _is_ready(kind: Any, wanted: Wanted) -> bool:
+    """Spelling 1 rounded a float to its text, which may lie in the next bucket."""
+    exact = pa.types.is_integer(kind) or pa.types.is_timestamp(kind) or pa.types.is_boolean(kind)
+    return bool(exact or (pa.types.is_floating(kind) and wanted.spelling > 1))
+
+
+def _is_text(kind: Any) -> bool:
+    plain = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return plain in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def _is_list(kind: Any) -> bool:
+    return pa.types.is_nested(kind) and hasattr(kind, "value_type")
+
+
+def _is_vector(kind: Any) -> bool:
+    if pa.types.is_struct(kind):
+        return bool(kind.names == _SPARK_VECTOR)
+    return _is_list(kind) and pa.types.is_floating(kind.value_type)
+
+
+class _Texts(Mapping[str, Any]):
+    """Each column is written out when it is first asked for. Null and NaN are empty cells."""
+
+    def __init__(self, file: str, arrays: Mapping[str, Any], wanted: Wanted) -> None:
+        self._file, self._arrays, self._wanted = file, arrays, wanted
+        self._written: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._written:
+            self._written[name] = self._checked_text(name)
+        return self._written[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def _checked_text(self, name: str) -> Any:
+        column = self._arrays[name]
+        if _is_vector(column.type) and self._wanted.spelling > 1:
+            raise DataError(
+                f"the column {quoted(name)} holds vectors of real numbers, and those are not read "
+                "by position. Give each position a column of its own and name those with --real, "
+                "or leave it out of training with --drop.",
+                self._file,
+            )
+        try:
+            return _filled(self._text(column))
+        except pa.ArrowException as error:
+            raise DataError(
+                f"the column {quoted(name)} cannot be read as text ({error}). Convert it, or leave "
+                "it out of training with --drop.",
+                self._file,
+            ) from None
+
+    def _text(self, column: Any) -> Any:
+        if pa.types.is_dictionary(column.type):
+            column = column.dictionary_decode()
+        kind, plain_digits = column.type, self._wanted.spelling > 1
+        if _is_list(kind):
+            return self._list_text(column)
+        if pa.types.is_floating(kind):
+            return _in_plain_digits(column) if plain_digits else _float_text(column)
         text = column.cast(pa.string())
-        return _filled(compute().replace_substring_regex(text, r"(\.\d*[1-9])0*|\.0+", r"\1"))
-    text = column.cast(pa.string())
-    if pa.types.is_floating(column.type):
-        text = compute().if_else(compute().is_nan(column), _EMPTY, text)
-    return _filled(text)
+        if pa.types.is_timestamp(kind) or pa.types.is_time(kind):
+            # The unit that a writer chose must not show: 07:00:00, not 07:00:00.000000.
+            return compute().replace_substring_regex(text, r"(\.\d*[1-9])0*|\.0+", r"\1")
+        if pa.types.is_decimal(kind) and plain_digits:
+            trimmed = compute().replace_substring_regex(text, r"(\.\d*[1-9])0+$|\.0+$", r"\1")
+            return compute().replace_substring_regex(trimmed, r"^0E-\d+$", "0")
+        return text
+
+    def _list_text(self, column: Any) -> Any:
+        lists = column.cast(pa.list_(column.type.value_type))
+        if self._wanted.spelling == 1:
+            items = _filled(lists.values.cast(pa.string()))
+            between = text_array([self._wanted.tag_separator])[0]
+            return compute().binary_join(pa.ListArray.from_arrays(lists.offsets, items), between)
+        # A slice keeps all the items of its table, so only its own are taken.
+        lengths = compute().coalesce(lists.value_lengths(), _NO_OFFSET[0])
+        offsets = pa.concat_arrays([_NO_OFFSET, compute().cumulative_sum(lengths)])
+        items = _filled(self._text(lists.flatten()))
+        for mark in '\\"':
+            items = compute().replace_substring(items, mark, "\\" + mark)
+        text = compute().binary_join(pa.ListArray.from_arrays(offsets, items), _BETWEEN)
+        text = compute().binary_join_element_wise(_OPEN, text, _CLOSE, _EMPTY)
+        return compute().if_else(lengths.cast(pa.bool_()), text, _EMPTY)
+
+
+_NO_OFFSET = pa.Array.from_buffers(pa.int32(), 1, [None, pa.py_buffer(bytes(4))])
+
+
+def _float_text(column: Any) -> Any:
+    return compute().if_else(compute().is_nan(column), _EMPTY, column.cast(pa.string()))
+
+
+def _in_plain_digits(column: Any) -> Any:
+    """pandas makes floats of ids as soon as one is missing. Arrow would write 2.38e+10."""
+    wide = column.cast(pa.float64())
+    integers = wide.cast(pa.int64(), safe=False)
+    whole = compute().equal(integers.cast(pa.float64(), safe=False), wide)
+    digits = integers.cast(pa.string())
+    return compute().if_else(whole, digits, _float_text(column)) if whole.false_count else digits
 
 
 def _filled(text: Any) -> Any:

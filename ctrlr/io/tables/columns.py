@@ -24,7 +24,15 @@ class Wanted:
     # column outside it gets a warning.
     layout: Sequence[str] = ()
     advice: Mapping[str, str] = field(default_factory=dict)  # for a file that lacks that column
-    tag_separator: str = ","  # joins the items of a Parquet list
+    # How typed values are written as text. Models freeze it: see `columnar`.
+    spelling: int = 1
+    tag_separator: str = ","  # joins the items of a list, in spelling 1
+    counts: bool = False  # whether rows count impressions, as those of a report with totals do
+
+    @property
+    def keys(self) -> set[str]:
+        """Of every column that is asked for or expected."""
+        return set(map(column_key, (*self.columns, *self.optional, *self.layout)))
 
 
 def looks_delimited(head: bytes) -> bool:

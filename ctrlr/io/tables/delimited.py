@@ -114,6 +114,8 @@ class ChunkParser:
         return batch
 
     def _fault_of(self, record: RecordText, width: int) -> str | None:
+        if width != self._dialect.width and b'\\"' in record:
+            return 'a quote inside a cell is written \\", as by Spark. Add --backslash-quotes.'
         if width == MISQUOTED:
             return _MISQUOTED
         if width != self._dialect.width:

@@ -11,7 +11,7 @@ from ctrlr import limits
 from ctrlr.config.common import ReadOptions
 from ctrlr.config.encode import column_key
 from ctrlr.errors import DataError, quoted, readable_size
-from ctrlr.io.inputs import HEAD_BYTES, Input
+from ctrlr.io.inputs import HEAD_BYTES, Input, doubled_quotes
 from ctrlr.io.tables.records import cells_of, count_lines, find_records
 
 NOT_UTF8 = "this is not UTF-8 text. Name its encoding, as in --encoding cp1252."
@@ -65,6 +65,8 @@ def detect_dialect(
     encoding = _encoding(head, options.encoding)
     if encoding:
         head = _as_utf8(head, encoding, source.name)
+    if options.backslash_quotes:
+        head = doubled_quotes(head)
     if b"\0" in head[:64].partition(b"\n")[0]:
         raise DataError("this is no text table. Save it as CSV, TSV or Parquet.", source.name)
     keys = {column_key(name) for name in (*expected, *options.columns)}

@@ -54,6 +54,14 @@ def joined_records(columns: Sequence[Any], dialect: Dialect) -> Any:
     return pa.RecordBatch.from_arrays([lines.cast(pa.large_binary())], ["text"])
 
 
+def with_ending(records: Any, old: str, new: bytes) -> Any:
+    """Each record without any of the characters `old` at its end, and with `new` there."""
+    lines = compute().ascii_rtrim(records.column(0).view(pa.large_string()), old)
+    ending, nothing = text_array([new.decode(), ""]).cast(pa.large_string())
+    lines = compute().binary_join_element_wise(lines, ending, nothing)
+    return pa.RecordBatch.from_arrays([lines.view(pa.large_binary())], ["text"])
+
+
 def _records(text: Any, offsets: Array) -> Any:
     buffers = [None, pa.py_buffer(offsets.astype(np.int64)), pa.py_buffer(text)]
     lines = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ctrlr.config.encode import DataOptions
+from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.errors import DataError, NoRowsError
 from ctrlr.io.formats.base import BatchJob
 from ctrlr.io.reader import TableReader, Tables
-from ctrlr.io.tables.batch import take
+from ctrlr.io.tables.batch import repeated_text, take
 from ctrlr.io.tables.columns import Wanted
 from ctrlr.io.tables.dialect import detect_dialect
 from ctrlr.runtime.progress import Progress, silent
@@ -44,17 +44,24 @@ def draw_sample(
     names = _header(tables, options, likely)
     if not names:
         width = max(detect_dialect(each, options.read).width for each in tables)
-        names = made_up = tuple(f"c{number + 1}" for number in range(width))
+        made_up = tuple(f"c{number + 1}" for number in range(width))
         options = options.replace(read=options.read.replace(columns=made_up))
+        names = _header(tables, options, ())
     reader = _ThinningReader(tables, options, Wanted([name for name in names if name]), progress)
     batches = list(reader.map(lambda batch: batch))
     parsed = sum(batch.rows for batch in batches)
     rows = min(parsed, _ROWS, max(1000, _CELLS // len(names)))
     chosen = _evenly(parsed, rows)
-    columns = {
-        name: take(pa.concat_arrays([batch.columns[name] for batch in batches]), chosen)
-        for name in filter(None, names)
-    }
+    dropped = set(map(column_key, options.encode.drop))
+    columns = {}
+    for name in filter(None, names):
+        try:
+            cells = pa.concat_arrays([batch.columns[name] for batch in batches])
+        except DataError:  # its type has no text
+            if column_key(name) not in dropped:
+                raise
+            cells = repeated_text("", parsed)
+        columns[name] = take(cells, chosen)
     return RowSample(reader.name, columns, rows, parsed * files / reader.share, made_up)
 
 

@@ -1,6 +1,7 @@
 """The rows of the inputs to `split`, each with the key that orders it in time."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -51,9 +52,29 @@ class KeyedReader(TableReader):
             file = form(source, self._options, wanted)
             if file.empty:
                 continue
-            self.first = first = first or file
+            if first is None:
+                self.first = first = file
+                first.lead(self._inputs)
             wanted = dataclasses.replace(wanted, layout=first.names)
-            yield from file.record_jobs(find_columns(file.names, wanted, source.name), first)
+            yield from self._record_jobs(file, first)
+
+    def _record_jobs(self, file: Format, first: Format) -> Iterator[BatchJob]:
+        partition, name = file.source.partition, file.source.name
+        if lacking := [key for key in first.added if key not in partition]:
+            cause = f"its path has no folder {lacking[0]}=…, as others have. Split them apart."
+            raise DataError(cause, name)
+
+        def extended(job: BatchJob) -> Batch:
+            batch = job()
+            batch.records = first.extended(batch.records, [partition[key] for key in first.added])
+            return batch
+
+        jobs = self._file_jobs(
+            file,
+            lambda names, _: find_columns(names, self._wanted, name),
+            lambda places: file.record_jobs(places, first),
+        )
+        return (functools.partial(extended, job) for job in jobs) if first.added else jobs
 
     def _format_of(self, source: Input) -> type[Format]:
         form = detect_format(source, self._options.read.input_format, bool(self.times) or None)

@@ -1,0 +1,118 @@
+"""The data files under a folder or a glob, and the columns that their paths stand for."""
+
+import functools
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePath
+from urllib.parse import unquote
+
+from ctrlr.errors import DataError
+from ctrlr.io.compression import plain_name
+
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+# What Hadoop and Spark leave beside data, which a shell's * passes on.
+_JOB_FILES = re.compile(r"_(SUCCESS|(common_|spark_)?metadata|(started|committed)_\w+)|.*\.crc")
+# These keep files that are no longer part of the table.
+_TABLE_LOGS = {
+    "Delta Lake": "_delta_log",
+    "Hudi": ".hoodie",
+    "Iceberg": "metadata/*.metadata.json",
+}
+
+
+def is_listing(pattern: str) -> bool:
+    return os.path.isdir(pattern) or (glob.has_magic(pattern) and not os.path.exists(pattern))
+
+
+def is_job_file(path: str) -> bool:
+    parts = PurePath(path)
+    return bool(_JOB_FILES.fullmatch(parts.name)) or "_temporary" in parts.parts
+
+
+def data_files(pattern: str) -> list[str]:
+    """In natural order, without what lies beside data: hidden files, job marks and encoders."""
+    matches = [pattern]
+    if not os.path.isdir(pattern):
+        fixed = len(_fixed_parts(pattern))
+        matches = [
+            match
+            for match in glob.glob(pattern, recursive=True)
+            if not any(map(_is_hidden, PurePath(match).parts[fixed:]))
+        ]
+    files = {file for match in matches for file in _walk(match)}
+    # Spark names JSON Lines .json. Beside files of another kind, those are encoders or notes.
+    if not all(plain_name(file).endswith((".json", ".jsonl", ".ndjson")) for file in files):
+        files = {file for file in files if not file.endswith(".json")}
+    if not files:
+        raise DataError("no data file is there.", pattern)
+    return sorted(files, key=_natural_order)
+
+
+def _walk(path: str) -> Iterator[str]:
+    if not os.path.isdir(path):
+        yield path
+        return
+    for name in itertools.filterfalse(_is_hidden, os.listdir(path)):
+        yield from _walk(os.path.join(path, name))
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "_")) or name.endswith(".crc")
+
+
+def _natural_order(path: str) -> tuple[list[str | int], str]:
+    parts = re.split(r"([0-9]+)", path)
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], path
+
+
+def _fixed_parts(pattern: str) -> list[str]:
+    parts = PurePath(pattern).parts
+    if os.path.exists(pattern):
+        return list(parts)
+    return list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
+
+
+def refuse_versioned_tables(paths: Iterable[str]) -> None:
+    @functools.cache
+    def check(folder: str) -> None:
+        for kind, log in _TABLE_LOGS.items():
+            if glob.glob(os.path.join(glob.escape(folder), log)):
+                raise DataError(
+                    f"this is a {kind} table, which keeps deleted and replaced rows in its files "
+                    f"(see {log}). Write its current version to a plain Parquet folder, and pass "
+                    "that.",
+                    folder,
+                )
+        if os.path.dirname(folder) != folder:
+            check(os.path.dirname(folder))
+
+    for path in paths:
+        check(os.path.dirname(os.path.abspath(path)))
+
+
+def partition_of(path: str) -> dict[str, str]:
+    """The cells that folders named `column=value` stand for, as Hive writes them."""
+    return _cells(PurePath(path).parts[:-1])
+
+
+def keys_above(patterns: Sequence[str]) -> set[str]:
+    """The columns that all of DATA lies within, as `day` in lake/day=1/*."""
+    levels = zip(*map(_fixed_parts, patterns), strict=False)
+    shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
+    return set(_cells(names[0] for names in shared))
+
+
+def _cells(folders: Iterable[str]) -> dict[str, str]:
+    pairs = (folder.partition("=") for folder in folders)
+    return {
+        _unescaped(key): "" if value == _NULL_PARTITION else _unescaped(value)
+        for key, mark, value in pairs
+        if key and mark
+    }
+
+
+def _unescaped(name: str) -> str:
+    return unquote(os.fsencode(name))
