@@ -67,4 +67,5 @@ EXPORTS = Registry(
     "onnx",
     "liblinear",
     "tsv",
+    "serving",
 )

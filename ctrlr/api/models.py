@@ -1,7 +1,9 @@
 """Training, loading and using a model from Python."""
 
+import functools
 import os
 import tempfile
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,6 +56,22 @@ class Model:
             parts.append(np.insert(scores, block.skipped, np.nan, axis=0))
         return np.concatenate(parts)
 
+    def score(self, row: Mapping[str, Any]) -> Any:
+        """One raw row's score, as `predict` would give it, in microseconds.
+
+        `row` maps each column to text, a number or None. The score is a float or, for softmax,
+        an array. The first call makes the model ready, and takes far longer.
+        """
+        return self._predictor.score(row)
+
+    def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Array:
+        """`score({**context, **candidate})` for each candidate, in their order, and far faster."""
+        return self._predictor.rank(context, candidates)
+
+    @functools.cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(self._stored)
+
     def evaluate(
         self,
         data: Any,
@@ -99,7 +117,7 @@ class Model:
         save_model(self._stored, path)
 
     def export(self, path: Path, format: str | None = None) -> None:
-        """Write "onnx", "liblinear" or "tsv"; by default, what the path's extension says."""
+        """Write "serving", "onnx", "liblinear" or "tsv"; by default, as the extension says."""
         path = os.fspath(path)
         chosen = format_for(path, ExportOptions.parse({"format": format}))
         check_output(path)

@@ -84,6 +84,7 @@ def _fact_rows(model: "TrainedModel", facts: Mapping[str, Any]) -> list[tuple[st
     rows = {
         "model": f"{facts['model']}, {facts['loss']} loss, {facts['optimizer']}",
         "state": "a checkpoint: finish it with `ctrlr train --resume`" * facts["checkpoint"],
+        "kind": "a serving export, which cannot be resumed" * model.is_frozen,
         "features": features,
         "bias": "" if model.classes or facts["bias"] is None else f"{facts['bias']:+.6g}",
         "classes": ", ".join(map(str, model.classes)),

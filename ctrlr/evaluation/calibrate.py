@@ -73,7 +73,7 @@ def calibrate_model(
         "before": _metrics(ranking, model.calibration, ClickAccumulator(scale, counts=counts)),
         "after": _metrics(ranking, calibration, ClickAccumulator(counts=counts)),
     }
-    return dataclasses.replace(model, calibration=calibration), metrics
+    return dataclasses.replace(model, calibration=calibration, test_rows=()), metrics
 
 
 def _metrics(

@@ -47,7 +47,7 @@ def describe_model(model: TrainedModel) -> dict[str, Any]:
         "encoding": encoding,
         "picked": {name: getattr(options, name) for name in history.picked},
         "options": options.as_dict(),
-    }
+    } | ({"serving": {"test_rows": list(model.test_rows)}} if model.is_frozen else {})
 
 
 def strongest_weights(

@@ -17,9 +17,14 @@ def description(model: TrainedModel, indices: Array) -> dict[str, Any]:
     """`indices` are those exported."""
     encoding = None
     if model.encoder is not None:
+        from ctrlr.export.row_vectors import row_vectors
         from ctrlr.features.naming import describe
 
-        encoding = describe(model.encoder)
+        encoder = model.encoder
+        encoding = describe(encoder) | {
+            "time_format": encoder.options.time_format or encoder.time_format_seen,
+            "test_rows": row_vectors(model, encoder),
+        }
     return {
         "version": VERSION,
         "model": model.options.model,

@@ -14,14 +14,21 @@ class ExportSpec(NamedTuple):
     write: Callable[[TrainedModel, str], int]  # returns how many features it wrote
     expresses: Callable[[TrainedModel], bool]  # by the kind of model alone
     extra: str | None = None  # the optional library that it needs
+    suffix: str | None = None  # of its files, where that is not its name
+    is_model: bool = False  # whether ctrlr itself reads it, so that --float16 applies
 
 
 def format_for(path: str, options: ExportOptions) -> str:
-    chosen = options.format or os.path.splitext(path)[1][1:].lower()
+    suffix = os.path.splitext(path)[1][1:].lower()
+    named = (name for name in EXPORTS if suffix == EXPORTS[name].suffix)
+    chosen = options.format or (suffix if suffix in EXPORTS else next(named, ""))
     if chosen not in EXPORTS:
         raise UsageError(f"Say what to write with --format {in_words(list(EXPORTS))}.")
     if extra := EXPORTS[chosen].extra:
         import_extra(extra, extra, f"Export to {chosen.upper()}")
+    if options.float16 and not EXPORTS[chosen].is_model:
+        able = EXPORTS.names_where(lambda spec: spec.is_model)
+        raise UsageError(f"--float16 goes with --format {able}.")
     return chosen
 
 
@@ -30,8 +37,6 @@ def export_model(model: TrainedModel, path: str, chosen: str) -> int:
     spec: ExportSpec = EXPORTS[chosen]
     if not spec.expresses(model):
         others = EXPORTS.names_where(lambda other: other.expresses(model))
-        advice = f"Use --format {others}." if others else "Score it with `ctrlr predict`."
-        raise ModelError(
-            f"--format {chosen} cannot express --model {model.options.model}. {advice}"
-        )
+        cause = f"--format {chosen} cannot express --model {model.options.model}."
+        raise ModelError(f"{cause} Use --format {others}.")
     return spec.write(model, path)

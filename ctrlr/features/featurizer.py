@@ -15,9 +15,8 @@ from ctrlr.features.fields import FieldPart
 from ctrlr.features.indexing import Entries, Indexer, index_rows, new_row_buffers
 from ctrlr.features.plain_rows import MOST_FIELDS, index_plain_rows
 from ctrlr.features.tokenize import (
-    FIRST_HOUR,
-    FIRST_WEEKDAY,
     Tokens,
+    clock_words,
     hash_plain_fields,
     make_plan,
     new_tag_table,
@@ -34,8 +33,6 @@ from ctrlr.io.tables.times import BAD, MISSING, TimeReader
 from ctrlr.runtime.arrays import Array
 
 _NO_DIGESTS = np.empty((0, 0), np.uint32)
-_HOUR = 3600 * 10**6
-_THURSDAY = 3  # the weekday on which 1970 began
 
 
 class Checked(NamedTuple):
@@ -84,7 +81,7 @@ class Featurizer:
         sources = {
             part: place for run in (texts, numbers + times) for place, part in enumerate(run)
         }
-        self._plan = make_plan(encoder.fields, sources, options.tag_separators)
+        self.plan = make_plan(encoder.fields, sources, options.tag_separators)
         self._texts = [part.column for part in texts]
         self._numbers = [part.column for part in numbers]
         self._tags = [part.column for part in read_as("tags")]
@@ -131,7 +128,7 @@ class Featurizer:
     def block(self, batch: Batch, checked: Checked, table: TokenTable, sketch: Array) -> Block:
         rows, labels, weights = checked.outcomes
         column_ends = checked.cells.ends[np.arange(len(self._texts) + 1) * batch.rows]
-        most, _ = room_needed(self._plan, np.diff(column_ends).astype(np.int64), batch.rows)
+        most, _ = room_needed(self.plan, np.diff(column_ends).astype(np.int64), batch.rows)
         most *= 2 if self._encoder.options.impressions else 1
         out = Entries(
             offsets=np.empty(len(rows) + 1, np.int64),
@@ -141,15 +138,15 @@ class Featurizer:
         )
         slots = self._encoder.dimensions if self._encoder.vocabulary is None else 0
         numbers = checked.numbers.reshape(-1)
-        digests = hash_plain_fields(self._plan, checked.cells, numbers) if slots else _NO_DIGESTS
+        digests = hash_plain_fields(self.plan, checked.cells, numbers) if slots else _NO_DIGESTS
         indexer = Indexer(slots, digests, table, sketch)
-        if len(digests) == len(self._plan.field_numbers) <= MOST_FIELDS:
-            valued = index_plain_rows(self._plan.field_numbers, rows, indexer, out)
+        if len(digests) == len(self.plan.field_numbers) <= MOST_FIELDS:
+            valued = index_plain_rows(self.plan.field_numbers, rows, indexer, out)
         else:
             lengths = np.diff(checked.cells.ends).reshape(len(self._texts), batch.rows)
-            longest, size = room_needed(self._plan, lengths.max(axis=1, initial=0), 1)
+            longest, size = room_needed(self.plan, lengths.max(axis=1, initial=0), 1)
             scratch = new_row_buffers(new_tokens(longest, size), new_tag_table(longest))
-            valued = index_rows(self._plan, checked.cells, numbers, rows, indexer, scratch, out)
+            valued = index_rows(self.plan, checked.cells, numbers, rows, indexer, scratch, out)
         entries = out.offsets[-1]
         kept = {name: batch.columns[name] for name in self._needs.columns}
         if len(rows) < batch.rows or self._encoder.options.impressions:
@@ -172,12 +169,10 @@ class Featurizer:
         if not with_reals:
             numbers[: self._reals] = 0
         lengths = np.diff(cells.ends).reshape(len(self._texts), batch.rows)
-        longest, _ = room_needed(self._plan, lengths.max(axis=1, initial=0), 1)
-        tokens = new_tokens(*room_needed(self._plan, lengths.sum(axis=1), batch.rows))
+        longest, _ = room_needed(self.plan, lengths.max(axis=1, initial=0), 1)
+        tokens = new_tokens(*room_needed(self.plan, lengths.sum(axis=1), batch.rows))
         tag_table = new_tag_table(longest)
-        return tokens, tokenize_rows(
-            self._plan, cells, numbers.reshape(-1), good, tokens, tag_table
-        )
+        return tokens, tokenize_rows(self.plan, cells, numbers.reshape(-1), good, tokens, tag_table)
 
     def _read_numbers(self, checker: _Checker) -> Array:
         batch, missing = checker.batch, self._encoder.options.missing
@@ -196,9 +191,7 @@ class Featurizer:
     def _read_clock(self, checker: _Checker) -> Array:
         clock = self.times.clock(checker.batch.columns[self._time])
         checker.refuse(clock == BAD, self._time, lambda _, cell: self.times.explain(cell))
-        days, hours = np.divmod(clock // _HOUR, 24)
-        words = np.stack([FIRST_HOUR + hours, FIRST_WEEKDAY + (days + _THURSDAY) % 7])
-        return np.where(clock == MISSING, 0.0, words)
+        return np.where(clock == MISSING, 0.0, np.stack(clock_words(clock)))
 
     def _read_outcomes(self, checker: _Checker) -> labelling.Outcomes:
         options, kind = self._encoder.options, self._needs.labels

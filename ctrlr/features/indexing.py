@@ -73,32 +73,54 @@ def index_rows(
 ) -> bool:
     """Returns whether any value may be other than 1."""
     tokens, valued = scratch.tokens, False
-    ready = len(indexer.digests)
+    ready, fields = len(indexer.digests), len(plan.field_numbers)
     for token in range(ready):
         tokens.values[token], tokens.fields[token] = 1.0, plan.field_numbers[token]
     out.offsets[0] = 0
     for place in range(len(rows)):
         row = rows[place]
-        count = tokenize_row(plan, ready, cells, numbers, row, tokens, ready, scratch.tag_table)
+        count = tokenize_row(
+            plan, ready, fields, cells, numbers, row, tokens, ready, scratch.tag_table
+        )
         for token in range(ready):
             tokens.digests[token] = indexer.digests[token, u64(row)]
-        for token in range(ready, count):
-            start, end = tokens.ends[u64(token)], tokens.ends[u64(token + 1)]
-            tokens.digests[u64(token)] = murmur(tokens.text, start, end)
-        for token in range(count):
-            scratch.keys[token] = hashed_index(tokens.digests[token], indexer.hash_slots)
-        if not indexer.hash_slots:
-            _look_up(indexer.table, tokens, count, len(plan.first_parts), scratch.keys)
-        if len(indexer.sketch):
-            for token in range(count):
-                add_to_sketch(indexer.sketch, u64(tokens.digests[u64(token)]))
-        if count <= _SHORT_ROW:
-            _order_by_rank(scratch.keys, count, scratch.order)
-        else:
-            _order_by_shell_sort(scratch.keys, count, scratch.order)
-        out.offsets[place + 1], row_valued = _put_row(scratch, count, out, out.offsets[place])
+        out.offsets[place + 1], row_valued = index_tokens(
+            plan, indexer, scratch, ready, count, out, out.offsets[place]
+        )
         valued |= row_valued
     return valued
+
+
+@inline
+def index_tokens(
+    plan: Plan,
+    indexer: Indexer,
+    scratch: RowBuffers,
+    hashed: int,
+    count: int,
+    out: Entries,
+    entry: int,
+) -> tuple[int, bool]:
+    """Write a row's tokens, of which the first `hashed` have their digests, from `entry` on.
+
+    Returns where they end, and whether any value is other than 1.
+    """
+    tokens = scratch.tokens
+    for token in range(hashed, count):
+        start, end = tokens.ends[u64(token)], tokens.ends[u64(token + 1)]
+        tokens.digests[u64(token)] = murmur(tokens.text, start, end)
+    for token in range(count):
+        scratch.keys[token] = hashed_index(tokens.digests[token], indexer.hash_slots)
+    if not indexer.hash_slots:
+        _look_up(indexer.table, tokens, count, len(plan.first_parts), scratch.keys)
+    if len(indexer.sketch):
+        for token in range(count):
+            add_to_sketch(indexer.sketch, u64(tokens.digests[u64(token)]))
+    if count <= _SHORT_ROW:
+        _order_by_rank(scratch.keys, count, scratch.order)
+    else:
+        _order_by_shell_sort(scratch.keys, count, scratch.order)
+    return _put_row(scratch, count, out, entry)
 
 
 @subroutine

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,9 +25,11 @@ _BUCKETS = ["0", *(f"{sign * edge:.6g}" for edge in _EDGES for sign in (1, -1))]
 
 # Word 0 is a missing value. A plan's words go on with the prefix of each field.
 _WORDS = ["", *map(str, range(24)), "Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun", *_BUCKETS]
-FIRST_HOUR, FIRST_WEEKDAY = _WORDS.index("0"), _WORDS.index("Mon")
+_FIRST_HOUR, _FIRST_WEEKDAY = _WORDS.index("0"), _WORDS.index("Mon")
 _FIRST_BUCKET, _FIRST_PREFIX = len(_WORDS) - len(_BUCKETS), len(_WORDS)
 _LONGEST_WORD = max(map(len, _WORDS))
+_HOUR = 3600 * 10**6
+_THURSDAY = 3  # the weekday on which 1970 began
 
 
 class Plan(NamedTuple):
@@ -107,9 +109,9 @@ def tokenize_rows(
     plan: Plan, cells: TextCells, numbers: Array, rows: Array, out: Tokens, tag_table: Array
 ) -> int:
     """The tokens of all these rows, end to end. Returns how many there are."""
-    count = i64(0)
+    count, fields = i64(0), len(plan.field_numbers)
     for row in rows:
-        count = tokenize_row(plan, i64(0), cells, numbers, row, out, count, tag_table)
+        count = tokenize_row(plan, i64(0), fields, cells, numbers, row, out, count, tag_table)
     for token in range(count):
         out.digests[token] = murmur(out.text, out.ends[token], out.ends[token + 1])
     return count
@@ -152,6 +154,7 @@ def _hash_cell(before: Begun, cells: TextCells, cell: int) -> Begun:
 def tokenize_row(
     plan: Plan,
     first_field: int,
+    end_field: int,
     cells: TextCells,
     numbers: Array,
     row: int,
@@ -160,7 +163,7 @@ def tokenize_row(
     tag_table: Array,
 ) -> int:
     """Add a row's tokens from `token` on, and return where they end."""
-    for field in range(first_field, len(plan.field_numbers)):
+    for field in range(first_field, end_field):
         part = plan.first_parts[u64(field)]
         kind, cell = plan.kinds[u64(part)], plan.sources[u64(part)] * cells.rows + row
         position = _put_cell(plan.words, _FIRST_PREFIX + field, out.text, out.ends[u64(token)])
@@ -210,6 +213,13 @@ def same_bytes(first: Array, start: int, end: int, second: Array, other: int) ->
         if differing << u64(8 * max(0, 8 - (end - start - done))):
             return False
     return True
+
+
+@inline
+def clock_words(microseconds: Any) -> tuple[Any, Any]:
+    """The words for the hour and the weekday of a time since 1970. It also works on arrays."""
+    hours = microseconds // _HOUR
+    return _FIRST_HOUR + hours % 24, _FIRST_WEEKDAY + (hours // 24 + _THURSDAY) % 7
 
 
 @inline

@@ -1,5 +1,6 @@
 """A hash table of tokens, to count them and to find their numbers."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from ctrlr.runtime.jit import i64, inline, kernel, u64
 from ctrlr.runtime.memory import grown, zeros
 
 _AHEAD = 16
+PADDING = 8  # bytes after a table's text, which is read a word at a time
 
 
 class TokenTable(NamedTuple):
@@ -29,13 +31,37 @@ def empty_table() -> TokenTable:
     return TokenTable(np.zeros(0, np.uint64), np.zeros(0, np.uint8), np.zeros(1, np.int64))
 
 
+@dataclass(frozen=True, eq=False)
+class IndexedVocabulary(Vocabulary):
+    """A vocabulary with a read-only table, which a serving export stores."""
+
+    table: TokenTable
+
+    @classmethod
+    def built(cls, vocabulary: Vocabulary) -> "IndexedVocabulary":
+        if isinstance(vocabulary, cls):
+            return vocabulary
+        table = TokenCounter(vocabulary).table
+        for array in table:
+            array.flags.writeable = False
+        return cls(table.text[:-PADDING], table.ends, table)
+
+    @classmethod
+    def stored(cls, vocabulary: Vocabulary, padded: Array, slots: Array) -> "IndexedVocabulary":
+        """Raises ValueError for slots that are not safe to search."""
+        shaped = slots.dtype == np.uint64 and slots.ndim == 1 and len(slots).bit_count() == 1
+        if not shaped or slots.all() or slots.view(np.uint32)[::2].max() > len(vocabulary):
+            raise ValueError("something is wrong with its vocabulary.")
+        return cls(vocabulary.text, vocabulary.ends, TokenTable(slots, padded, vocabulary.ends))
+
+
 class TokenCounter:
     """Numbers tokens in the order of their first appearance, after those it starts with."""
 
     def __init__(self, known: Vocabulary) -> None:
         self.table = TokenTable(
             np.zeros(0, np.uint64),
-            grown(known.text, len(known.text), len(known.text) + 8),
+            grown(known.text, len(known.text), len(known.text) + PADDING),
             known.ends.copy(),
         )
         self._known = self._size = len(known)
@@ -47,7 +73,7 @@ class TokenCounter:
         size, used = self._size, int(ends[self._size])
         if size + count > limits.DISTINCT_FEATURES - limits.FIELDS:
             raise DataError("There are too many different values for --one-hot. Use hashing.")
-        if (needed := used + int(tokens.ends[count]) + 8) > len(text):
+        if (needed := used + int(tokens.ends[count]) + PADDING) > len(text):
             text = grown(text, used, 2 * needed)
         if size + count > len(self._counts):
             ends = grown(ends, size + 1, 2 * (size + count) + 1)

@@ -41,10 +41,15 @@ class Coefficients:
     def in_use(cls, model: TrainedModel) -> "Coefficients":
         """The features that can move a margin, in the order of their indices."""
         whole = cls.by_slot(model)
-        used = np.logical_or(whole.weights.any(axis=1), whole.variances.any(axis=1))
-        used |= whole.vectors.any(axis=(1, 2))
+        used = whole.used()
         slots = model.features.slots_by_index(len(used))
         return whole.take(slots[used[slots]])
+
+    def used(self) -> Array:
+        """For each row, whether any of its numbers is other than 0."""
+        used: Array = np.logical_or(self.weights.any(axis=1), self.variances.any(axis=1))
+        used |= self.vectors.any(axis=(1, 2))
+        return used
 
     def take(self, rows: Array | slice) -> "Coefficients":
         names = ("indices", "weights", "vectors", "variances")

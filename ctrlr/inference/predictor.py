@@ -1,9 +1,10 @@
 """A trained model's margins and scores, for a block of rows or for whole inputs."""
 
+import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +20,9 @@ from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.threads import ordered_map
 
+if TYPE_CHECKING:
+    from ctrlr.inference.scorer import ScorerPool
+
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
@@ -30,6 +34,31 @@ class Predictor:
     threads may share it. Margins include the sampling correction and any calibration."""
 
     model: TrainedModel
+
+    def score(self, row: Mapping[str, Any]) -> Any:
+        """One raw row's score: a float or, for softmax, an array with one for each class."""
+        scorer = self._scorers.borrow()
+        try:
+            return scorer.score(row)
+        finally:
+            self._scorers.idle.append(scorer)
+
+    def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Array:
+        """The score of each candidate, whose columns are laid over those of the context."""
+        if isinstance(candidates, Mapping | str) or not isinstance(candidates, Iterable):
+            kind = type(candidates).__name__
+            raise DataError(f"The candidates must be a list of dicts, but are a {kind}.")
+        scorer = self._scorers.borrow()
+        try:
+            return scorer.rank(context, list(candidates))
+        finally:
+            self._scorers.idle.append(scorer)
+
+    @functools.cached_property
+    def _scorers(self) -> "ScorerPool":
+        from ctrlr.inference.scorer import ScorerPool  # it loads pyarrow
+
+        return ScorerPool(self.model)
 
     def margins(self, rows: Rows, name: str) -> Array:
         """As [rows] or [rows, classes]. `name` is what an error calls the rows."""

@@ -1,5 +1,6 @@
 """Inverse link functions, which turn margins into the scores that users see."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +23,11 @@ class Link(NamedTuple):
     apply: Callable[[Array], Array]
     onnx: Callable[[GraphBuilder, str], str]
     gives_probabilities: bool = False
+    apply_one: Callable[[float], float] = float  # if a row has one margin; numpy is slow at that
+
+
+def _sigmoid_of_one(margin: float) -> float:
+    return 1 / (1 + math.exp(-margin)) if margin > -700 else 0.0
 
 
 def _sigmoid_graph(graph: GraphBuilder, margin: str) -> str:
@@ -36,5 +42,5 @@ def _softmax(margins: Array) -> Array:
 
 
 IDENTITY = Link("none", lambda margins: margins, lambda graph, margin: margin)
-SIGMOID = Link("sigmoid", sigmoid, _sigmoid_graph, True)
+SIGMOID = Link("sigmoid", sigmoid, _sigmoid_graph, True, _sigmoid_of_one)
 SOFTMAX = Link("softmax", _softmax, lambda graph, margin: graph("Softmax", margin, axis=1), True)

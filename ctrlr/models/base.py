@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ctrlr.errors import DataError, UsageError
 from ctrlr.losses.base import LossSpec, loss_of
 from ctrlr.losses.links import GraphBuilder
 from ctrlr.models.embedding import Embedding
+from ctrlr.models.frozen import FrozenParameters
 from ctrlr.models.layout import Layout, padded
 from ctrlr.models.loop import score_rows
 from ctrlr.models.parameters import Parameters
@@ -58,6 +59,8 @@ class ModelSpec:
     has_layers = False  # so its rounding depends on the threads
     uses_fields = False
     additive = False  # its margin is a sum over features and over pairs with one vector each
+    ranks = False  # frozen and bound, it is a RankingModel
+    needs_every_feature = False  # even one with no weight and no vector
     arrays_name = "arrays"  # what messages call its own `parameters.arrays`
     exports_onnx = True
     distributed = False
@@ -105,6 +108,10 @@ class ModelSpec:
     def stored_arrays_fit(self, parameters: Parameters) -> bool:
         """Whether `parameters.arrays`, as read from a file, are safe to score with."""
         return not parameters.arrays
+
+    def scoring_arrays(self, parameters: Parameters, new_slots: Array) -> dict[str, Array]:
+        """`parameters.arrays` for a frozen model, in which slot s has become new_slots[s]."""
+        return {}
 
     def onnx(self, parts: OnnxParts) -> str:
         """The margins, as [rows, outputs]."""
@@ -157,6 +164,8 @@ class EmbeddingSpec(ModelSpec):
         return Layout(1, factors, options.fields or 0, factor_stride=padded(factors, LANES))
 
     def embedding(self, parameters: Parameters) -> Embedding:
+        if isinstance(parameters, FrozenParameters):
+            return cast(Embedding, parameters.embedding())  # as `bind_linear` does
         layout, optimizer = parameters.layout, parameters.vector_optimizer()
         return Embedding(parameters.storage, layout.width, layout.vector_size, optimizer)
 

@@ -9,6 +9,7 @@ from ctrlr.data.windows import Rows
 from ctrlr.errors import UsageError
 from ctrlr.models.base import NO_VARIANCES, EmbeddingSpec, OnnxParts
 from ctrlr.models.deep import Deep
+from ctrlr.models.frozen import FrozenParameters
 from ctrlr.models.layers import Mlp, dense_size, layers_in
 from ctrlr.models.layout import Layout
 from ctrlr.models.linear import bind_linear
@@ -69,7 +70,11 @@ class NetworkSpec(EmbeddingSpec):
     def stored_arrays_fit(self, parameters: Parameters) -> bool:
         found = {name: (array.shape, array.dtype) for name, array in parameters.arrays.items()}
         wanted = (dense_size(parameters.layout),), np.dtype(np.float32)
-        return found == {"dense": wanted, "dense_squares": wanted}
+        state = {} if isinstance(parameters, FrozenParameters) else {"dense_squares": wanted}
+        return found == {"dense": wanted} | state
+
+    def scoring_arrays(self, parameters: Parameters, new_slots: Array) -> dict[str, Array]:
+        return {"dense": parameters.arrays["dense"]}
 
     def onnx_layers(self, parts: OnnxParts, terms: str) -> str:
         graph, parameters = parts.graph, parts.parameters

@@ -71,6 +71,25 @@ class Embedding(NamedTuple):
                 store(self.table, start + part, keep * load(self.table, start + part) - change)
 
 
+@compiled
+class FrozenEmbedding(NamedTuple):
+    """`Embedding` on the arrays of `FrozenParameters`."""
+
+    table: Array  # float32, or float16 as uint16
+    width: int
+    size: int
+    scales: Array  # [slots, columns], of which the last has them; no rows for float32
+
+    def start_of(self, scratch: Scratch, entry: int) -> int:
+        return i64(scratch.slots[u64(entry)]) * self.width
+
+    def lookup(self, row: Row, scratch: Scratch) -> None:
+        for entry in range(row.entries):
+            scratch.coefficients[entry] = scratch.x[entry]
+        for entry in range(row.entries if len(self.scales) else 0):
+            scratch.coefficients[entry] *= self.scales[scratch.slots[entry], -1]
+
+
 @kernel
 def randomise(table: Array, ids: Array, seed: int, bounds: Array) -> None:
     """Start each row's vector within ±bounds, by its feature's index and not by its slot."""

@@ -53,6 +53,17 @@ class Ffm(NamedTuple):
             scratch.norms[u64(entry)] = reduce_sum(squares)
         scratch.margins[0] += 0.5 * reduce_sum(pairs)
 
+    def add_context(self, context: Scratch, row: Row, scratch: Scratch) -> None:
+        """Each entry meets what the context shows to its field."""
+        self.linear.add_context(context, row, scratch)  # type: ignore[attr-defined]
+        pairs, size = broadcast(0.0), self.embedding.size
+        for entry in range(row.entries):
+            start, shown = self.embedding.start_of(scratch, entry), row.fields[entry] * size
+            for part in range(0, size, LANES):
+                own = scratch.coefficients[entry] * load(self.table, start + part)
+                pairs += own * load(context.directions, shown + part)
+        scratch.margins[0] += reduce_sum(pairs)
+
     def backward(self, row: Row, weight: float, scratch: Scratch) -> None:
         self.linear.backward(row, weight, scratch)
         # The gradient goes into x, which is far shorter than the directions.
@@ -114,7 +125,7 @@ class Ffm(NamedTuple):
 
 class FfmSpec(EmbeddingSpec):
     options = EmbeddingSpec.options | {"fields"}
-    uses_fields = True
+    uses_fields = ranks = True
     default_factors = 4
 
     def pick_shape(self, options: TrainOptions, field_count: int, name: str) -> Candidate:
@@ -127,8 +138,8 @@ class FfmSpec(EmbeddingSpec):
         return Layout(1, factors, fields, factor_sets=fields, factor_stride=padded(factors, HALF))
 
     def bind(self, parameters: Parameters) -> Ffm:
-        linear, layout = bind_linear(parameters), parameters.layout
-        shared = linear.table, linear.width, linear, self.embedding(parameters)
+        embedding, layout = self.embedding(parameters), parameters.layout
+        shared = embedding.table, embedding.width, bind_linear(parameters), embedding
         return Ffm(*shared, layout.field_count, layout.factor_stride)
 
     def onnx(self, parts: OnnxParts) -> str:

@@ -24,6 +24,14 @@ class Fm(NamedTuple):
         self.embedding.lookup(row, scratch)
         scratch.margins[0] += pair_sum(self.embedding, row, scratch)
 
+    def add_context(self, context: Scratch, row: Row, scratch: Scratch) -> None:
+        """`pair_sum` has left each one's Σ x·v, and the pairs between them are their product."""
+        self.linear.add_context(context, row, scratch)  # type: ignore[attr-defined]
+        pairs = broadcast(0.0)
+        for part in range(0, self.embedding.size, LANES):
+            pairs += load(context.directions, part) * load(scratch.directions, part)
+        scratch.margins[0] += reduce_sum(pairs)
+
     def backward(self, row: Row, weight: float, scratch: Scratch) -> None:
         self.linear.backward(row, weight, scratch)
         grad = f32(weight * scratch.grads[0])
@@ -77,11 +85,11 @@ def onnx_terms(parts: OnnxParts, terms: str) -> list[str]:
 
 
 class FmSpec(EmbeddingSpec):
-    additive = distributed = True
+    additive = ranks = distributed = True
 
     def bind(self, parameters: Parameters) -> Fm:
-        linear = bind_linear(parameters)
-        return Fm(linear.table, linear.width, linear, self.embedding(parameters))
+        embedding = self.embedding(parameters)
+        return Fm(embedding.table, embedding.width, bind_linear(parameters), embedding)
 
     def onnx(self, parts: OnnxParts) -> str:
         return parts.graph("Sum", *onnx_terms(parts, parts.embedded()))

@@ -35,7 +35,7 @@ class KernelSpec(ModelSpec):
     options = frozenset({"bias", "kernel", "gamma", "degree", "landmarks"})
     implied = MappingProxyType({"loss": "squared", "optimizer": "exact", "bias": False})
     has_weights = exports_onnx = False
-    fits_itself = True
+    fits_itself = needs_every_feature = True
     arrays_name = "landmarks"
 
     def takes_loss(self, loss: LossSpec) -> bool:
@@ -85,6 +85,10 @@ class KernelSpec(ModelSpec):
                 # Not by BLAS, whose rounding of a row depends on the rows around it.
                 margins[piece] += (kernel.of(matrix[piece]) * coefficients).sum(axis=1)
         return margins
+
+    def scoring_arrays(self, parameters: Parameters, new_slots: Array) -> dict[str, Array]:
+        arrays = parameters.arrays
+        return arrays | {"landmark_slots": new_slots[arrays["landmark_slots"]]}
 
     def stored_arrays_fit(self, parameters: Parameters) -> bool:
         arrays, options = parameters.arrays, parameters.options

@@ -1,18 +1,21 @@
 """The linear model: margin = bias + Σ w·x, for each output."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ctrlr.config.train import TrainOptions
+from ctrlr.data.feature_map import BIAS
 from ctrlr.errors import UsageError
 from ctrlr.models.base import ModelSpec, OnnxParts
 from ctrlr.models.batches import BatchSteps
+from ctrlr.models.frozen import FrozenParameters
 from ctrlr.models.parameters import Parameters
 from ctrlr.models.row import Row, Scratch, get_state, put_state, step_of
 from ctrlr.models.steps import Steps
+from ctrlr.optim.base import optimizer_of
 from ctrlr.optim.state import CELL, Optimizer, OptimizerState
 from ctrlr.runtime.arrays import Array
-from ctrlr.runtime.jit import compiled, f32, f64, inline
+from ctrlr.runtime.jit import compiled, f32, f64, i64, inline, u64
 from ctrlr.runtime.lanes import LANES, Lanes, broadcast, gather, load, maximum, reduce_sum, scatter
 
 
@@ -61,6 +64,43 @@ class Linear(NamedTuple):
                 kept += LANES
 
 
+@compiled
+class FrozenLinear(NamedTuple):
+    """`Linear` on the table of `FrozenParameters`. It leaves each output's w·x in `grads`."""
+
+    table: Array
+    width: int
+    bias: int  # 1, or 0 for a model without one
+    has_variance: bool
+
+    def forward(self, row: Row, scratch: Scratch) -> None:
+        outputs, entries, variance = len(scratch.margins), row.entries + self.bias, 0.0
+        for entry in range(entries if self.has_variance else 0):
+            variance += f64(scratch.x[entry]) ** 2 * self.cell_at(scratch.slots[entry], outputs)
+        scratch.margin_variance[0] = variance
+        for output in range(outputs):
+            summed = 0.0
+            for entry in range(entries):
+                summed += scratch.x[entry] * self.cell_at(scratch.slots[entry], output)
+            scratch.grads[output] = summed
+            scratch.margins[output] = summed * _confidence(variance)
+
+    def add_context(self, context: Scratch, row: Row, scratch: Scratch) -> None:
+        """Each of the two has counted the bias."""
+        outputs = len(scratch.margins)
+        shared, own = context.margin_variance[0], scratch.margin_variance[0]
+        variance = shared + own - self.bias * self.cell_at(BIAS, outputs) if own else shared
+        for output in range(outputs):
+            first, second = context.grads[output], scratch.grads[output]
+            apart = first * _confidence(shared) + second * _confidence(own)
+            whole = first + second - self.bias * self.cell_at(BIAS, output)
+            correction = whole * _confidence(variance) - apart
+            scratch.margins[output] += context.margins[output] + correction
+
+    def cell_at(self, slot: int, column: int) -> float:
+        return f32(self.table[u64(i64(slot) * self.width + column)])
+
+
 @inline
 def _confidence(variance: float) -> float:
     """Averaged over an uncertain margin, the sigmoid is flatter by this much (MacKay 1992)."""
@@ -80,13 +120,20 @@ def _derivatives(grad: float, weight: float, variance: float) -> tuple[float, fl
 
 
 def bind_linear(parameters: Parameters) -> Linear:
+    if isinstance(parameters, FrozenParameters):
+        options, width = parameters.options, parameters.table.shape[1]
+        has_variance = optimizer_of(options).has_variance
+        # In compiled code it stands in wherever nothing is learned.
+        return cast(
+            Linear, FrozenLinear(parameters.storage, width, int(options.bias), has_variance)
+        )
     bias = float(parameters.options.bias)
     return Linear(parameters.storage, parameters.layout.width, bias, parameters.optimizer())
 
 
 class LinearSpec(ModelSpec):
     options = frozenset({"tolerance", "epochs", "bias"})
-    multiclass = additive = distributed = True
+    multiclass = additive = ranks = distributed = True
 
     def check(self, options: TrainOptions) -> None:
         if self.in_batches(options) and options.l2_mode == "touched":

@@ -70,6 +70,14 @@ class RowModel(Protocol):
         """Update the row's features by the loss's gradient, times the row's weight."""
 
 
+class RankingModel(RowModel, Protocol):
+    """A frozen model that can score a request's context once, for all its candidates."""
+
+    def add_context(self, context: Scratch, row: Row, scratch: Scratch) -> None:
+        """After `forward` on two rows with no entry in common, make the second's margins those of
+        both together."""
+
+
 def new_scratch(longest_row: int, outputs: int, vector_size: int, sets: int) -> Scratch:
     places = (longest_row // LANES + 1) * LANES
     vector_places = places if vector_size else 0

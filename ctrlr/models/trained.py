@@ -12,6 +12,7 @@ from ctrlr.losses.base import LossSpec, loss_of
 from ctrlr.losses.links import SIGMOID, Link
 from ctrlr.metrics.calibration import Calibration
 from ctrlr.models.base import ModelSpec, model_of
+from ctrlr.models.frozen import FrozenParameters
 from ctrlr.models.parameters import Parameters
 from ctrlr.optim.base import OptimizerSpec, optimizer_of
 
@@ -65,6 +66,7 @@ class TrainedModel:
     encoder: Encoder | None = None
     calibration: Calibration | None = None
     checkpoint: Checkpoint | None = None
+    test_rows: tuple[dict[str, Any], ...] = ()  # a serving export's test vectors
 
     @property
     def options(self) -> TrainOptions:
@@ -72,7 +74,13 @@ class TrainedModel:
 
     @property
     def feature_count(self) -> int:
-        return max(0, self.parameters.slot_count - FIRST_FEATURE)
+        # A frozen model's last slot stands for the features that it dropped.
+        return max(0, self.parameters.slot_count - FIRST_FEATURE - self.is_frozen)
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it can only score, as a serving export does."""
+        return isinstance(self.parameters, FrozenParameters)
 
     @property
     def spec(self) -> ModelSpec:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from ctrlr import limits
@@ -21,6 +21,7 @@ from ctrlr.runtime.files import atomic_path
 _KEY = "ctrlr"
 _OPENING = re.compile(rb'"ctrlr":"\{\\"format\\":([0-9]{1,9}),\\"crc32\\":\\"([0-9a-f]{8})\\"')
 _LENGTH_BYTES = 8
+_DTYPES = {f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)}
 
 
 def write_container(path: str, document: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
@@ -44,24 +45,36 @@ def write_container(path: str, document: Mapping[str, Any], arrays: Mapping[str,
             file.write(checksum)
 
 
-def read_container(path: str) -> tuple[dict[str, Any], dict[str, Array]]:
+def require_file(path: str) -> None:
     if os.path.exists(path) and not os.path.isfile(path):
         raise ModelError(f"{path}: a model must be a file, not a folder or a pipe.")
+
+
+def read_container(path: str) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The arrays are read-only views of the mapped file, which stays mapped while any is held."""
+    require_file(path)
     try:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size <= _LENGTH_BYTES:
                 raise ModelError(f"{path}: the model file is empty or cut short.")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                _verify(content, path)
-        with safe_open(path, framework="np") as tensors:
-            document = json.loads(tensors.metadata()[_KEY])
-            arrays = {name: tensors.get_tensor(name) for name in tensors.keys()}  # noqa: SIM118
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        _verify(content, path)
+        header = json.loads(content[_LENGTH_BYTES : _header_end(content)])
+        document = json.loads(header.pop("__metadata__")[_KEY])
+        arrays = {name: _view(content, **entry) for name, entry in header.items()}
     except OSError as error:
         raise ModelError(f"{path}: {error.strerror or error}.") from None
-    except (SafetensorError, ValueError, TypeError, KeyError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ModelError(f"{path}: the model file is damaged: {error}") from None
     del document["format"], document["crc32"]
     return document, arrays
+
+
+def _view(content: mmap.mmap, dtype: str, shape: list[int], data_offsets: list[int]) -> Array:
+    """safetensors' own reader would copy the tensor."""
+    start, end = data_offsets
+    data = np.frombuffer(content, np.uint8, offset=_header_end(content))[start:end]
+    return np.require(data.view(_DTYPES[dtype]).reshape(shape), requirements="A")
 
 
 def _header_end(content: mmap.mmap) -> int:

@@ -11,7 +11,6 @@ from msgspec.structs import asdict
 from ctrlr.config.train import TrainOptions
 from ctrlr.data.feature_map import BIAS, FIRST_FEATURE, FeatureMap
 from ctrlr.errors import CtrlrError, ModelError, quoted
-from ctrlr.features.encoder import Encoder
 from ctrlr.losses.base import loss_of
 from ctrlr.metrics.calibration import Calibration
 from ctrlr.models.base import model_of
@@ -21,6 +20,12 @@ from ctrlr.models.trained import Checkpoint, History, TrainedModel
 from ctrlr.optim.base import Rates, optimizer_of
 from ctrlr.persistence import schema
 from ctrlr.persistence.container import read_container, write_container
+from ctrlr.persistence.frozen_arrays import (
+    frozen_arrays,
+    restored_encoder,
+    restored_map,
+    restored_parameters,
+)
 from ctrlr.registry import LOSSES, MODELS, OPTIMIZERS
 from ctrlr.runtime.arrays import Array
 
@@ -29,14 +34,18 @@ _UPGRADE = "It is from a newer version, so upgrade ctrlr."
 
 
 def save_model(model: TrainedModel, path: str | os.PathLike[str]) -> None:
-    # In the order of their slots: sorting would take a tenth of a run, and a copy of the table.
-    ids = model.features.ids[FIRST_FEATURE : model.parameters.slot_count]
-    state, arrays = _stored(model.parameters)
-    arrays["ids"] = ids if ids.max(initial=0) >> 32 else ids.astype(np.uint32)
-    encoder = checkpoint = None
+    encoder = checkpoint = serving = None
+    if model.is_frozen:
+        state, arrays = _state(model.parameters), frozen_arrays(model)
+        serving = schema.StoredServing(model.test_rows)
+    else:
+        # In the order of their slots: sorting would take a tenth of a run, and a copy of the table.
+        ids = model.features.ids[FIRST_FEATURE : model.parameters.slot_count]
+        state, arrays = _stored(model.parameters)
+        arrays["ids"] = ids if ids.max(initial=0) >> 32 else ids.astype(np.uint32)
     if model.encoder is not None:
         encoder, vocabulary = model.encoder.stored()
-        arrays |= {_ENCODER + name: array for name, array in vocabulary.items()}
+        arrays = {_ENCODER + name: array for name, array in vocabulary.items()} | arrays
     if (at := model.checkpoint) is not None:
         best, best_arrays = (None, {}) if at.best is None else _stored(at.best)
         place: dict[str, Any] = vars(at) | {"best": best}
@@ -52,6 +61,7 @@ def save_model(model: TrainedModel, path: str | os.PathLike[str]) -> None:
         calibration=None if model.calibration is None else model.calibration.stored(),
         encoder=encoder,
         checkpoint=checkpoint,
+        serving=serving,
     )
     write_container(os.fspath(path), msgspec.to_builtins(document, enc_hook=float), arrays)
 
@@ -61,8 +71,12 @@ def _stored(parameters: Parameters) -> tuple[schema.StoredState, dict[str, Array
     arrays = {"table": table[FIRST_FEATURE:], "bias": table[BIAS], **parameters.arrays}
     if not all(map(_is_finite, arrays.values())):
         raise ModelError("Training diverged: a weight is no longer finite. Lower --lr.")
+    return _state(parameters), arrays
+
+
+def _state(parameters: Parameters) -> schema.StoredState:
     rates = schema.StoredRates(**vars(parameters.rates))
-    return schema.StoredState(rates, parameters.clock, parameters.flushed_steps), arrays
+    return schema.StoredState(rates, parameters.clock, parameters.flushed_steps)
 
 
 def _is_finite(array: Array) -> bool:
@@ -80,24 +94,36 @@ def load_model(path: str | os.PathLike[str]) -> TrainedModel:
 
 
 def _restored(stored: schema.StoredModel, arrays: dict[str, Array]) -> TrainedModel:
-    options, ids = _options(stored.options), arrays.pop("ids")
+    options, ids = _options(stored.options), arrays["ids"]
     _require(ids.dtype in (np.uint32, np.uint64) and ids.ndim == 1, "indices")
     _require(list(stored.classes) == sorted(set(stored.classes)), "classes")
     _require(bool(stored.classes) == loss_of(options).multiclass, "classes")
     _require(set(stored.history.picked) <= set(options.as_dict()), "history")
     vocabulary, best = _taken(arrays, _ENCODER), _taken(arrays, _BEST)
+    features: FeatureMap
+    if stored.serving is None:
+        features = FeatureMap(arrays.pop("ids"))
+        _require(features.count == len(ids) + FIRST_FEATURE, "indices")
+        parameters = _parameters(options, stored.classes, len(ids), stored.state, arrays)
+        # Nothing may keep this file mapped, since training may write over it.
+        vocabulary = {name: array.copy() for name, array in vocabulary.items()}
+    else:
+        features = restored_map(arrays)
+        empty = _empty_parameters(options, stored.classes, stored.state)
+        parameters = restored_parameters(empty, features.count, arrays)
     model = TrainedModel(
-        _parameters(options, stored.classes, len(ids), stored.state, arrays),
-        FeatureMap(ids),
+        parameters,
+        features,
         History(**asdict(stored.history)),
         stored.positive_label,
         stored.negatives_kept,
     )
-    _require(model.features.count == len(ids) + FIRST_FEATURE, "indices")
+    if stored.serving is not None:
+        model.test_rows = stored.serving.test_rows
     if stored.calibration is not None:
         model.calibration = Calibration.from_stored(stored.calibration)
     if stored.encoder is not None:
-        model.encoder = Encoder.from_stored(stored.encoder, vocabulary)
+        model.encoder = restored_encoder(stored.encoder, vocabulary)
     if (at := stored.checkpoint) is not None:
         model.checkpoint = Checkpoint(**asdict(at))
         if at.best is not None:
@@ -113,6 +139,16 @@ def _options(stored: schema.StoredOptions) -> TrainOptions:
     return check(TrainOptions.parse(values))
 
 
+def _empty_parameters(
+    options: TrainOptions, classes: tuple[int, ...], state: schema.StoredState
+) -> Parameters:
+    spec, rates = model_of(options), Rates(**asdict(state.rates))
+    layout = dataclasses.replace(spec.layout(options), outputs=len(classes) or 1)
+    _require(spec.has_embeddings == (layout.vector_size > 0), "factors")
+    optimizer_of(options).check_rates(rates)
+    return Parameters(options, layout, 0, rates, state.clock, state.settled_steps, classes)
+
+
 def _parameters(
     options: TrainOptions,
     classes: tuple[int, ...],
@@ -120,15 +156,12 @@ def _parameters(
     state: schema.StoredState,
     arrays: dict[str, Array],
 ) -> Parameters:
-    spec, rates = model_of(options), Rates(**asdict(state.rates))
-    layout = dataclasses.replace(spec.layout(options), outputs=len(classes) or 1)
-    _require(spec.has_embeddings == (layout.vector_size > 0), "factors")
+    parameters = _empty_parameters(options, classes, state)
+    spec, layout = model_of(options), parameters.layout
     _require(all(map(_is_finite, arrays.values())), "weights")
     table, bias = arrays.pop("table"), arrays.pop("bias")
     _require((table.shape, bias.shape) == ((count, layout.width), (layout.width,)), "arrays")
     _require(table.dtype == bias.dtype == np.float32, "weights")
-    optimizer_of(options).check_rates(rates)
-    parameters = Parameters(options, layout, 0, rates, state.clock, state.settled_steps, classes)
     parameters.reserve(count + FIRST_FEATURE)
     parameters.table[FIRST_FEATURE:], parameters.table[BIAS] = table, bias
     parameters.arrays = {name: array.copy() for name, array in arrays.items()}

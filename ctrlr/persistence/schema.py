@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from ctrlr import limits
 
-FORMAT = 1
+FORMAT = 2
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Amount = Annotated[float, Meta(ge=0, le=1e308)]
@@ -98,7 +98,13 @@ class StoredCheckpoint(Record):
     best: StoredState | None
 
 
-class StoredModel(Record):
+class StoredServing(Record):
+    """It marks a serving export, whose tensors are others."""
+
+    test_rows: tuple[dict[str, Any], ...]
+
+
+class StoredModel(Record, omit_defaults=True):
     options: StoredOptions
     state: StoredState
     history: StoredHistory
@@ -108,3 +114,4 @@ class StoredModel(Record):
     calibration: dict[str, Any] | None
     encoder: dict[str, Any] | None  # it has a version of its own, as it is also stored alone
     checkpoint: StoredCheckpoint | None
+    serving: StoredServing | None = None

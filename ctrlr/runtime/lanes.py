@@ -200,14 +200,33 @@ def _pointer(context: Any, builder: Any, signature: Any, values: Any, kind: Any,
     return builder.bitcast(pointer, kind.as_pointer())
 
 
+def _from_float16(builder: Any, halves: Any) -> Any:
+    """For finite numbers. LLVM's own conversion calls a library that some processors lack."""
+
+    def each(number: int) -> Any:
+        return _INTEGERS([number] * LANES)
+
+    bits = builder.zext(halves, _INTEGERS)
+    size = builder.and_(bits, each(0x7FFF))
+    normal = builder.add(builder.shl(size, each(13)), each(112 << 23))
+    tiny = builder.fmul(builder.sitofp(size, _VECTOR), _VECTOR([2.0**-24] * LANES))
+    is_tiny = builder.icmp_signed("<", size, each(0x400))
+    unsigned = builder.select(is_tiny, builder.bitcast(tiny, _INTEGERS), normal)
+    sign = builder.shl(builder.xor(bits, size), each(16))
+    return builder.bitcast(builder.or_(unsigned, sign), _VECTOR)
+
+
 def _accessors(kind: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def load(_: Any, array: Any, position: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            pointer = _pointer(context, builder, signature, values, kind, kind.count)
+            stored = ir.VectorType(ir.IntType(16), kind.count) if half else kind
+            pointer = _pointer(context, builder, signature, values, stored, kind.count)
             places = [min(place, kind.count) for place in range(LANES)]
-            return _shuffle(builder, builder.load(pointer, align=4), kind(None), places)
+            lanes = _shuffle(builder, builder.load(pointer, align=4 >> half), stored(None), places)
+            return _from_float16(builder, lanes) if half else lanes
 
-        return (_lanes(array, types.int64), emit) if array.dtype == types.float32 else None
+        half = array.dtype == types.uint16  # the bits of float16, which numba lacks
+        return (_lanes(array, types.int64), emit) if half or array.dtype == types.float32 else None
 
     def store(_: Any, array: Any, position: Any, lanes: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:

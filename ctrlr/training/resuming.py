@@ -37,6 +37,11 @@ _NO_ENCODER = (
 
 def resumed_options(model: TrainedModel, given: TrainOptions) -> TrainOptions:
     """The stored options, with those given anew in their place."""
+    if model.is_frozen:
+        raise ModelError(
+            "A serving export cannot be resumed: it has no optimizer state. Give --resume the "
+            "model that it was exported from."
+        )
     stored = model.options
     asked = given.explicit()
     anew = {name: value for name, value in asked.items() if value != getattr(stored, name)}

@@ -103,7 +103,7 @@ def test_mistakes_are_refused_and_write_nothing(ctrlr):
     train(ctrlr, "--model dnn")
     before = Path("model").read_bytes()
     refused = ctrlr("export", "model", "-o", "weights.tsv", status=1)
-    assert "--model dnn. Use --format onnx." in refused.err
+    assert "--model dnn. Use --format onnx or serving." in refused.err
     assert "--format" in ctrlr("export", "model", "-o", "weights.txt", status=2).err
     assert (
         "also an input" in ctrlr("export", "model", "--format", "tsv", "-o", "model", status=2).err

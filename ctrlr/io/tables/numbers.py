@@ -65,12 +65,15 @@ def _plain(cell: str) -> str:
 def _parse_cells(cells: TextCells, mark: int, numbers: Array, scratch: Array) -> None:
     text, ends = cells.text, cells.ends
     for cell in range(len(numbers)):
-        start, end = i64(ends[cell]), i64(ends[cell + 1])
-        whole, digits = short_integer(text, max(end, 8), end - start)
-        if (digits | (end == start)) & (end - start <= 8) & (end >= 8):
-            numbers[cell] = f64(i64(whole)) if end > start else math.nan
-        else:
-            numbers[cell] = _parse_written(text, start, end, mark, scratch)
+        numbers[cell] = parse_cell(text, i64(ends[cell]), i64(ends[cell + 1]), mark, scratch)
+
+
+@inline
+def parse_cell(text: Array, start: int, end: int, mark: int, scratch: Array) -> float:
+    whole, digits = short_integer(text, max(end, 8), end - start)
+    if (digits | (end == start)) & (end - start <= 8) & (end >= 8):
+        return f64(i64(whole)) if end > start else math.nan
+    return _parse_written(text, start, end, mark, scratch)
 
 
 @subroutine
@@ -82,7 +85,7 @@ def _parse_written(text: Array, start: int, end: int, mark: int, scratch: Array)
         end -= 1
     if start == end:
         return math.nan
-    if end - start > len(scratch):
+    if end - start > _LONGEST:
         return math.inf
     size = digits = 0
     grouped = fraction = False

@@ -59,10 +59,15 @@ class TimeReader:
     def __init__(self, time_format: str | None, column: str, order_only: bool = False) -> None:
         self.format = time_format
         self._column, self._order_only = column, order_only
-        self._steps = None if time_format is None else _steps_for(time_format)
+        self.steps = None if time_format is None else _steps_for(time_format)
         self._zoned: set[bool] = set()
         if time_format == "number" and not order_only:
             raise UsageError("--time-format number has no hour of day or weekday to encode.")
+
+    @property
+    def microseconds(self) -> float:
+        """In the unit of times that are numbers, or 0 where their size tells it."""
+        return _MICROSECONDS_IN.get(self.format or "", 0.0)
 
     def settle(self, cells: Any) -> None:
         """Decide the form, if it is still open and a cell is not empty."""
@@ -70,7 +75,7 @@ class TimeReader:
             texts = _Texts(cells.unique())
             if texts.filled.any():
                 form = self._detect(texts)
-                self._steps, self.format = _steps_for(form), form
+                self.steps, self.format = _steps_for(form), form
 
     def instants(self, cells: Any) -> Array:
         """Microseconds since 1970 in UTC, or MISSING or BAD; for `number`, keys in their order."""
@@ -100,13 +105,13 @@ class TimeReader:
         if self.format == "number":
             return f"{_sortable(np.array([instant], np.int64)).view(np.float64)[0]:.16g}"
         text = str(np.datetime64(instant, "us")).rstrip("0").rstrip(".")
-        return text + "Z" * (True in self._zoned or self._steps is None)
+        return text + "Z" * (True in self._zoned or self.steps is None)
 
     def _read(self, cells: Any) -> tuple[Array, Array]:
         self.settle(cells)
         texts = _Texts(cells)
-        if self._steps is not None:
-            times, zones = texts.dates(self._steps)
+        if self.steps is not None:
+            times, zones = texts.dates(self.steps)
         else:
             times = _from_numbers(texts.numbers(), self.format or "number")
             zones = np.full(len(times), NO_ZONE)

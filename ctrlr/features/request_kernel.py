@@ -1,0 +1,277 @@
+"""Compiled code from a request, `[context, candidates]` in MessagePack, to its entries.
+
+It takes text, numbers and nil, and hands them to the code that tokenizes and indexes a batch. At
+anything else, a fault included, it gives up.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrlr.features.hashing import murmur
+from ctrlr.features.indexing import Entries, Indexer, RowBuffers, index_tokens
+from ctrlr.features.tokenize import Plan, clock_words, put_bytes, tokenize_row
+from ctrlr.features.vocabulary import TokenTable, find_slot, number_in
+from ctrlr.io.msgpack import FLOAT, INTEGER, LIST, MAP, NIL, TEXT, read_item, skip_item
+from ctrlr.io.numerals import decimal
+from ctrlr.io.tables.batch import TextCells
+from ctrlr.io.tables.numbers import LARGEST, parse_cell
+from ctrlr.io.tables.time_patterns import BAD, read_times
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.jit import f64, i64, inline, kernel, subroutine, u64
+
+DONE, GAVE_UP, OUT_OF_ROOM = range(3)
+AS_TEXT, AS_TAGS, AS_NUMBER, AS_REAL, AS_HOUR, AS_WEEKDAY = range(6)
+LONGEST_TEXT, LONGEST_TAGS = 4096, 1024  # in bytes
+DIGITS = 24  # room for an integer's text
+# Cell n of TextCells is text[ends[n] : ends[n + 1]]. With two rows, of which only the first is
+# used, each cell has a start and an end of its own, and can stay where it is in the request.
+STRIDE = 2
+_ZERO, _MINUS, _SPACE, _TAB, _A, _Z = b"0- \tAZ"
+PLAIN_FLOATS = 1e10  # a table spells larger ones with an exponent
+_EXACT_FLOATS = 1e15
+
+
+class RequestPlan(NamedTuple):
+    names: TokenTable  # the columns' names and their lowercase forms
+    columns: Array  # the column of each of these
+    sources: Array  # rows of (column, how it is read, its place among the plan's cells or numbers)
+    part_columns: Array  # for each part of the plan
+    missing: TokenTable  # lowercase words for a missing number
+    takes_fractions: bool  # or one of those words is a fraction, so that its spelling matters
+    time_steps: Array  # empty if times are numbers
+    microseconds: float  # in the unit of those numbers, or 0 to go by their size
+
+
+class RequestBuffers(NamedTuple):
+    text: Array  # DIGITS bytes for each source, then the request
+    ends: Array
+    numbers: Array
+    cells: Array  # rows of (column, position of its value); column −1 ends a row of the request
+    by_column: Array  # rows of (position in the context, position now, last row that had it)
+    chosen: Array  # the sources, then the fields, of the context or of the candidates
+    word: Array  # bytes
+    integers: Array  # int64
+
+
+@kernel
+def encode_request(
+    reading: RequestPlan,
+    plan: Plan,
+    indexer: Indexer,
+    space: RequestBuffers,
+    scratch: RowBuffers,
+    out: Entries,
+    request: bytes,
+) -> int:
+    """Row 0 of `out` gets the fields that the context alone decides; each candidate, the rest."""
+    text, by_column, start = space.text, space.by_column, DIGITS * len(reading.sources)
+    for place in range(len(request)):
+        text[u64(start + place)] = request[u64(place)]
+    count = _find_cells(reading, space, start + 1)
+    if count < 0:
+        return GAVE_UP
+    cells, cell, sources, fields = TextCells(text, space.ends, STRIDE), 0, 0, 0
+    out.offsets[0] = 0
+    for row in range(count + 1):
+        if row < 2:
+            sources, fields = _choose(reading, plan, space, row == 1)
+        for source in space.chosen[:sources]:
+            column = reading.sources[source, 0]
+            by_column[column, 1] = by_column[column, 0]
+        while space.cells[cell, 0] >= 0:
+            if row == 0:
+                by_column[space.cells[cell, 0], 0] = space.cells[cell, 1]
+            by_column[space.cells[cell, 0], 1] = space.cells[cell, 1]
+            cell += 1
+        cell += 1
+        tag_bytes = 0
+        for source in space.chosen[:sources]:
+            size = _read_source(reading, space, source)
+            if size < 0:
+                return GAVE_UP
+            tag_bytes += size * (reading.sources[source, 1] == AS_TAGS)
+        tags, tokens = scratch.tag_table[: _clear(scratch.tag_table, tag_bytes)], i64(0)
+        for field in space.chosen[sources : sources + fields]:
+            tokens = tokenize_row(
+                plan, field, field + 1, cells, space.numbers, i64(0), scratch.tokens, tokens, tags
+            )
+        if out.offsets[row] + tokens >= len(out.indices):
+            return OUT_OF_ROOM
+        out.offsets[row + 1], _ = index_tokens(
+            plan, indexer, scratch, i64(0), tokens, out, out.offsets[row]
+        )
+    return DONE
+
+
+@inline
+def _find_cells(reading: RequestPlan, space: RequestBuffers, position: int) -> int:
+    """Fill `cells`, and mark the columns that candidates have. Returns their count, or −1."""
+    text, by_column = space.text, space.by_column
+    for column in range(len(by_column)):
+        by_column[column, 0], by_column[column, 2] = 0, -1
+    row = count = cell = 0
+    while row <= count:
+        kind, size, position = read_item(text, position)
+        if kind != MAP:
+            return -1
+        for _ in range(size):
+            kind, length, position = read_item(text, position)
+            if kind != TEXT:
+                return -1
+            name = _number_of(reading.names, text, position, position + length)
+            if name < 0:
+                start, end = _plain(text, position, position + length)
+                name = _number_of(reading.names, text, start, end)
+            position += length
+            if name >= 0:
+                column = reading.columns[name]
+                if by_column[column, 2] == row:
+                    return -1
+                space.cells[cell, 0], space.cells[cell, 1] = column, position
+                by_column[column, 2] = row
+                cell += 1
+            position = skip_item(text, position)
+            if position < 0:
+                return -1
+        space.cells[cell, 0] = -1
+        cell += 1
+        if row == 0:
+            kind, count, position = read_item(text, position)
+            if kind != LIST:
+                return -1
+        row += 1
+    return count
+
+
+@inline
+def _number_of(table: TokenTable, text: Array, start: int, end: int) -> int:
+    return number_in(table.slots[find_slot(table, text, start, end, murmur(text, start, end))])
+
+
+@inline
+def _trimmed(text: Array, start: int, end: int) -> tuple[int, int]:
+    while start < end and (text[start] == _SPACE or text[start] == _TAB):
+        start += 1
+    while start < end and (text[end - 1] == _SPACE or text[end - 1] == _TAB):
+        end -= 1
+    return start, end
+
+
+@subroutine
+def _plain(text: Array, start: int, end: int) -> tuple[int, int]:
+    """Put a span in lower case, and return it without its padding."""
+    for place in range(start, end):
+        text[place] |= 0x20 * (_A <= text[place] <= _Z)
+    return _trimmed(text, start, end)
+
+
+@inline
+def _choose(reading: RequestPlan, plan: Plan, space: RequestBuffers, own: bool) -> tuple[int, int]:
+    """List the sources and the fields that depend on the candidate, or those that do not."""
+    sources = fields = 0
+    for source in range(len(reading.sources)):
+        space.chosen[sources] = source
+        sources += (space.by_column[reading.sources[source, 0], 2] > 0) == own
+    for field in range(len(plan.field_numbers)):
+        depends = False
+        for part in range(plan.first_parts[field], plan.first_parts[field + 1]):
+            depends |= space.by_column[reading.part_columns[part], 2] > 0
+        space.chosen[sources + fields] = field
+        fields += depends == own
+    return sources, fields
+
+
+@inline
+def _clear(tag_table: Array, tag_bytes: int) -> int:
+    """Empty as much of the table as a row needs, and return that size.
+
+    It tells cells apart by their numbers, which here are the same in every row.
+    """
+    size = 2
+    while size < 2 * tag_bytes and size < len(tag_table):
+        size *= 2
+    for place in range(size):
+        tag_table[place] = 0
+    return size
+
+
+@inline
+def _read_source(reading: RequestPlan, space: RequestBuffers, source: int) -> int:
+    """Set its cell or its number. Returns the length of its text, or −1 to give up."""
+    text, position = space.text, space.by_column[reading.sources[source, 0], 1]
+    how, place = reading.sources[source, 1], u64(STRIDE * reading.sources[source, 2])
+    if not position:
+        return -1
+    kind, number, start = read_item(text, position)
+    end = start + number * (kind == TEXT)
+    if kind == FLOAT:
+        fraction = np.int64(number).view(np.float64)
+        limit = PLAIN_FLOATS if how <= AS_TAGS else _EXACT_FLOATS
+        if math.isnan(fraction):
+            kind = NIL
+        elif abs(fraction) < limit and fraction == i64(fraction) and (fraction or not number):
+            kind, number = INTEGER, i64(fraction)
+        elif AS_NUMBER <= how <= AS_REAL and reading.takes_fractions and abs(fraction) < LARGEST:
+            space.numbers[place] = fraction
+            return 0
+    if kind == INTEGER:
+        end = DIGITS * (source + 1)
+        start = _put_integer(number, text, end)
+    elif kind != TEXT and kind != NIL:
+        return -1
+    if end - start > (LONGEST_TAGS if how == AS_TAGS else LONGEST_TEXT):
+        return -1
+    if how <= AS_TAGS:
+        space.ends[place], space.ends[place + u64(1)] = start, end
+        return end - start
+    if len(reading.missing.ends) > 1 and _is_among(reading.missing, text, start, end, space.word):
+        end = start
+    if how <= AS_REAL:
+        value = parse_cell(text, start, end, i64(0), space.word)
+        space.numbers[place] = value
+        return -1 if math.isinf(value) or (how == AS_REAL and abs(value) >= LARGEST) else 0
+    start, end = _trimmed(text, start, end)
+    space.numbers[place] = 0
+    if start < end:
+        clock = _clock(reading.time_steps, reading.microseconds, space, start, end)
+        if clock == BAD:
+            return -1
+        hour, weekday = clock_words(clock)
+        space.numbers[place] = hour if how == AS_HOUR else weekday
+    return 0
+
+
+@inline
+def _put_integer(number: int, text: Array, end: int) -> int:
+    """Write it to end at `end`, and return where it starts."""
+    rest, start = u64(abs(number)), end
+    while rest or start == end:
+        start -= 1
+        text[u64(start)] = u64(_ZERO) + rest % u64(10)
+        rest //= u64(10)
+    text[u64(start - 1)] = _MINUS
+    return start - (number < 0)
+
+
+@subroutine
+def _is_among(words: TokenTable, text: Array, start: int, end: int, word: Array) -> bool:
+    start, end = _plain(word, i64(0), put_bytes(text, start, end, word, i64(0)))
+    return _number_of(words, word, start, end) >= 0
+
+
+@subroutine
+def _clock(steps: Array, microseconds: float, space: RequestBuffers, start: int, end: int) -> int:
+    """Microseconds since 1970 on the clock as written, or BAD."""
+    if len(steps):
+        size, integers = put_bytes(space.text, start, end, space.word, i64(0)), space.integers
+        space.word[size], integers[0], integers[1] = 0, 0, size + 1
+        read_times(space.word, integers[:2], steps, integers[4:], integers[2:3], integers[3:4])
+        return i64(integers[2])
+    number = decimal(space.text, start, end)
+    unit = microseconds or (
+        1e6 if number < 1e11 else 1e3 if number < 1e14 else 1.0 if number < 1e17 else 1e-3
+    )
+    # From 1973 to 2068: digits outside that may well be a date.
+    return i64(np.rint(number * unit)) if f64(1e14) <= number * unit < 3.1e15 else BAD

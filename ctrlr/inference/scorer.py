@@ -1,0 +1,208 @@
+"""Scores for a few raw rows, in three calls of compiled code and no allocation."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ctrlr.data.sorted_map import SortedMap
+from ctrlr.data.windows import Rows
+from ctrlr.errors import DataError, ModelError
+from ctrlr.features.indexing import Entries
+from ctrlr.features.request_kernel import DONE, OUT_OF_ROOM
+from ctrlr.features.requests import Cells, RequestEncoder, pack, place_of
+from ctrlr.inference.freezing import frozen
+from ctrlr.inference.request_rows import NO_ROOM, Lookup, make_rows, score_candidates
+from ctrlr.models.row import new_scratch
+from ctrlr.models.trained import TrainedModel
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.binding import bind
+
+_NO_CONTEXT: Cells = {}
+_UNPACKABLE = (TypeError, OverflowError, UnicodeError, RecursionError, msgspec.MsgspecError)
+
+
+def request_encoder(model: TrainedModel) -> RequestEncoder:
+    if model.encoder is None:
+        raise ModelError(
+            "The model was trained on plain LibSVM, so it knows no columns and cannot score a raw "
+            "row. Train it on the raw log, or on what `ctrlr encode` wrote."
+        )
+    return RequestEncoder(model.encoder)
+
+
+class Scorer:
+    """A frozen model's buffers, for one call at a time. They grow to fit the largest request."""
+
+    def __init__(self, model: TrainedModel, encoder: RequestEncoder | None = None) -> None:
+        self._model, self._encoder = model, encoder or request_encoder(model)
+        assert model.encoder is not None and isinstance(model.features, SortedMap)
+        fields, one_hot = model.encoder.fields, model.encoder.vocabulary is not None
+        self.columns, self.multiclass = self._encoder.columns, bool(model.classes)
+        self.field_columns = ["&".join(part.column for part in field.parts) for field in fields]
+        rare = [(one_hot and not field.is_real) * number for number, field in enumerate(fields, 1)]
+        self._counts = np.zeros((2, len(fields)), np.int64)
+        self._lookup = Lookup(
+            model.features.table,
+            model.spec.uses_fields,
+            model.spec.ranks,
+            np.array(rare, np.uint64),
+            *self._counts,
+        )
+        self._shift, self._calibration = model.sampling_shift, model.calibration
+        self._link = model.link
+        self._bytes = self._candidates = self._entries = self._longest = 0
+        self._reserve(1 << 12, 1, 4 * len(fields), 2 * len(fields))
+
+    def warm_up(self) -> None:
+        """Load or compile all that a request may need, so that the first is as quick as any."""
+        empty = dict.fromkeys(self.columns)
+        self._encoder.block(None, [empty])
+        self.rank(empty, [{}, {}])
+        self.take_counts()
+
+    def take_counts(self) -> Array:
+        """For each field, its values and its unseen values since the last call."""
+        counts = self._counts.copy()
+        self._counts[:] = 0
+        return counts
+
+    def score(self, row: Cells) -> Any:
+        if self.multiclass:
+            return self.rank(None, (row,))[0]
+        margin = self._margins(None, (row,)).item(0) + self._shift
+        if not math.isfinite(margin):
+            raise _overflow(0, None)
+        if self._calibration is not None:
+            margin = float(self._calibration.apply(margin))
+        return self._link.apply_one(margin)
+
+    def rank(self, context: Cells | None, rows: Sequence[Cells]) -> Array:
+        """Without a context, errors speak of rows and not of candidates."""
+        count = len(rows)
+        margins = self._margins(context, rows)[:count] if count else self._out[:0]
+        if not math.isfinite(margins.sum()):
+            raise _overflow(int(np.isfinite(margins).all(axis=1).argmin()), context)
+        margins = (margins if self.multiclass else margins[:, 0]) + self._shift
+        if self._calibration is not None:
+            margins = self._calibration.apply(margins)
+        return self._link.apply(margins)
+
+    def listed(self, context: Cells | None, rows: Sequence[Cells]) -> list[Any]:
+        if context is None and len(rows) == 1 and not self.multiclass:
+            return [self.score(rows[0])]
+        scores: list[Any] = self.rank(context, rows).tolist()
+        return scores
+
+    def _margins(self, context: Cells | None, rows: Sequence[Cells]) -> Array:
+        """[count or more, outputs], until the next call."""
+        count = len(rows)
+        if not self._encode_compiled(context, rows, count):
+            simple = self._encoder.simplified
+            if not self._encode_compiled(simple(context), list(map(simple, rows)), count):
+                self._encode_as_batch(context, rows, count)
+        while (made := self._make_rows(count)) == NO_ROOM:
+            sizes = np.diff(self._found.offsets[: count + 2])
+            whole = sizes[0] + sizes[1:]
+            self._reserve(0, 0, int(whole.sum()) + 1, int(whole.max()))
+        if self._score is not None:
+            self._score(count, made)
+            return self._out
+        offsets, slots, _, values, fields, labels, weights = self._rows
+        offsets, end = offsets[: count + 1], offsets[count]
+        whole_rows = Rows(
+            offsets,
+            slots[:end],
+            offsets,
+            values[:end],
+            fields[:end],
+            labels[:count],
+            weights[:count],
+        )
+        return self._model.spec.margins(self._model.parameters, whole_rows).reshape(count, -1)
+
+    def _encode_compiled(self, context: Cells | None, rows: Sequence[Cells], count: int) -> bool:
+        try:
+            request = pack((_NO_CONTEXT if context is None else context, rows))
+        except _UNPACKABLE:
+            return False
+        if len(request) > self._bytes or count > self._candidates:
+            self._reserve(len(request), count, 0, 0)
+        if self._encode is None:
+            return False
+        while (outcome := self._encode(request)) == OUT_OF_ROOM:
+            self._reserve(0, 0, 4 * self._entries, 0)
+        return bool(outcome == DONE)
+
+    def _encode_as_batch(self, context: Cells | None, rows: Sequence[Cells], count: int) -> None:
+        block = self._encoder.block(context, rows)
+        size = len(block.indices)
+        if size >= self._entries or count > self._candidates:
+            self._reserve(0, count, size + 1, 0)
+        found = self._found
+        found.offsets[0], found.offsets[1 : count + 2] = 0, block.offsets
+        found.indices[:size], found.fields[:size] = block.indices, block.fields
+        found.values[:size] = 1 if block.values is None else block.values
+
+    def _reserve(self, request_bytes: int, candidates: int, entries: int, longest: int) -> None:
+        """Make room for at least that much. The entries that were found are kept."""
+
+        def grown(held: int, needed: int) -> int:
+            return held if needed <= held else 1 << (needed - 1).bit_length()
+
+        old = self._found if self._entries else ()
+        self._bytes = grown(self._bytes, request_bytes)
+        self._longest = grown(self._longest, longest)
+        count = self._candidates = grown(self._candidates, candidates)
+        size = self._entries = grown(self._entries, entries)
+        self._found: Entries = Entries(
+            np.zeros(count + 2, np.int64),
+            *(np.zeros(size, dtype) for dtype in (np.uint64, np.float32, np.uint16)),
+        )
+        for before, after in zip(old, self._found, strict=False):
+            after[: len(before)] = before
+        offsets = np.zeros(count + 2, np.int32)
+        self._rows = rows = Rows(
+            offsets,
+            np.zeros(size, np.uint32),
+            offsets,
+            np.zeros(size, np.float32),
+            np.zeros(size, np.uint16),
+            np.zeros(count),
+            np.ones(count, np.float32),
+        )
+        parameters, spec = self._model.parameters, self._model.spec
+        layout = parameters.layout
+        self._out = np.zeros((count, layout.outputs))
+        self._encode = self._score = None
+        if self._encoder.is_compiled:
+            self._encode = self._encoder.bound(self._bytes, self._found)
+        slots = np.zeros(size, np.uint32)
+        self._make_rows = bind(
+            make_rows, (self._lookup, self._found, slots, rows, self._longest), 0
+        )
+        if spec.ranks:
+            shape = self._longest, layout.outputs, layout.vector_size, layout.factor_sets
+            fixed = spec.bind(parameters), rows, new_scratch(*shape), new_scratch(*shape), self._out
+            self._score = bind(score_candidates, fixed, 0, 0)
+
+
+class ScorerPool:
+    """Each call borrows a scorer. A list's `pop` and `append` need no lock."""
+
+    def __init__(self, model: TrainedModel) -> None:
+        self._model = frozen(model)
+        self._encoder = request_encoder(self._model)
+        self.idle: list[Scorer] = []
+
+    def borrow(self) -> Scorer:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return Scorer(self._model, self._encoder)
+
+
+def _overflow(number: int, context: Cells | None) -> DataError:
+    return DataError("its values are so large that its score overflows.", place_of(number, context))
