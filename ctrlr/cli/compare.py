@@ -8,7 +8,7 @@ from ctrlr.cli.eval import READING, SHOWN_SEGMENTS, UNUSED, report_option
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import CompareOptions
 
-NOT_BETTER = 3
+FAILED = 3
 
 
 @command(
@@ -18,7 +18,7 @@ NOT_BETTER = 3
     without=UNUSED,
     examples="""
     ctrlr compare live.ctrlr next.ctrlr holdout.csv --by site --report compare.html
-    ctrlr compare live.ctrlr next.ctrlr holdout.csv --require-better && deploy
+    ctrlr compare live.ctrlr next.ctrlr holdout.csv --max-regression 0.001 && deploy
     """,
 )
 @click.argument("baseline")
@@ -29,7 +29,7 @@ def main(
     call: Call, baseline: str, candidate: str, data: tuple[str, ...], report: str | None
 ) -> int:
     """Tell whether CANDIDATE is better than BASELINE beyond noise, on the same rows."""
-    from ctrlr.evaluation import wording
+    from ctrlr.evaluation import gate, wording
     from ctrlr.evaluation.compare import compare_models
     from ctrlr.io.inputs import find_inputs, name_of
     from ctrlr.persistence.model_file import load_model
@@ -48,6 +48,7 @@ def main(
     sections = [table(wording.comparison_table(metrics))]
     for shown, footnote in wording.segment_tables(metrics, SHOWN_SEGMENTS):
         sections.append(f"{table(shown)}\n{footnote}".rstrip())
-    call.console.show("\n\n".join([*sections, metrics["verdict"]]))
+    ruling = "\n- ".join(gate.ruling(metrics))
+    call.console.show("\n\n".join([*sections, f"{metrics['verdict']}\n{ruling}".rstrip()]))
     call.console.json(metrics)
-    return NOT_BETTER if options.require_better and not comparison.better else 0
+    return FAILED if metrics.get("failures") else 0

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ctrlr.config.common import COLUMN
-from ctrlr.config.options import SWITCH, Options, choice, integer, number, option, repeated
+from ctrlr.config.options import SWITCH, Options, choice, flag_of, integer, number, option, repeated
 from ctrlr.errors import UsageError
 
 
@@ -52,6 +52,17 @@ class CompareOptions(SegmentOptions):
     require_better: bool = option(
         False, SWITCH, "Exit with status 3 unless the candidate's loss is lower beyond noise."
     )
+    max_regression: float | None = option(
+        None, number(least=0), "Likewise if its loss is higher by over X, overall or in a segment."
+    )
+    max_calibration_error: float | None = option(
+        None, number(least=0), "Likewise if its predicted / actual clicks is further than X from 1."
+    )
+
+    @property
+    def requirements(self) -> list[str]:
+        """The flags that make the comparison a gate."""
+        return [flag_of(name) for name in self.changed() if name != "by"]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Whether a candidate model is better than a baseline, beyond noise and in each segment."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,9 +8,9 @@ import numpy as np
 
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import CompareOptions, EvalOptions
-from ctrlr.errors import ModelError
-from ctrlr.evaluation import wording
-from ctrlr.evaluation.kept_rows import columns_named, segments
+from ctrlr.errors import ModelError, UsageError
+from ctrlr.evaluation import gate, wording
+from ctrlr.evaluation.kept_rows import columns_named
 from ctrlr.evaluation.model_scores import (
     accumulator_for,
     is_libsvm,
@@ -19,6 +20,7 @@ from ctrlr.evaluation.paired_rows import ROLES, PairedRows, pair_rows
 from ctrlr.features.dataset import Data
 from ctrlr.io.inputs import Matrix
 from ctrlr.metrics.accumulators import MetricAccumulator
+from ctrlr.metrics.columns import pieces
 from ctrlr.metrics.pairs import Estimate, auc_difference, effective_rows, weighted_mean
 from ctrlr.metrics.results import (
     NO_CLICK,
@@ -29,7 +31,10 @@ from ctrlr.metrics.results import (
     settled,
 )
 from ctrlr.models.trained import TrainedModel
+from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.progress import Progress, silent
+
+log = logging.getLogger(__name__)
 
 # With hardly any clicks, whichever model predicts less would seem to win beyond all doubt.
 _FEWEST_ROWS = 5
@@ -46,10 +51,6 @@ class Comparison:
     metrics: Metrics  # just what `compare --json` prints
     accumulators: tuple[MetricAccumulator, ...]  # of both models, for the curves of a report
 
-    @property
-    def better(self) -> bool:
-        return bool(self.metrics["outcome"] == "better")
-
 
 def compare_models(
     baseline: TrainedModel,
@@ -60,25 +61,32 @@ def compare_models(
     progress: Progress = silent,
 ) -> Comparison:
     models = (baseline, candidate)
-    metric = _deciding_metric(models, options.require_better)
+    metric = _deciding_metric(models, options)
     encoded = isinstance(data, Matrix) or is_libsvm(data, data_options)
     if encoded and not _read_indices_alike(baseline, candidate):
         raise ModelError(
             "The two models were encoded differently, so the same LibSVM indices cannot serve "
             "both. Compare them on the raw log."
         )
-    paired, keys = pair_rows(models, data, data_options, options.by, progress)
-    metrics, accumulators = _compare(models, paired, metric, _MISS)
+    paired, parts, learners = pair_rows(models, data, data_options, options.by, progress)
+    # Bonferroni's bound: among many segments, some would otherwise differ by chance.
+    miss = _MISS / max(len(parts), 1)
+    segments = [
+        heading | _compare(models, paired.part(rows), metric, options, miss)[0]
+        for heading, rows in parts
+    ]
+    del parts
+    metrics, accumulators = _compare(models, paired, metric, options, None)
     metrics = {"metric": metric, **metrics}
-    if keys:
-        parts = list(segments(keys, paired.weights))
-        # Bonferroni's bound: among many segments, some would otherwise differ by chance.
-        metrics["by"], miss = columns_named(keys), _MISS / len(parts)
-        metrics["segments"] = [
-            heading | _compare(models, paired.part(rows), metric, miss)[0]
-            for heading, rows in parts
-        ]
-    return Comparison({"verdict": _verdict(metrics), **metrics}, accumulators)
+    if options.by:
+        metrics["by"], metrics["segments"] = columns_named(dict.fromkeys(options.by)), segments
+    if learners and not options.requirements:
+        log.warning("%s, so the figures flatter it.", gate.learned_from(learners))
+    metrics = {"verdict": _verdict(metrics), **metrics}
+    if options.requirements:
+        failures = list(gate.failures(metrics, options, learners))
+        metrics = {"passed": not failures, "failures": failures, **metrics}
+    return Comparison(metrics, accumulators)
 
 
 def _read_indices_alike(first: TrainedModel, second: TrainedModel) -> bool:
@@ -90,8 +98,11 @@ def _read_indices_alike(first: TrainedModel, second: TrainedModel) -> bool:
     )
 
 
-def _deciding_metric(models: Sequence[TrainedModel], required: bool) -> str:
+def _deciding_metric(models: Sequence[TrainedModel], options: CompareOptions) -> str:
     first, second = models
+    if options.max_calibration_error is not None and not second.loss.binary:
+        loss = second.options.loss
+        raise UsageError(f"--max-calibration-error is for click models, not for {loss} loss.")
     if not (first.loss.binary and second.loss.binary):
         if first.options.loss != second.options.loss:
             raise ModelError(
@@ -104,24 +115,29 @@ def _deciding_metric(models: Sequence[TrainedModel], required: bool) -> str:
             raise ModelError("The two models have different classes, and cannot be compared.")
         return "log_loss"
     for role, model in zip(ROLES, models, strict=True):
-        if required and not model.gives_probabilities:
+        if options.requirements and not model.gives_probabilities:
             raise ModelError(
-                f"--require-better judges by log loss, but the {role} gives margins, not "
+                f"{options.requirements[0]} judges by log loss, but the {role} gives margins, not "
                 "probabilities. Run `ctrlr calibrate` on it first."
             )
     return "log_loss" if first.gives_probabilities and second.gives_probabilities else "auc"
 
 
 def _compare(
-    models: Sequence[TrainedModel], rows: PairedRows, metric: str, miss: float
+    models: Sequence[TrainedModel],
+    rows: PairedRows,
+    metric: str,
+    options: CompareOptions,
+    miss: float | None,
 ) -> tuple[Metrics, tuple[MetricAccumulator, ...]]:
-    """`miss` is the chance allowed of calling noise better or worse."""
+    """`miss` is the chance allowed of calling noise better or worse, if the rows are a segment."""
     accumulators = tuple(accumulator_for(model, EvalOptions()) for model in models)
-    for accumulator, outcomes in zip(accumulators, rows.outcomes, strict=True):
-        accumulator.add_outcomes(rows.labels, outcomes, rows.weights)
     estimates, too_few = _differences(
         models, accumulators, rows, "mse" if metric == "mse" else "log_loss"
     )
+    for own in map(rows.part, pieces(len(rows.labels))):
+        for accumulator, outcomes in zip(accumulators, own.outcomes, strict=True):
+            accumulator.add_outcomes(own.labels, outcomes, own.stored_weights)
     difference: Metrics = {}
     for key, estimate in estimates.items():
         if isinstance(estimate, Undefined):
@@ -130,14 +146,18 @@ def _compare(
             difference[key] = estimate.value
             difference[f"{key}_interval"] = too_few or estimate.interval()
     outcome, deciding = "unclear", estimates[metric]
-    if isinstance(deciding, Estimate) and not too_few:
-        low, high = deciding.interval(miss)
+    told = deciding if isinstance(deciding, Estimate) and not too_few else None
+    if told is not None:
+        low, high = told.interval(miss or _MISS)
         if low > 0 or high < 0:
             outcome = "better" if (low > 0) == (metric == "auc") else "worse"
     sides = {
         role: accumulator.metrics() for role, accumulator in zip(ROLES, accumulators, strict=True)
     }
     metrics = {"outcome": outcome, "rows": sides["baseline"]["rows"]}
+    if options.requirements:
+        counts = all(map(weights_are_counts, models))
+        metrics["breaches"] = gate.breaches(told, metric, rows, counts, options, miss)
     return metrics | {"difference": settled(difference)} | sides, accumulators
 
 
@@ -162,22 +182,27 @@ def _differences(
     else:
         fewest, needed = effective_rows(weights, counts), "rows"
 
-    before, after = map(
-        lambda accumulator, own: accumulator.row_losses(labels, own), accumulators, rows.outcomes
-    )
-    if isinstance(before, Undefined):
-        estimates[loss_key] = before
-    elif isinstance(after, Undefined):
-        estimates[loss_key] = after
+    changes = _loss_changes(accumulators, rows)
+    if isinstance(changes, Undefined):
+        estimates[loss_key] = changes
     else:
-        changes = after - before
-        known = ~np.isnan(changes) & (weights > 0)
-        estimates[loss_key] = (
-            weighted_mean(changes[known], weights[known], counts) if known.any() else NO_WEIGHT
-        )
-        fewest = min(fewest, effective_rows(weights[known], counts))
+        if not (known := ~np.isnan(changes) & (weights > 0)).all():
+            changes, weights = changes[known], weights[known]
+        estimates[loss_key] = weighted_mean(changes, weights, counts) if known.any() else NO_WEIGHT
+        fewest = min(fewest, effective_rows(weights, counts))
     too_few = Undefined(f"an interval needs {_FEWEST_ROWS} {needed}")
     return estimates, too_few if round(fewest, 6) < _FEWEST_ROWS else None
+
+
+def _loss_changes(accumulators: Sequence[MetricAccumulator], rows: PairedRows) -> Array | Undefined:
+    changes = np.zeros(len(rows.labels))
+    for piece in pieces(len(changes)):
+        for sign, accumulator, outcomes in zip((-1, 1), accumulators, rows.outcomes, strict=True):
+            losses = accumulator.row_losses(rows.labels[piece], outcomes[piece])
+            if isinstance(losses, Undefined):
+                return losses
+            changes[piece] += sign * losses
+    return changes
 
 
 def _verdict(metrics: Metrics) -> str:

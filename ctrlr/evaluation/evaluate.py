@@ -158,7 +158,8 @@ def _add_grouped(
     options: EvalOptions,
 ) -> None:
     labels, outcomes, weights = kept.arrays()
-    groups = keys[options.group].numbered()[0] if options.group else None
+    numbered = {name: each.numbered() for name, each in keys.items()}
+    groups = numbered[options.group][0] if options.group else None
 
     def add_gauc(found: Metrics, rows: Array | slice) -> None:
         if groups is not None:
@@ -170,7 +171,7 @@ def _add_grouped(
     if options.group:
         metrics["group"] = options.group
     if options.by:
-        by = {name: keys[name].numbered() for name in options.by}
+        by = {name: numbered[name] for name in options.by}
         metrics["by"], metrics["segments"] = columns_named(by), []
         for heading, rows in segments(by, weights):
             accumulator = new_accumulator()

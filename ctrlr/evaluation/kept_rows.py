@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ log = logging.getLogger(__name__)
 
 
 class KeptRows:
-    def __init__(self) -> None:
-        self._labels, self._outcomes = Column(np.float64), Column(np.float64)
+    def __init__(self, binary: bool = False) -> None:
+        self._labels = Column(np.uint8 if binary else np.float64)
+        self._outcomes = Column(np.float64)
         self._weights = WeightColumn()
         self._shape: tuple[int, ...] = ()
 
@@ -40,7 +42,7 @@ class Keys:
     """The value that each row has in one column. Each block's values are stored once."""
 
     def __init__(self) -> None:
-        self._places = Column(np.int64)
+        self._places = Column(np.uint32)
         self._values: list[Any] = []
         self._stored = 0
 
@@ -56,23 +58,45 @@ class Keys:
                 encoded.dictionary.cast("large_string"),
                 _integers(encoded.indices),
             )
-        self._places.extend(places.astype(np.int64) + self._stored)
+        self._places.extend(places + np.int64(self._stored))
         self._values.append(values)
         self._stored += len(values)
 
     def numbered(self) -> tuple[Array, Any]:
-        """Each row's number, and the distinct values, ascending, that these numbers index."""
-        if isinstance(self._values[0], np.ndarray):
-            values, numbers = np.unique(np.concatenate(self._values), return_inverse=True)
-        else:
-            import pyarrow as pa
-            import pyarrow.compute as pc
+        """Each row's number, and the distinct values, ascending, that these numbers index.
 
-            encoded = pa.concat_arrays(self._values).dictionary_encode()
-            order = pc.sort_indices(encoded.dictionary)
-            values = encoded.dictionary.take(order)
-            numbers = np.argsort(_integers(order))[_integers(encoded.indices)]
-        return numbers[self._places.view()], values
+        It can be called once: each step frees the memory of the one before.
+        """
+        blocks, self._values = self._values, []
+        if isinstance(blocks[0], np.ndarray):
+            values, inverse = np.unique(np.concatenate(blocks), return_inverse=True)
+            return inverse[self._places.view()], values
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        # Ranking takes a third of the memory of Arrow's hash table.
+        stored, pool = pa.concat_arrays(blocks), pa.default_memory_pool()
+        del blocks
+        pool.release_unused()
+        numbers = _integers(pc.rank(stored, tiebreaker="dense")).astype(np.uint32) - 1
+        pool.release_unused()
+        places = np.empty(numbers.max() + 1, np.uint32)
+        places[numbers] = np.arange(len(numbers), dtype=np.uint32)
+        return numbers[self._places.view()], _Values(stored, places)
+
+
+@dataclass(frozen=True)
+class _Values:
+    """Some of the stored values, without a copy of their text."""
+
+    stored: Any
+    places: Array
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, number: int) -> Any:
+        return self.stored[int(self.places[number])]
 
 
 def _integers(column: Any) -> Array:
@@ -99,20 +123,24 @@ def _segments_of(
     column: str, numbers: Array, values: Any, weights: Array | None
 ) -> Iterator[tuple[Metrics, Array]]:
     """Heaviest first. Past `limits.SEGMENTS` the rest are pooled into one whose value is None."""
-    present = np.flatnonzero(np.bincount(numbers))
-    heaviest = present[np.argsort(-np.bincount(numbers, weights)[present], kind="stable")]
-    listed = heaviest[: limits.SEGMENTS]
+    present = np.zeros(len(values), bool)
+    present[numbers] = True
+    sizes = np.zeros(len(values))
+    np.subtract.at(sizes, numbers, 1.0 if weights is None else weights)
+    sizes[~present], count = 1, int(np.count_nonzero(present))
+    listed = np.argsort(sizes, kind="stable")[: min(count, limits.SEGMENTS)].copy()
     headings: list[Metrics] = [{"value": str(values[number])} for number in listed.tolist()]
-    if pooled := len(present) - len(listed):
+    if pooled := count - len(listed):
         headings.append({"value": None, "pooled_values": pooled})
         log.warning(
             "%s has %s values. The largest %s are listed, and the rest pooled.",
             quoted(column),
-            f"{len(present):,}",
+            f"{count:,}",
             f"{len(listed):,}",
         )
     ranks = np.full(len(values), len(listed), np.uint16)  # 16 bits sort in linear time
     ranks[listed] = np.arange(len(listed))
     row_ranks = ranks[numbers]
+    del sizes
     ends = np.cumsum(np.bincount(row_ranks))
     return zip(headings, np.split(np.argsort(row_ranks, kind="stable"), ends[:-1]), strict=True)

@@ -2,18 +2,20 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import EvalOptions
 from ctrlr.errors import DataError
-from ctrlr.evaluation.kept_rows import KeptRows, Keys
+from ctrlr.evaluation.kept_rows import KeptRows, Keys, segments
 from ctrlr.evaluation.model_scores import ModelScores, accumulator_for
 from ctrlr.features.dataset import Data
 from ctrlr.io.replay import Replay
+from ctrlr.metrics.columns import part
+from ctrlr.metrics.results import Metrics
 from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.progress import Progress
@@ -26,12 +28,23 @@ ROLES = ("baseline", "candidate")
 @dataclass(frozen=True)
 class PairedRows:
     labels: Array
-    weights: Array
+    stored_weights: Array | None  # None when all are 1
     outcomes: tuple[Array, Array]  # the baseline's and the candidate's
 
-    def part(self, rows: Array) -> "PairedRows":
-        baseline, candidate = self.outcomes
-        return PairedRows(self.labels[rows], self.weights[rows], (baseline[rows], candidate[rows]))
+    @property
+    def weights(self) -> Array:
+        stored = self.stored_weights
+        return np.broadcast_to(1.0, len(self.labels)) if stored is None else stored
+
+    def part(self, rows: Array | slice) -> "PairedRows":
+        baseline, candidate = (each[rows] for each in self.outcomes)
+        return PairedRows(self.labels[rows], part(self.stored_weights, rows), (baseline, candidate))
+
+
+class Pairing(NamedTuple):
+    rows: PairedRows  # those that both models can read
+    segments: list[tuple[Metrics, Array]]
+    learners: list[str]  # the roles of the models that learned from some of the data
 
 
 def pair_rows(
@@ -40,25 +53,26 @@ def pair_rows(
     options: DataOptions,
     by: Sequence[str],
     progress: Progress,
-) -> tuple[PairedRows, dict[str, tuple[Array, Any]]]:
-    """The rows that both models can read and, for each of `by`, their `Keys.numbered`.
-
-    Each model reads the data in its own way, so a pipe is first copied to a temporary file.
-    """
+) -> Pairing:
+    """Each model reads the data in its own way, so a pipe is first copied to a temporary file."""
     if isinstance(data, Sequence):
         folder = options.resources.temp_dir
         data = [Replay(each, folder) if each.size is None else each for each in data]
     keys, sides, readable = {column: Keys() for column in by}, [], []
+    learners = []
     for role, model in zip(ROLES, models, strict=True):
         columns = list(keys) if role == "baseline" else []
         scores = ModelScores(model, data, options, columns, progress=progress, stage=role)
-        accumulator, kept = accumulator_for(model, EvalOptions()), KeptRows()
+        accumulator, kept = accumulator_for(model, EvalOptions()), KeptRows(model.loss.binary)
         for batch in scores:
             kept.add(batch.labels, accumulator.outcomes(batch.labels, batch.scores), batch.weights)
             for column in columns:
                 keys[column].add(batch.keys[column])
-        labels, outcomes, weights = kept.arrays()
-        sides.append((labels, np.ones(len(labels)) if weights is None else weights, outcomes))
+        sides.append(kept.arrays())
+        if isinstance(data, Sequence) and {each.fingerprint for each in data} & set(
+            model.history.inputs
+        ):
+            learners.append(role)
         skipped = np.concatenate([np.empty(0, np.int64), *scores.skipped])
         readable.append(np.insert(np.ones(len(kept), np.bool_), skipped, False))
 
@@ -75,12 +89,14 @@ def pair_rows(
         raise DataError("no row can be read by both models.", scores.name)
     shared = [slice(None) if both.all() else both[each] for each in readable]
     first, second = (
-        [each[rows] for each in side] for side, rows in zip(sides, shared, strict=True)
+        PairedRows(labels, weights, (outcomes, outcomes)).part(rows)
+        for (labels, outcomes, weights), rows in zip(sides, shared, strict=True)
     )
-    if not (np.array_equal(first[0], second[0]) and np.array_equal(first[1], second[1])):
+    if (first.labels != second.labels).any() or (first.weights != second.weights).any():
         raise differ
     if dropped := np.count_nonzero(readable[0] ^ readable[1]):
         log.warning("rows that only one model can read are left out for both: %s.", f"{dropped:,}")
-    paired = PairedRows(first[0], first[1], (first[2], second[2]))
-    numbered = {column: each.numbered() for column, each in keys.items()}
-    return paired, {name: (rows[shared[0]], values) for name, (rows, values) in numbered.items()}
+    paired = replace(first, outcomes=(first.outcomes[0], second.outcomes[0]))
+    numbered = {column: keys.pop(column).numbered() for column in list(keys)}
+    numbered = {name: (rows[shared[0]], values) for name, (rows, values) in numbered.items()}
+    return Pairing(paired, list(segments(numbered, paired.stored_weights)), learners)

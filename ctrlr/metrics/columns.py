@@ -5,6 +5,8 @@ from numpy.typing import DTypeLike
 
 from ctrlr.runtime.arrays import Array
 
+_PIECE_ROWS = 1 << 16
+
 
 class Column:
     """A growing array. A bytearray grows in place by an eighth, so rows are never held twice."""
@@ -51,3 +53,8 @@ def added_in_order(total: float, terms: Array) -> float:
 def part(values: Array | None, rows: Array | slice) -> Array | None:
     """Some rows of a column that may be absent."""
     return None if values is None else values[rows]
+
+
+def pieces(rows: int) -> list[slice]:
+    """Runs of rows so short that what is worked out for one takes no memory to speak of."""
+    return [slice(first, first + _PIECE_ROWS) for first in range(0, rows, _PIECE_ROWS)]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ctrlr.metrics.columns import pieces
 from ctrlr.metrics.ranking import run_starts
 from ctrlr.metrics.results import Metrics, Undefined, ratio
 from ctrlr.runtime.arrays import Array
@@ -32,8 +33,10 @@ def effective_rows(weights: Array, counts: bool) -> float:
 def weighted_mean(values: Array, weights: Array, counts: bool) -> Estimate:
     """With `counts` a weight of n is n draws; otherwise it is one draw that matters n times."""
     total, rows = float(weights.sum()), effective_rows(weights, counts)
-    mean = float((weights * values).sum()) / total
-    squares = float(((weights if counts else weights * weights) * (values - mean) ** 2).sum())
+    mean, squares = float((weights * values).sum()) / total, 0.0
+    for piece in pieces(len(values)):
+        own = weights[piece]
+        squares += float(((own if counts else own * own) * (values[piece] - mean) ** 2).sum())
     variance = squares / total**2 * rows / (rows - 1) if rows > 1 else math.inf
     return Estimate(mean, variance, rows - 1)
 
@@ -42,13 +45,29 @@ def auc_difference(
     clicked: Array, baseline: Array, candidate: Array, weights: Array, counts: bool
 ) -> Estimate:
     """Candidate less baseline, with DeLong's paired variance. Both classes must have weight."""
-    gains = _pairs_won(clicked, candidate, weights) - _pairs_won(clicked, baseline, weights)
-    of_clicks, of_others = (
-        weighted_mean(gains[own] / weights[~own].sum(), weights[own], counts)
-        for own in (clicked, ~clicked)
-    )
+
+    def change(own: Array, sign: int) -> Estimate:
+        gains = _share_below(candidate, own, weights)
+        gains -= _share_below(baseline, own, weights)
+        gains *= sign
+        return weighted_mean(gains, weights[own], counts)
+
+    of_clicks, of_others = change(clicked, 1), change(~clicked, -1)
     variance = of_clicks.variance + of_others.variance
     return Estimate(of_clicks.value, variance, min(of_clicks.freedom, of_others.freedom))
+
+
+def _share_below(scores: Array, own: Array, weights: Array) -> Array:
+    """For each of the `own` rows, the share of the others that score lower. A tie counts half."""
+    others = scores[~own]
+    below = np.append(0.0, weights[~own][np.argsort(others)])
+    np.cumsum(below, out=below)
+    others.sort()
+    shares = scores[own]
+    for piece in pieces(len(shares)):
+        sides = (below[others.searchsorted(shares[piece], side)] for side in ("left", "right"))
+        shares[piece] = sum(sides) / (2 * below[-1])
+    return shares
 
 
 def group_auc(clicked: Array, scores: Array, weights: Array, groups: Array) -> Metrics:
@@ -64,19 +83,15 @@ def group_auc(clicked: Array, scores: Array, weights: Array, groups: Array) -> M
     return {"gauc": ratio((aucs * sizes).sum(), sizes.sum(), none_mixed), "gauc_groups": len(aucs)}
 
 
-def _pairs_won(clicked: Array, scores: Array, weights: Array, groups: Array | None = None) -> Array:
+def _pairs_won(clicked: Array, scores: Array, weights: Array, groups: Array) -> Array:
     """For each row, the weight of the other class in its group that it is ranked rightly against.
 
     A tie counts half.
     """
     order = np.argsort(scores)
-    if groups is None:
-        new_group = np.zeros(len(order), np.bool_)
-        new_group[:1] = True
-    else:
-        # A stable sort by group, several times faster than numpy's own.
-        order = order[np.sort(groups[order] * len(order) + np.arange(len(order))) % len(order)]
-        new_group = run_starts(groups[order])
+    # A stable sort by group, several times faster than numpy's own.
+    order = order[np.sort(groups[order] * len(order) + np.arange(len(order))) % len(order)]
+    new_group = run_starts(groups[order])
     new_level = new_group | run_starts(scores[order])
     level = np.cumsum(new_level) - 1
     clicked, weights = clicked[order], weights[order]

@@ -8,7 +8,7 @@ from ctrlr import __version__
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.options import as_flags
 from ctrlr.errors import UsageError, import_extra
-from ctrlr.evaluation import wording
+from ctrlr.evaluation import gate, wording
 from ctrlr.evaluation.compare import Comparison
 from ctrlr.evaluation.evaluate import Evaluation
 from ctrlr.evaluation.inspect import strongest_features
@@ -61,10 +61,11 @@ def write_eval_report(
     figures = evaluation.metrics
     epochs = model.history.epochs if model else ()
     series = charts.Series("", charts.BLUE, figures, _curves(evaluation.accumulator), epochs)
-    _render(
+    subject = f"{base_name(model_name)} on" if model else "Scores in"
+    render(
         path,
         "eval.html",
-        title=f"{_base(model_name) or 'Scores'} {'on' if model else 'in'} {_base(data_name)}",
+        title=f"{subject} {base_name(data_name)}",
         subtitle=_size(figures),
         cards=_cards(figures),
         charts=charts.draw([series]),
@@ -73,7 +74,7 @@ def write_eval_report(
         figures=wording.figure_rows(figures),
         confusion="confusion" in figures and wording.confusion_table(figures),
         reliability=figures.get("reliability") and wording.reliability_table(figures),
-        models=[("Model", _facts(model))] if model else [],
+        models=[("Model", model_facts(model))] if model else [],
     )
 
 
@@ -94,25 +95,28 @@ def write_compare_report(
         charts.Series(role, colour, figures[role], _curves(accumulator), model.history.epochs)
         for role, colour, accumulator, model in sides
     ]
-    baseline, candidate = names if _base(names[0]) == _base(names[1]) else map(_base, names)
-    _render(
+    baseline, candidate = (
+        names if base_name(names[0]) == base_name(names[1]) else map(base_name, names)
+    )
+    render(
         path,
         "compare.html",
         title=f"{candidate} against {baseline}",
-        subtitle=f"{_base(data_name)}: {_size(figures['baseline'])}",
+        subtitle=f"{base_name(data_name)}: {_size(figures['baseline'])}",
         verdict=figures["verdict"],
         outcome=figures["outcome"],
+        ruling=gate.ruling(figures, _SEGMENTS),
         differences=wording.comparison_table(figures),
         charts=charts.draw(series),
         segments=wording.segment_tables(figures, _SEGMENTS),
         models=[
-            (f"{role.capitalize()}: {name}", _facts(model))
+            (f"{role.capitalize()}: {name}", model_facts(model))
             for role, name, model in zip(roles, (baseline, candidate), models, strict=True)
         ],
     )
 
 
-def _render(path: str, template: str, **values: Any) -> None:
+def render(path: str, template: str, **values: Any) -> None:
     import jinja2
 
     environment = jinja2.Environment(
@@ -127,7 +131,7 @@ def _render(path: str, template: str, **values: Any) -> None:
         file.write(page.encode(errors="backslashreplace"))
 
 
-def _base(name: str) -> str:
+def base_name(name: str) -> str:
     """A report is sent around, and its reader has no use for the writer's folders."""
     return os.path.basename(name)
 
@@ -172,7 +176,7 @@ def _bars(features: Sequence[tuple[str, float]]) -> list[tuple[str, str, float]]
     ]
 
 
-def _facts(model: TrainedModel) -> list[tuple[str, str]]:
+def model_facts(model: TrainedModel) -> list[tuple[str, str]]:
     options, history = model.options, model.history
     facts = {
         "kind": f"{options.model}, {options.loss} loss, {options.optimizer}",

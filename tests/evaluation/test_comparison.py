@@ -123,9 +123,50 @@ def test_other_losses_are_compared_by_their_own(ctrlr, write, loss, metric):
     ctrlr("train", write("data", "1 1:1\n2 2:1\n5 3:1\n" * 50), "--loss", loss, "-o", "good")
     ctrlr("train", write("bare", "1 7:1\n2 7:1\n5 7:1\n" * 50), "--loss", loss, "-o", "blind")
     ctrlr("train", write("clicks", "1 1:1\n0 2:1\n"), "-o", "clicker")
-    found = ctrlr("compare", "blind", "good", "data", "--require-better", "--json").json
+    write("later", "5 3:1\n2 2:1\n1 1:1\n" * 50)
+    found = ctrlr("compare", "blind", "good", "later", "--require-better", "--json").json
     assert found["difference"][metric] == approx(
         found["candidate"][metric] - found["baseline"][metric]
     )
     assert "is better" in ctrlr("compare", "blind", "good", "data").out
     assert "cannot be compared" in ctrlr("compare", "clicker", "good", "data", status=1).err
+
+
+def test_a_regression_fails_the_gate_just_when_it_is_over_the_limit(ctrlr, holdout):
+    line = ("compare", "strong", "weak", "holdout.csv")
+    rise = ctrlr(*line, "--json").json["difference"]["log_loss"]
+    assert ctrlr(*line, "--max-regression", 1.01 * rise, "--json").json["passed"]
+    assert "Its log loss rises by" in ctrlr(*line, "--max-regression", 0.99 * rise, status=3).out
+
+
+@pytest.mark.parametrize("weight", [0.5, 2])
+def test_so_does_an_error_of_calibration(ctrlr, holdout, weight):
+    ctrlr("train", "train.csv", "--label", "click", "--positive-weight", weight, "-o", "skewed")
+    error = abs(predictions(ctrlr, "skewed", "holdout.csv").sum() / holdout.click.sum() - 1)
+    line = ("compare", "weak", "skewed", "holdout.csv", "--max-calibration-error")
+    assert "The candidate passes." in ctrlr(*line, 1.01 * error).out
+    assert "times the actual clicks" in ctrlr(*line, 0.99 * error, status=3).out
+
+
+def test_a_segment_fails_the_gate_if_it_is_large_enough_to_tell(ctrlr, holdout):
+    holdout.loc[:400, "site"] = "odd"
+    holdout.loc[401:403, "site"] = "tiny"
+    holdout.loc[:403, "ad"] = 19 - holdout.ad[:404]
+    holdout.to_csv("holdout.csv", index=False)
+    line = ("compare", "weak", "strong", "holdout.csv", "--max-regression", 0.001, "--json")
+    assert ctrlr(*line).json["passed"]
+    [failure] = ctrlr(*line, "--by", "site", status=3).json["failures"]
+    assert failure.startswith("where 'site' is 'odd', its log loss rises")
+
+
+def test_many_segments_do_not_fail_by_chance(ctrlr, holdout):
+    holdout["site"] = np.arange(len(holdout)) % 40
+    holdout.to_csv("holdout.csv", index=False)
+    limits = ("--max-regression", 0, "--max-calibration-error", 0.15)
+    ctrlr("compare", "weak", "strong", "holdout.csv", "--by", "site", *limits)
+
+
+def test_no_gate_passes_on_what_a_model_learned(ctrlr, holdout):
+    line = ("compare", "weak", "strong", "train.csv")
+    assert "flatter" in ctrlr(*line).err
+    assert "learned from this data" in ctrlr(*line, "--require-better", status=3).out
