@@ -27,6 +27,36 @@ def in_background(items: Iterable[Item], ahead: int = 1) -> Generator[Item, None
     return pool.results(1)
 
 
+class Chores:
+    """Calls made on other threads, or at once if there are none. A failure is raised later."""
+
+    def __init__(self, threads: int) -> None:
+        from concurrent.futures import Future, ThreadPoolExecutor
+
+        self._threads, self._pool = threads, ThreadPoolExecutor(max(threads, 1))
+        self._started: list[Future[Any]] = []
+
+    @property
+    def busy(self) -> bool:
+        return not all(chore.done() for chore in self._started)
+
+    def add(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Waits until a thread is free."""
+        if not self._threads:
+            function(*arguments)
+            return
+        if len(self._started) == self._threads:
+            self._started.pop(0).result()
+        self._started.append(self._pool.submit(function, *arguments))
+
+    def wait(self) -> None:
+        while self._started:
+            self._started.pop(0).result()
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+
 class _Pool(Generic[Item, Result]):
     def __init__(self, function: Callable[[Item], Result], items: Iterable[Item], ahead: int):
         self._function = function

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from ctrlr.runtime.threads import in_background, ordered_map
+from ctrlr.runtime.threads import Chores, in_background, ordered_map
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
@@ -38,3 +38,16 @@ def test_threads_keep_near_their_reader_and_stop_with_it():
     results.close()
     worker.join(30)
     assert not worker.is_alive() and next(counter) <= 4
+
+
+@pytest.mark.parametrize("threads", [0, 1, 3])
+def test_chores_are_all_done_and_a_failure_is_not_lost(threads):
+    chores, done = Chores(threads), []
+    for number in range(10):
+        chores.add(done.append, number)
+    chores.wait()
+    assert sorted(done) == list(range(10))
+    with pytest.raises(ZeroDivisionError):
+        chores.add(divmod, 1, 0)
+        chores.wait()
+    chores.close()

@@ -1,14 +1,15 @@
 """Cutting a log in time into training, validation and test parts.
 
-The input is read once, into a buffer that spills to disk, since it may be a pipe. The cuts are
-found from the times alone; then each part is sorted on its own, by time or by a random key.
+The input is read once, since it may be a pipe, and sorted into the order of the training part:
+by a random key or by time. That needs no knowledge of the cuts, which are found from the times
+alone. The merge then writes the training rows, and only the rest are sorted again, by time.
 """
 
 import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -27,11 +28,14 @@ from ctrlr.runtime.files import atomic_output, atomic_path, check_output, writin
 from ctrlr.runtime.jit import i64, kernel
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.runtime.randomness import random_bits
+from ctrlr.runtime.threads import Chores
 from ctrlr.workflows.split.reading import KeyedReader
-from ctrlr.workflows.split.sorting import KeyedRows, Sorter, SpillBuffer, tie_at
+from ctrlr.workflows.split.sorting import KeyedRows, Ranks, Sorter
 
+_TIME = 2  # the column of a row's keys that has its time
 _SHUFFLE_STREAM = int.from_bytes(b"split")
-_LEAST_RUN_BYTES, _MOST_RUN_BYTES = 1 << 16, 1 << 30
+
+Groups = Generator[KeyedRows, None, None]
 
 
 @dataclass(frozen=True)
@@ -82,33 +86,27 @@ def split(
 ) -> SplitSummary:
     """Write the three parts into `folder`."""
     resources = data_options.resources
-    # Sorting a run takes three times its size, and each part gathers one.
-    run_bytes = min(max(resources.memory // 6, _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
     with output_folder(folder), contextlib.ExitStack() as stack:
         reader, sidecar = KeyedReader(inputs, data_options, options), _shared_sidecar(inputs)
-        spill = stack.enter_context(contextlib.closing(SpillBuffer(run_bytes, resources.temp_dir)))
+        times = stack.enter_context(contextlib.closing(Ranks(resources.temp_dir)))
+        sorters = [stack.enter_context(contextlib.closing(Sorter(resources))) for _ in PARTS]
         paths: list[str] = []
         for rows in reader.rows():
             paths = paths or _part_paths(folder, reader.first, inputs)
-            if options.random:
-                _draw_keys(options.seed, rows.keys)
-            spill.add(rows)
+            keys = _sort_keys(rows.keys, options)
+            times.add(keys[:, _TIME])
+            sorters[0].add(KeyedRows(keys, rows.records))
             progress("read", reader.count, fraction_read(inputs))
-        cuts = _find_cuts(spill, reader, options)
+        cuts = _find_cuts(times, reader, options)
 
-        sorters = [Sorter(run_bytes, resources.temp_dir) for _ in PARTS]
-        for sorter in sorters:
-            stack.callback(sorter.close)
-        spans = _deal(spill, cuts, sorters, options, progress)
-        spill.close()
-
+        groups = [_training_rows(sorters, cuts), *map(_sorted_rows, sorters[1:])]
         sizes = np.diff([0, *(cut.rows for cut in cuts), reader.count]).tolist()
         parts = {}
-        for name, path, sorter, size, span in zip(PARTS, paths, sorters, sizes, spans, strict=True):
+        for name, path, group, size in zip(PARTS, paths, groups, sizes, strict=True):
             # All three are complete before the first is renamed.
             partial = stack.enter_context(atomic_path(path))
-            with open(partial, "wb") as file:
-                reader.first.write(file, _reported(sorter.in_order(), name, size, progress))
+            with contextlib.closing(group):
+                span = _write_part(partial, reader.first, group, f"write {name}", size, progress)
             if sidecar:
                 beside = stack.enter_context(atomic_output(f"{path}.json"))
                 beside.write(sidecar.json_for(partial))
@@ -166,18 +164,23 @@ def _shared_sidecar(inputs: Sequence[Input]) -> Sidecar | None:
     return first
 
 
-def _find_cuts(spill: SpillBuffer, reader: KeyedReader, options: SplitOptions) -> list[_Cut]:
+def _sort_keys(keys: Array, options: SplitOptions) -> Array:
+    """From a row's time and number: its key in the training part, its number and its time."""
+    keys = keys.take([0, 1, 0], axis=1)
+    if options.shuffle or options.random:
+        _draw_keys(options.seed, keys)
+    if options.random:
+        keys[:, _TIME] = keys[:, 0]
+    return keys
+
+
+def _find_cuts(times: Ranks, reader: KeyedReader, options: SplitOptions) -> list[_Cut]:
     """Each cut goes to the nearest boundary between instants, the earlier on a tie."""
-
-    def keys() -> Iterator[Array]:
-        return (spill.keys(item)[:, 0] for item in range(len(spill)))
-
-    extremes = np.array([(piece.min(), piece.max()) for piece in keys()])
     *shares, whole = itertools.accumulate(map(Fraction, options.ratio.split(":")))
     cuts = []
     for share in shares:
         target = reader.count * share / whole
-        tie = tie_at(int(target), keys, int(extremes.min()), int(extremes.max()))
+        tie = times.tie_at(int(target))
         earlier = target - tie.start <= tie.stop - target
         rows = tie.start if earlier else tie.stop
         unmoved = int(target) + (target % 1 > Fraction(1, 2))
@@ -196,28 +199,25 @@ def _find_cuts(spill: SpillBuffer, reader: KeyedReader, options: SplitOptions) -
     return cuts
 
 
-def _deal(
-    spill: SpillBuffer,
-    cuts: Sequence[_Cut],
-    sorters: Sequence[Sorter],
-    options: SplitOptions,
-    progress: Progress,
-) -> list[tuple[int, int]]:
-    """Hand each row to its part's sorter. Returns each part's least and greatest key."""
-    extremes: list[list[int]] = [[] for _ in PARTS]
-    done = 0
-    for item in range(len(spill)):
-        rows = spill.rows(item)
-        parts = np.searchsorted([cut.last_key for cut in cuts], rows.keys[:, 0])
-        for part in np.flatnonzero(np.bincount(parts)).tolist():
-            share = rows.at(np.flatnonzero(parts == part))
-            extremes[part] += [int(share.keys[:, 0].min()), int(share.keys[:, 0].max())]
-            if part == 0 and options.shuffle:
-                _draw_keys(options.seed, share.keys)
-            sorters[part].add(share)
-        done += len(parts)
-        progress("sort", done, (item + 1) / len(spill))
-    return [(min(keys), max(keys)) for keys in extremes]
+def _training_rows(sorters: Sequence[Sorter], cuts: Sequence[_Cut]) -> Groups:
+    """Those in the first sorter. On the way, every other row goes to its own part's sorter."""
+
+    def deal(rows: KeyedRows, order: Array) -> list[KeyedRows]:
+        times = rows.keys[order, _TIME]
+        parts = np.sum([times > cut.last_key for cut in cuts], axis=0)
+        return [rows.at(order[parts == part]) for part in range(len(PARTS))]
+
+    for training, *others in sorters[0].in_order(deal):
+        for sorter, rows in zip(sorters[1:], others, strict=True):
+            if len(rows.keys):
+                rows.keys[:, 0] = rows.keys[:, _TIME]
+                sorter.add(rows)
+        if len(training.keys):
+            yield training
+
+
+def _sorted_rows(sorter: Sorter) -> Groups:
+    yield from sorter.in_order(KeyedRows.at)
 
 
 @kernel
@@ -227,11 +227,23 @@ def _draw_keys(seed: int, keys: Array) -> None:
         keys[row, 0] = i64(random_bits(stream, keys[row, 1]))
 
 
-def _reported(
-    runs: Iterable[KeyedRows], name: str, total: int, progress: Progress
-) -> Iterator[Any]:
-    done = 0
-    for rows in runs:
-        yield rows.records
-        done += len(rows.keys)
-        progress(f"write {name}", done, done / total)
+def _write_part(
+    path: str, form: Format, groups: Groups, stage: str, total: int, progress: Progress
+) -> tuple[int, int]:
+    """Returns the part's least and greatest time."""
+    extremes: list[int] = []
+
+    def records() -> Iterator[Any]:
+        done = 0
+        for rows in groups:
+            extremes.extend((int(rows.keys[:, _TIME].min()), int(rows.keys[:, _TIME].max())))
+            yield rows.records
+            if not syncing.busy:  # or the disk would idle now, and be waited for at the end
+                syncing.add(os.fsync, file.fileno())
+            done += len(rows.keys)
+            progress(stage, done, done / total)
+
+    with open(path, "wb") as file, contextlib.closing(Chores(1)) as syncing:
+        form.write(file, records())
+        syncing.wait()
+    return min(extremes), max(extremes)

@@ -18,6 +18,7 @@ from ctrlr.io.reader import TableReader
 from ctrlr.io.tables.batch import Batch
 from ctrlr.io.tables.columns import Wanted, find_columns
 from ctrlr.io.tables.times import BAD, TimeReader
+from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.threads import ordered_map
 from ctrlr.workflows.split.sorting import KeyedRows
 
@@ -37,8 +38,8 @@ class KeyedReader(TableReader):
         self.times = TimeReader(splitting.time_format, column, order_only=True) if column else None
 
     def rows(self) -> Iterator[KeyedRows]:
-        batches = self._settled(ordered_map(self._run, self._jobs(), self._threads))
-        keyed = self._counting_bad_rows(map(self._keyed, batches))
+        timed = ordered_map(self._timed, self._settled(self._jobs()), self._threads)
+        keyed = self._counting_bad_rows(itertools.starmap(self._keyed, timed))
         return (rows for rows in keyed if len(rows.keys))
 
     def _jobs(self) -> Iterator[BatchJob]:
@@ -83,12 +84,12 @@ class KeyedReader(TableReader):
             raise UsageError(f"{source.name}: {cause}")
         return form
 
-    def _settled(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+    def _settled(self, jobs: Iterator[BatchJob]) -> Iterator[BatchJob]:
         """Hold batches back until their times show their form: a log may begin on 01/02."""
         held: list[Batch] = []
         doubt = None
         while self.times and not self.times.format:
-            more = list(itertools.islice(batches, len(held) + 1))
+            more = [job() for job in itertools.islice(jobs, len(held) + 1)]
             if not more or sum(batch.records.nbytes for batch in held) > _UNSETTLED_BYTES:
                 if doubt:
                     raise DataError(doubt.cause, self.name)
@@ -100,16 +101,19 @@ class KeyedReader(TableReader):
             except DataError as error:
                 doubt = error
         while held:
-            yield held.pop(0)
-        yield from batches
+            yield functools.partial(lambda parsed: parsed, held.pop(0))
+        yield from jobs
 
-    def _keyed(self, batch: Batch) -> tuple[Batch, KeyedRows]:
-        instants = None
-        if times := self.times:
-            instants = times.instants(batch.columns[self._column])
-            bad, cell = np.flatnonzero(instants <= BAD), batch.cell
-            batch = batch.without(bad, lambda row: times.explain(cell(self._column, row)))
-            instants = np.delete(instants, bad)
+    def _timed(self, job: BatchJob) -> tuple[Batch, Array | None]:
+        batch, times = self._run(job), self.times
+        if times is None:
+            return batch, None
+        instants = times.instants(batch.columns[self._column])
+        bad, cell = np.flatnonzero(instants <= BAD), batch.cell
+        batch = batch.without(bad, lambda row: times.explain(cell(self._column, row)))
+        return batch, np.delete(instants, bad)
+
+    def _keyed(self, batch: Batch, instants: Array | None) -> tuple[Batch, KeyedRows]:
         numbers = np.arange(self.count, self.count + batch.rows, dtype=np.int64)
         self.count += batch.rows
         keys = np.column_stack((numbers if instants is None else instants, numbers))

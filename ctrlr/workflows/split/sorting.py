@@ -1,21 +1,31 @@
 """Sorting more rows than memory holds, and finding a rank among them without sorting."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+import bisect
+import itertools
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from ctrlr.config.common import Resources
 from ctrlr.io.tables.batch import take
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import temporary_file, writing_temporary
+from ctrlr.runtime.threads import Chores, ordered_map
 
-_PAGES_PER_RUN = 256
+_LEAST_RUN_BYTES, _MOST_RUN_BYTES = 1 << 16, 1 << 30
+_LEAST_PAGES, _MOST_PAGES = 32, 256
+_MOST_THREADS = 2  # each holds a run twice over, and more would only wait for the disk
 _RADIX_BITS = 16
+_KEYS_HELD = 1 << 17
+
+Result = TypeVar("Result")
 
 
 class KeyedRows(NamedTuple):
-    keys: Array  # int64 [rows, 2]: what to sort by, then the row's number, which breaks ties
+    keys: Array  # int64 [rows, 2 or more]: what to sort by, the row's number for ties, and cargo
     records: Any  # a pyarrow RecordBatch
 
     @property
@@ -26,123 +36,134 @@ class KeyedRows(NamedTuple):
         return KeyedRows(self.keys[start:stop], self.records.slice(start, stop - start))
 
     def at(self, places: Array) -> "KeyedRows":
-        return KeyedRows(self.keys[places], take(self.records, places))
+        return KeyedRows(self.keys.take(places, axis=0), take(self.records, places))
 
 
-class SpillBuffer:
-    """Holds rows in memory up to a budget, and the rest in a temporary file."""
+class SpillFile:
+    """A temporary file that threads share. It is made when it is first written to."""
 
-    def __init__(self, budget: int, folder: str | None) -> None:
-        self._room, self._folder = budget, folder
+    def __init__(self, folder: str | None) -> None:
+        self._folder, self._lock = folder, threading.Lock()
         self._file: IO[bytes] | None = None
-        self._schema: Any = None
-        self._items: list[tuple[bytes | slice, bytes | slice]] = []
 
-    def __len__(self) -> int:
-        return len(self._items)
+    def put(self, *pieces: Any) -> slice:
+        with self._lock, writing_temporary(self._folder):
+            self._file = self._file or temporary_file(self._folder)
+            start = self._file.seek(0, 2)
+            self._file.writelines(pieces)
+            self._file.flush()
+            return slice(start, self._file.tell())
 
-    def add(self, rows: KeyedRows) -> None:
-        self._schema = rows.records.schema
-        self._items.append((self._put(rows.keys.tobytes()), self._put(rows.records.serialize())))
-
-    def keys(self, item: int) -> Array:
-        return np.frombuffer(self._get(self._items[item][0]), np.int64).reshape(-1, 2)
-
-    def rows(self, item: int) -> KeyedRows:
-        content = pa.py_buffer(self._get(self._items[item][1]))
-        return KeyedRows(self.keys(item), pa.ipc.read_record_batch(content, self._schema))
+    def get(self, place: slice) -> Any:
+        content = pa.allocate_buffer(place.stop - place.start)
+        with self._lock:
+            assert self._file is not None
+            self._file.seek(place.start)
+            self._file.readinto(content)  # type: ignore[attr-defined]
+        return content
 
     def close(self) -> None:
-        self._items.clear()
-        if self._file is not None:
-            with writing_temporary(self._folder):
+        with self._lock, writing_temporary(self._folder):
+            if self._file is not None:
                 self._file.close()
 
-    def _put(self, content: Any) -> bytes | slice:
-        self._room -= len(content)
-        if self._room >= 0:
-            return bytes(content)
-        self._file = self._file or temporary_file(self._folder)
-        with writing_temporary(self._folder):
-            start = self._file.seek(0, 2)
-            self._file.write(content)
-            self._file.flush()
-        return slice(start, start + len(content))
 
-    def _get(self, place: bytes | slice) -> bytes:
-        if isinstance(place, bytes):
-            return place
-        assert self._file is not None
-        self._file.seek(place.start)
-        return self._file.read(place.stop - place.start)
+class _Page(NamedTuple):
+    first_key: list[int]
+    shape: tuple[int, ...]  # of its keys
+    place: slice
 
 
 class Sorter:
-    """An external merge sort that holds about `run_bytes` of rows at a time.
+    """An external merge sort.
 
     Sorted runs go to disk in pages. Read back in the order of their first keys, the pages need
     no heap: every row below the first key of the next page is already in memory.
     """
 
-    def __init__(self, run_bytes: int, folder: str | None) -> None:
-        self._run_bytes = run_bytes
+    def __init__(self, resources: Resources) -> None:
+        self._run_bytes = min(max(resources.memory // 8, _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
+        self._threads = min(resources.thread_count, _MOST_THREADS)
         self._held: list[KeyedRows] = []
-        self._held_bytes = 0
-        self._pages = SpillBuffer(0, folder)
-        self._first_keys: list[tuple[int, int]] = []
+        self._held_bytes = self._runs = 0
+        self._file, self._spilling = SpillFile(resources.temp_dir), Chores(self._threads - 1)
+        self._pages: list[_Page] = []
+        self._schema: Any = None
 
     def add(self, rows: KeyedRows) -> None:
-        self._hold(rows)
+        self._schema = rows.records.schema
+        self._held.append(rows)
+        self._held_bytes += rows.size
         if self._held_bytes >= self._run_bytes:
             self._spill()
 
-    def in_order(self) -> Iterator[KeyedRows]:
-        if self._first_keys and self._held:
+    def in_order(self, pick: Callable[[KeyedRows, Array], Result]) -> Generator[Result, None, None]:
+        """`pick` gets each group of neighbours, unsorted, and their order. It runs on threads."""
+        if self._runs and self._held:
             self._spill()
-        limit = self._run_bytes
-        for page in sorted(range(len(self._pages)), key=self._first_keys.__getitem__):
-            if self._held_bytes >= limit:
-                yield self._release_below(*self._first_keys[page])
-                # With very many runs much is held back, and sorting it too often would be slow.
-                limit = max(self._run_bytes, 2 * self._held_bytes)
-            self._hold(self._pages.rows(page))
-        if self._held:
-            yield _sorted(self._take_held())
+        self._spilling.wait()
+        groups = self._groups() if self._runs else [self._held]
+        return ordered_map(lambda group: pick(*_ordered(group)), groups, self._threads, 2)
 
     def close(self) -> None:
-        self._pages.close()
-
-    def _hold(self, rows: KeyedRows) -> None:
-        self._held.append(rows)
-        self._held_bytes += rows.size
-
-    def _take_held(self) -> KeyedRows:
-        held, self._held, self._held_bytes = self._held, [], 0
-        return _joined(held)
+        self._spilling.close()
+        self._file.close()
 
     def _spill(self) -> None:
-        run = _sorted(self._take_held())
-        step = len(run.keys) // _PAGES_PER_RUN + 16
-        for start in range(0, len(run.keys), step):
-            self._first_keys.append(tuple(run.keys[start].tolist()))
-            self._pages.add(run.between(start, start + step))
+        # A page of each run is in memory during the merge, so later runs get smaller pages.
+        self._runs += 1
+        pages = min(max(self._runs, _LEAST_PAGES), _MOST_PAGES)
+        self._spilling.add(self._write_run, self._held, pages)
+        self._held, self._held_bytes = [], 0
 
-    def _release_below(self, key: int, number: int) -> KeyedRows:
-        held = self._take_held()
-        keys, numbers = held.keys.T
-        order = np.lexsort((numbers, keys))
-        count = np.count_nonzero((keys < key) | ((keys == key) & (numbers < number)))
-        self._hold(held.at(order[count:]))
-        return held.at(order[:count])
+    def _write_run(self, pieces: list[KeyedRows], pages: int) -> None:
+        rows, order = _ordered(pieces)
+        step = len(order) // pages + 16
+        for start in range(0, len(order), step):
+            keys, records = rows.at(order[start : start + step])
+            place = self._file.put(keys, records.serialize())
+            self._pages.append(_Page(keys[0, :2].tolist(), keys.shape, place))
+
+    def _read(self, page: _Page) -> KeyedRows:
+        content = self._file.get(page.place)
+        keys = np.ndarray(page.shape, np.int64, content)
+        return KeyedRows(keys, pa.ipc.read_record_batch(content[keys.nbytes :], self._schema))
+
+    def _groups(self) -> Iterator[list[KeyedRows]]:
+        held: list[KeyedRows] = []
+        fresh_bytes = fresh_pages = 0
+        for page in sorted(self._pages, key=lambda page: page.first_key):
+            # With very many runs, cutting all their pages too often would be slow.
+            if fresh_bytes >= self._run_bytes // 2 and 2 * fresh_pages >= len(held):
+                group, held = _cut(held, page.first_key)
+                fresh_bytes = fresh_pages = 0
+                yield group
+            held.append(self._read(page))
+            fresh_bytes += page.place.stop - page.place.start
+            fresh_pages += 1
+        yield held
 
 
-def _joined(pieces: Sequence[KeyedRows]) -> KeyedRows:
-    records = pa.concat_batches([piece.records for piece in pieces])
-    return KeyedRows(np.concatenate([piece.keys for piece in pieces]), records)
+def _cut(pages: Sequence[KeyedRows], key: list[int]) -> tuple[list[KeyedRows], list[KeyedRows]]:
+    """The rows of sorted pages that are below the key, and the rest."""
+    below, rest = [], []
+    for page in pages:
+        count = bisect.bisect_left(page.keys, key, key=np.ndarray.tolist)
+        if count:
+            below.append(page.between(0, count))
+        if count < len(page.keys):
+            rest.append(page.between(count, len(page.keys)))
+    return below, rest
 
 
-def _sorted(rows: KeyedRows) -> KeyedRows:
-    return rows.at(np.lexsort(rows.keys.T[::-1]))
+def _ordered(pieces: list[KeyedRows]) -> tuple[KeyedRows, Array]:
+    """The pieces as one, and the order of its rows. The list is emptied, to free them early."""
+    keys = np.concatenate([piece.keys for piece in pieces])
+    rows = KeyedRows(keys, pa.concat_batches([piece.records for piece in pieces]))
+    pieces.clear()
+    first = keys[:, 0].copy()
+    order = first.argsort()  # several times as fast as a sort that settles ties
+    return rows, order if np.diff(first[order]).all() else np.lexsort((keys[:, 1], first))
 
 
 class Tie(NamedTuple):
@@ -153,18 +174,44 @@ class Tie(NamedTuple):
     stop: int
 
 
-def tie_at(rank: int, keys: Callable[[], Iterable[Array]], least: int, most: int) -> Tie:
-    """The tie that holds that rank. Each pass over the keys narrows their range 65,536 times."""
-    below = 0
-    while True:
-        shift = max(0, (most - least).bit_length() - _RADIX_BITS)
-        counts = np.zeros(1 << _RADIX_BITS, np.int64)
-        for piece in keys():
-            inside = piece[(least <= piece) & (piece <= most)]
-            np.add.at(counts, (inside - least).view(np.uint64) >> shift, 1)
-        chosen = int(np.searchsorted(counts.cumsum(), rank - below, side="right"))
-        below += int(counts[:chosen].sum())
-        least += chosen << shift
-        most = min(most, least + (1 << shift) - 1)
-        if shift == 0:
-            return Tie(least, below, below + int(counts[chosen]))
+class Ranks:
+    """Finds keys by their rank. All but the last few keys wait on disk."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._file = SpillFile(folder)
+        self._held: list[Array] = []
+        self._stored: list[tuple[int, int, slice]] = []  # the least key, the greatest, the place
+
+    def add(self, keys: Array) -> None:
+        if sum(map(len, self._held)) >= _KEYS_HELD:
+            piece, self._held = np.concatenate(self._held), []
+            self._stored.append((int(piece.min()), int(piece.max()), self._file.put(piece)))
+        self._held.append(keys)
+
+    def tie_at(self, rank: int) -> Tie:
+        """The tie that holds that rank. Each pass narrows the range of keys 65,536 times."""
+        held = np.concatenate(self._held)
+        least = min([int(held.min()), *(low for low, _, _ in self._stored)])
+        most = max([int(held.max()), *(high for _, high, _ in self._stored)])
+        below = 0
+        while True:
+            shift = max(0, (most - least).bit_length() - _RADIX_BITS)
+            counts = np.zeros(1 << _RADIX_BITS, np.int64)
+            for piece in itertools.chain([held], self._stored_between(least, most)):
+                inside = piece[(least <= piece) & (piece <= most)]
+                bins = (inside - least).view(np.uint64) >> shift
+                counts += np.bincount(bins.view(np.int64), minlength=len(counts))
+            chosen = int(np.searchsorted(counts.cumsum(), rank - below, side="right"))
+            below += int(counts[:chosen].sum())
+            least += chosen << shift
+            most = min(most, least + (1 << shift) - 1)
+            if shift == 0:
+                return Tie(least, below, below + int(counts[chosen]))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _stored_between(self, least: int, most: int) -> Iterator[Array]:
+        for low, high, place in self._stored:
+            if low <= most and least <= high:
+                yield np.frombuffer(self._file.get(place), np.int64)
