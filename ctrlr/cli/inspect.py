@@ -35,16 +35,26 @@ _TERMS = {
         ctrlr inspect model.ctrlr
         ctrlr inspect model.ctrlr --top 50 --names train.csv
         ctrlr inspect model.ctrlr --explain bids.csv --rows 3
+        ctrlr inspect model.ctrlr --importance holdout.csv
     """,
 )
 @click.argument("model_path", metavar="MODEL")
 @click.option("--names", metavar="LOG", multiple=True, help="Name hashed features after this log.")
 @click.option("--explain", metavar="DATA", multiple=True, help="Break rows' margins into terms.")
-def main(call: Call, model_path: str, names: tuple[str, ...], explain: tuple[str, ...]) -> None:
+@click.option("--importance", metavar="DATA", multiple=True, help="Rank this log's columns.")
+def main(
+    call: Call,
+    model_path: str,
+    names: tuple[str, ...],
+    explain: tuple[str, ...],
+    importance: tuple[str, ...],
+) -> None:
     """Show how a model was trained and its strongest weights, or explain its scores."""
     options, reading = call.options(InspectOptions), call.options(DataOptions)
-    if "rows" in options.given and not explain:
-        raise UsageError("--rows goes with --explain. For the weights, use --top.")
+    if "rows" in options.given and not (explain or importance):
+        raise UsageError("--rows goes with --explain or --importance. For the weights, use --top.")
+    if importance and (explain or names or "top" in options.given):
+        raise UsageError("--importance lists every column. Drop --explain, --names and --top.")
     if "-" in names and "-" in explain:
         raise UsageError("Standard input (-) can be read only once. Drop --names.")
 
@@ -53,6 +63,17 @@ def main(call: Call, model_path: str, names: tuple[str, ...], explain: tuple[str
     from ctrlr.persistence.model_file import load_model
 
     model, logs = load_model(model_path), find_inputs(names) if names else None
+    if importance:
+        from ctrlr.evaluation.importance import column_importance
+        from ctrlr.evaluation.wording import importance_table
+
+        size = options.rows if "rows" in options.given else None
+        with call.console.progress() as progress:
+            found = column_importance(model, find_inputs(importance), reading, size, progress)
+        ranking, meaning = importance_table(found)
+        call.console.show(f"{table(ranking)}\n\n{meaning}")
+        call.console.json(found)
+        return
     if explain:
         from ctrlr.evaluation.explain import explain_rows
 

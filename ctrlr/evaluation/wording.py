@@ -220,3 +220,25 @@ def _footnote(metrics: Mapping[str, Any], table: Table) -> str:
     if more := len(metrics["segments"]) - (len(table) - 1):
         sentences.append(f"{more:,} smaller segment{'s are' if more > 1 else ' is'} in --json.")
     return " ".join(sentences)
+
+
+def importance_table(found: Mapping[str, Any]) -> tuple[Table, str]:
+    """Each column's rise in the loss, and what the figures mean."""
+    metric, name = found["metric"], NAMES[found["metric"]]
+    key, columns = f"{metric}_increase", found["importance"]
+    # Two digits of the narrower intervals, but no more than six of the loss itself.
+    reach = sorted(each["interval"][1] - each[key] for each in columns)[len(columns) // 2]
+    places = max(0, 1 - math.floor(math.log10(max(reach, 1e-5 * found[metric], 1e-11))))
+    rows = [
+        [
+            shortened(each["column"], 60),
+            f"{each[key]:+,.{places}f}",
+            " to ".join(f"{bound:+,.{places}f}" for bound in each["interval"]),
+        ]
+        for each in columns
+    ]
+    meaning = (
+        f"How much the {name} of {decimal(found[metric])} rises when a column is shuffled, "
+        f"on {found['rows']:,} rows."
+    )
+    return [["column", f"{name} increase", "95% interval"], *rows], meaning
