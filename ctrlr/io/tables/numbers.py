@@ -23,8 +23,8 @@ _MARKS = {None: 0, "point": _POINT, "comma": _COMMA}
 _LONGEST = 400
 _HUGE = re.compile(r"[-+.\deE]+")
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-_WITH_COMMA = re.compile(r"[-+]?(\d*,\d+([eE][-+]?\d+)?|\d{1,3}(\.\d{3})+(,\d+)?)")
-_WITH_POINT = re.compile(r"[-+]?(\d*\.\d+([eE][-+]?\d+)?|\d{1,3}(,\d{3})+(\.\d+)?)")
+_WITH_COMMA = re.compile(r"[-+]?(\d*,\d+([eE][-+]?\d+)?|[1-9]\d{0,2}(\.\d{3})+(,\d+)?)")
+_WITH_POINT = re.compile(r"[-+]?(\d*\.\d+([eE][-+]?\d+)?|[1-9]\d{0,2}(,\d{3})+(\.\d+)?)")
 
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
