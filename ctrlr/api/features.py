@@ -57,9 +57,8 @@ def kinds_by_type(table: Any, options: Mapping[str, Any], clicks: bool) -> dict[
         labels = ColumnProfile("", columns[given.label or ""]).numbers
         assert labels is not None
         target = Target(labels, clicks)
-        amounts = [
-            name for name in numbers if is_amount(ColumnProfile(name, columns[name]), target)
-        ]
+        profiles = (ColumnProfile(name, columns[name]) for name in numbers)
+        amounts = [each.name for each in profiles if is_amount(each, target, len(table))]
         role = "numeric" if clicks else "real"
         found[role] = (*getattr(given, role), *amounts)
     return found

@@ -92,6 +92,51 @@ def test_ids_that_look_like_counts_are_told_by_their_clicks(init, random):
     assert amounts(encode) == {"b"}
 
 
+def test_ids_numbered_by_frequency_stay_categories_by_their_name(init, log, random):
+    log |= {name: random.zipf(1.5, ROWS).clip(max=300) for name in ("channel", "channel_visits")}
+    assert amounts(init(log)["encode"]) == {"channel_visits"}
+
+
+def test_the_id_of_a_request_is_dropped_though_its_rows_share_it(init, log, random):
+    request = np.arange(ROWS) // 10
+    assert init(log | {"request_id": request})["encode"]["drop"] == ["request_id"]
+    assert "drop" not in init(log | {"user_id": request})["encode"]
+    timed = log | {"ts": 1_700_000_000 + 600 * request, "a": request * 7919 % 1009}
+    config = init(save(timed | {"b": request % 50}, order=random.permutation(ROWS)))
+    assert config["encode"]["drop"] == ["a"]
+
+
+def test_only_a_likely_weight_weighs_the_rows(init, log, random):
+    assert init(log | {"weight": random.choice([1, 20], ROWS)})["encode"]["weight"] == "weight"
+    assert "weight" not in init(log | {"weight": random.integers(50, 99, ROWS)})["encode"]
+    assert "weight" not in init(log | {"item_weight": random.random(ROWS)})["encode"]
+
+
+def test_amounts_with_a_unit_get_a_warning(ctrlr, log, random):
+    save(log | {"price": [f"${each:.2f}" for each in random.random(ROWS)]})
+    assert "text: 'price'" in ctrlr("init", "log.csv", "-o", "c.toml").err
+
+
+def test_an_ad_platforms_report(ctrlr, write, log, random):
+    shown = np.ceil(random.lognormal(6, 1.5, ROWS)).astype(int)
+    clicks = random.binomial(shown, np.where(log["site"] == "a", 0.05, 0.01))
+    report = {
+        "Campaign": log["site"],
+        "Max. CPC": random.choice([0.5, 1.25], ROWS),
+        "Clicks": [f"{each:,}" for each in clicks],
+        "Impr.": [f"{each:,}" for each in shown],
+        "CTR": [f"{each:.2%}" for each in clicks / shown],
+        "Cost": [f"{each:,.2f}" for each in clicks * random.lognormal(0, 0.3, ROWS)],
+        "Sessions": random.binomial(clicks, 0.9),
+    }
+    write("log.csv", "Campaign report\nAll time\n" + Path(save(report)).read_text())
+    figures = ctrlr("run", "log.csv", "-o", "out", "--json").json
+    encode = tomllib.loads(Path("out/config.toml").read_text())["encode"]
+    assert (encode["label"], encode["impressions"]) == ("Clicks", "Impr.")
+    assert encode["drop"] == ["CTR", "Cost", "Sessions"]
+    assert figures["mean_prediction"] == pytest.approx(figures["ctr"], rel=0.05)
+
+
 LEAKS = {
     "a copy": lambda click, random: np.where(click, "landed", "left"),
     "a noisy copy": lambda click, random: click ^ (random.random(ROWS) < 0.005),
@@ -126,6 +171,9 @@ def test_strong_and_rare_features_are_no_leaks(init, log, random):
     [
         ("site is_mobile isClick converted", "isClick"),
         ("prev_clicked Clicked site", "Clicked"),
+        ("Male site Clicked_on_Ad", "Clicked_on_Ad"),
+        ("is_mobile user_clicked clicked_before site", "user_clicked"),
+        ("site prev_click", None),
         ("ACTION site", "ACTION"),
         ("site bought", "bought"),
         ("is_mobile target site", "target"),
@@ -177,6 +225,15 @@ def test_times_are_found_with_their_format(init, log, random, name, written, for
     config = init({"signup_date": signup, **log, name: list(map(written, moments(random)))})
     assert config["split"]["time"] == config["encode"]["time"] == name
     assert form in (None, config["encode"]["time-format"])
+
+
+def test_a_time_of_day_beside_a_date_gives_the_hour(ctrlr, log, random):
+    times = moments(random)
+    click = [int(random.random() < (0.6 if at.hour < 12 else 0.1)) for at in times]
+    date, clock = ([f"{at:{form}}" for at in times] for form in ("%Y-%m-%d", "%H:%M:%S"))
+    save(log | {"click": click, "date": date, "time": clock})
+    assert ctrlr("run", "log.csv", "-o", "out", "--json").json["auc"] > 0.7
+    assert tomllib.loads(Path("out/config.toml").read_text())["split"]["time"] == "date"
 
 
 def test_doubtful_times_are_asked_about(init, refusal, log, random):

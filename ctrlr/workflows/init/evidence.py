@@ -7,7 +7,7 @@ import numpy as np
 
 from ctrlr.errors import quoted
 from ctrlr.runtime.arrays import Array
-from ctrlr.workflows.init.profile import ColumnProfile
+from ctrlr.workflows.init.profile import PAST_WORDS, ColumnProfile
 
 _PRIOR_ROWS = (0.5, 4, 32, 256)
 _EXPLAINED_SHARE = 0.9
@@ -15,75 +15,25 @@ _FEWEST_OF_A_CLASS = 5
 _CHANCE = 1e-8  # small, as every column is tried
 _CLEAR_GAIN = 6.0  # nats
 _FEWEST_REPORT_ROWS = 20
-_AMOUNT_WORDS = frozenset(
-    [
-        "age",
-        "amount",
-        "avg",
-        "bid",
-        "budget",
-        "cnt",
-        "cost",
-        "count",
-        "counts",
-        "days",
-        "distance",
-        "duration",
-        "floor",
-        "frequency",
-        "freq",
-        "income",
-        "length",
-        "mean",
-        "minutes",
-        "n",
-        "num",
-        "pct",
-        "percent",
-        "price",
-        "rate",
-        "ratio",
-        "score",
-        "seconds",
-        "size",
-        "spend",
-        "sum",
-        "total",
-        "views",
-        "visits",
-    ]
-)
-_RESULT_WORDS = frozenset(
-    [
-        "click",
-        "clicks",
-        "conv",
-        "conversion",
-        "conversions",
-        "cost",
-        "cpa",
-        "cpc",
-        "cpm",
-        "ctr",
-        "cvr",
-        "engagements",
-        "installs",
-        "interaction",
-        "interactions",
-        "leads",
-        "orders",
-        "purchases",
-        "results",
-        "revenue",
-        "roas",
-        "sales",
-        "spend",
-        "spent",
-    ]
-)
-_SETTING_WORDS = frozenset(
-    ["bid", "max", "target", "past", "prior", "prev", "previous", "historical"]
-)
+_FEW_VALUES = 1000
+_AMOUNT_WORDS = (
+    "age", "amount", "avg", "bid", "budget", "cnt", "cost", "count", "counts", "days", "distance",
+    "duration", "floor", "frequency", "freq", "income", "length", "mean", "minutes", "n", "num",
+    "pct", "percent", "price", "rate", "ratio", "score", "seconds", "size", "spend", "sum", "total",
+    "views", "visits",
+)  # fmt: skip
+_THINGS = (
+    "ad", "adgroup", "advertiser", "app", "banner", "brand", "browser", "campaign", "channel",
+    "city", "country", "creative", "device", "domain", "exchange", "group", "ip", "item", "model",
+    "os", "page", "placement", "product", "publisher", "region", "segment", "site", "slot",
+    "source", "store", "user",
+)  # fmt: skip
+_RESULT_WORDS = (
+    "click", "clicks", "conv", "conversion", "conversions", "cost", "cpa", "cpc", "cpm", "ctr",
+    "cvr", "engagements", "installs", "interaction", "interactions", "leads", "orders", "purchases",
+    "results", "revenue", "roas", "sales", "spend", "spent",
+)  # fmt: skip
+_SETTING_WORDS = ("bid", "max", "target", *PAST_WORDS)
 
 
 @dataclass(frozen=True)
@@ -102,8 +52,9 @@ class Target:
         errors = self.values - np.average(self.values, weights=weights)
         others = np.bincount(groups, errors * weights)[groups] - errors * weights
         sizes = np.bincount(groups, weights)[groups] - weights
-        left = min(weights @ (errors - others / (sizes + prior)) ** 2 for prior in _PRIOR_ROWS)
-        whole = weights @ errors**2
+        residuals = (errors - others / (sizes + prior) for prior in _PRIOR_ROWS)
+        left = min(np.average(each**2, weights=weights) for each in residuals)
+        whole = np.average(errors**2, weights=weights)
         return max(0.0, float(1 - left / whole)) if whole else 0.0
 
     def gain(self, groups: Array) -> float:
@@ -119,7 +70,7 @@ def leak(column: ColumnProfile, target: Target) -> str | None:
         return _result_in_a_report(column, target) or _only_on_clicks(column, target.values > 0)
     clicked = target.values > 0
     if min(clicked.sum(), (~clicked).sum()) < _FEWEST_OF_A_CLASS:
-        return None
+        return _only_on_clicks(column, clicked)
     if target.explained(column.blank[column.codes].astype(np.intp)) >= _EXPLAINED_SHARE:
         return "whether it is empty gives the label away"
     numbers = column.numbers
@@ -139,7 +90,7 @@ def _only_on_clicks(column: ColumnProfile, clicked: Array) -> str | None:
     hits = int(np.count_nonzero(unusual & clicked))
     if np.count_nonzero(unusual & ~clicked) > hits / 100 or clicked.mean() ** hits > _CHANCE:
         return None
-    if unusual[clicked].mean() == 0 or (1 - unusual.mean()) ** (~clicked).sum() > 1e-3:
+    if (1 - unusual.mean()) ** (~clicked).sum() > 1e-3:
         return None
     value = "empty" if column.empty[usual] else quoted(column.values[usual].as_py())
     return f"it is {value} wherever there is no click, so it gives clicks away"
@@ -177,7 +128,7 @@ def correlation(first: Array, second: Array) -> float:
         return float(np.nan_to_num(np.corrcoef(first, second)[0, 1]))
 
 
-def is_amount(column: ColumnProfile, target: Target) -> bool:
+def is_amount(column: ColumnProfile, target: Target, total_rows: float) -> bool:
     """Whether its numbers measure something, so that near ones are alike. Ids are not."""
     numbers = column.numbers
     if numbers is None or column.matches(r"^\s*0\d").any():
@@ -193,12 +144,17 @@ def is_amount(column: ColumnProfile, target: Target) -> bool:
     lead = target.gain(buckets) - target.gain(exact)
     if abs(lead) > _CLEAR_GAIN:
         return lead > 0
-    return fractional or column.named(_AMOUNT_WORDS) or is_long_tailed(known)
+    if fractional or column.named(_AMOUNT_WORDS):
+        return True
+    # Ids that are numbered by frequency look like counts. In buckets they would lose everything,
+    # whereas counts lose little as categories once each value has many rows.
+    plenty = total_rows > 10 * column.rows and len(column.values) < _FEW_VALUES
+    return not plenty and not column.named(_THINGS, last=True) and _is_long_tailed(known)
 
 
-def is_long_tailed(numbers: Array) -> bool:
+def _is_long_tailed(numbers: Array) -> bool:
     """Counts crowd near 0, where ids lie anywhere in their range."""
-    numbers = np.abs(numbers[~np.isnan(numbers)])
+    numbers = np.abs(numbers)
     middle, most = np.median(numbers), numbers.max()
     return bool(most > 2 and middle < most / 4 and numbers.min() < 1000 and most < 1e9)
 

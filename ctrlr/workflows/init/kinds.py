@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 
 _FEWEST_ROWS = 50  # to call a column unique
 _RECURRING_SHARE = 0.05
+_AT_ONCE = 0.01  # of the rows
+_WITH_UNIT = r"^\s*-?([A-Z]{0,3}\p{Sc}\s?-?\d[\d.,]*|\d[\d.,]*[\s\x{a0}]?[%\p{Sc}])\s*$"
 _TAG_NAMES = re.compile("tag|keyword|interest|segments|topics|genres|categories|labels")
 _COUNTS = frozenset(["impressions", "impr", "imps", "clicks", "klicks", "impressionen"])
 
@@ -60,17 +63,32 @@ def _decimal_shown(draft: Draft) -> str | None:
 
 def choose_kinds(draft: Draft, encode: EncodeOptions, target: Target) -> None:
     separator = encode.tag_separators if "tag_separators" in encode.given else None
-    tags = []
+    tags, leaks, units = [], [], []
     for column in draft.open_columns():
         name, crossed = (column.name,), draft.is_crossed(column)
         own = None if crossed else _tag_separator(column, separator)
-        if not crossed and (reason := _reason_to_drop(draft, column, target, bool(own))):
-            draft.take(column, "drop", name, reason)
+        if not crossed and len(column.values) == 1:
+            same = "always empty" if column.empty[0] else "the same in every row"
+            draft.take(column, "drop", name, same)
+        elif not crossed and (leak := evidence.leak(column, target)):
+            draft.take(column, "drop", name, leak)
+            leaks.append(column)
         elif own:
             draft.take(column, "multi", name, "lists of tags")
             tags.append((column, own))
-        elif evidence.is_amount(column, target):
-            draft.take(column, "numeric", name, "amounts, which go into log-scale buckets")
+        else:
+            units += [column] * _has_units(column)
+            _choose_for_single_values(draft, column, target)
+    _warn(
+        leaks,
+        "leaving out what gives the label away: %s. If a column is known before the click, name "
+        "it with --categorical or --numeric.",
+    )
+    _warn(
+        units,
+        "amounts with a sign such as $ or %% are read as text: %s. Save them as plain numbers, "
+        "and the model can use their size.",
+    )
     used = "".join(sorted({own for _, own in tags}))
     others = [re.escape(each) for each in encode.tag_separators if each not in used]
     if not separator and any(column.matches(each).any() for column, _ in tags for each in others):
@@ -85,34 +103,42 @@ def choose_kinds(draft: Draft, encode: EncodeOptions, target: Target) -> None:
         draft.add("encode", "missing", tuple(sorted(words.values())), "these stand for no number")
 
 
-def _reason_to_drop(draft: Draft, column: ColumnProfile, target: Target, tags: bool) -> str | None:
-    if len(column.values) == 1:
-        return "always empty" if column.empty[0] else "the same in every row"
-    if leak := evidence.leak(column, target):
-        log.warning(
-            "leaving out the column %s: %s. If it is known before the click, name it with "
-            "--categorical or --numeric.",
-            quoted(column.name),
-            leak,
-        )
-        return leak
-    if tags or not _is_unique(draft, column):
-        return None
-    numbers = column.numbers
-    if numbers is not None and not column.ordered and evidence.is_amount(column, target):
-        return None
-    if not (column.named_as_id or column.ordered) and evidence.follows_the_label(column, target):
+def _warn(columns: Sequence[ColumnProfile], message: str) -> None:
+    if columns:
+        log.warning(message, ", ".join(quoted(column.name) for column in columns))
+
+
+def _has_units(column: ColumnProfile) -> bool:
+    return len(column.values) > _FEWEST_ROWS and column.share(column.matches(_WITH_UNIT)) > 0.9
+
+
+def _choose_for_single_values(draft: Draft, column: ColumnProfile, target: Target) -> None:
+    amount = evidence.is_amount(column, target, draft.total_rows)
+    unique = not draft.is_crossed(column) and _is_unique(draft, column)
+    if unique and column.ordered:
+        amount = False
+    elif unique and not (amount or column.named_as_id):
+        amount = evidence.follows_the_label(column, target)
+    if amount:
         draft.take(column, "numeric", (column.name,), "amounts, which go into log-scale buckets")
-        return None
-    return "its values do not recur, so there is nothing to learn from them"
+    elif unique:
+        reason = "its values do not recur later, so there is nothing to learn from them"
+        draft.take(column, "drop", (column.name,), reason)
 
 
 def _is_unique(draft: Draft, column: ColumnProfile) -> bool:
-    """A value that seldom recurs in a small sample may recur often in the whole log."""
-    counts = column.counts[~column.blank]
-    if counts.sum() < _FEWEST_ROWS:
+    """A value that seldom recurs in a small sample may recur often in the whole log.
+
+    A request's id recurs, but only at once, so no later row will have it.
+    """
+    filled = ~column.blank[column.codes]
+    if filled.sum() < _FEWEST_ROWS:
         return False
-    repeats = (counts.sum() - len(counts)) / counts.sum()
+    ranks = np.arange(column.rows) if draft.ranks is None else draft.ranks
+    first = np.full(len(column.values), column.rows)
+    np.minimum.at(first, column.codes, ranks)
+    at_once = _AT_ONCE * column.rows * (draft.ranks is not None or column.named_as_request)
+    repeats = np.mean((ranks - first[column.codes])[filled] > at_once)
     return bool(repeats * draft.total_rows / draft.rows < _RECURRING_SHARE)
 
 

@@ -18,38 +18,20 @@ _TIMES = _INSTANTS | frozenset(
     ["date", "day", "dt", "ds", "hour", "week", "month", "year", "at", "when", "period"]
 )
 _OF_THE_EVENT = _TIMES | frozenset(
-    ["event", "impression", "request", "log", "utc", "ms", "s", "unix"]
+    ["event", "impression", "request", "log", "utc", "ms", "s", "unix", "stamp"]
 )
-_OF_OTHER_THINGS = frozenset(
-    [
-        "account",
-        "birth",
-        "birthday",
-        "campaign",
-        "dob",
-        "end",
-        "expiry",
-        "first",
-        "install",
-        "joined",
-        "last",
-        "launch",
-        "modified",
-        "prev",
-        "previous",
-        "registered",
-        "registration",
-        "release",
-        "signup",
-        "since",
-        "updated",
-        "user",
-    ]
-)
+_OF_OTHER_THINGS = (
+    "account", "birth", "birthday", "campaign", "dob", "end", "expiry", "first", "install",
+    "joined", "last", "launch", "modified", "prev", "previous", "registered", "registration",
+    "release", "signup", "since", "updated", "user",
+)  # fmt: skip
 _DATE = r"\d[-/. ]\w{1,9}[-/., ]+\d|^\s*\d{8}T|^\s*[A-Za-z]{3}.*\d,? \d"
 _YEAR = r"(^|\D)(19|20)\d\d"
 # What `TimeReader` does not find by itself: web servers' logs, and the `date` command.
 _PATTERNS = ("%d/%b/%Y:%H:%M:%S %z", "%a %b %d %H:%M:%S %Y", "%a %b %d %H:%M:%S %z %Y")
+_CLOCK = r"(?i)^\s*\d\d?:\d\d(:[\d.]+)?( [ap]m)?\s*$"
+_CLOCKS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%S %p", "%I:%M %p")
+_HOUR = 3_600_000_000  # microseconds
 _LIKELY = np.array(["2000", "2050"], "datetime64[us]").view(np.int64)
 _READABLE_SHARE = 0.99
 _FEWEST_ROWS_A_GROUP = 20
@@ -71,11 +53,12 @@ def choose_order(
         name = times.column.name
         if times.format == "number":
             draft.take(times.column, "drop", (name,), "it only orders the rows")
+        elif not encode.time and (clock := _telling_clock(draft, times, target)):
+            draft.take(times.column, "drop", (name,), "it only orders the rows")
+            _take_time(draft, clock, "gives the hour of the day")
         else:
-            draft.take(times.column, "time", name, "gives the hour of the day and the weekday")
-            draft.add(
-                "encode", "time_format", times.format, f"as in {quoted(times.column.example)}"
-            )
+            _take_time(draft, times, "gives the hour of the day and the weekday")
+        draft.ranks = np.argsort(np.argsort(times.instants, kind="stable"))
         if not splitting.random:
             keys = times.instants
             draft.add("split", "time", name, "the oldest rows train, and the newest test")
@@ -87,6 +70,24 @@ def choose_order(
             draft.note("split", "With no time column, the last rows are taken as the newest.")
     if "ratio" not in splitting.given and (ratio := _feasible_ratio(keys)):
         draft.add("split", "ratio", ratio, "8:1:1 would leave a part empty")
+
+
+def _take_time(draft: Draft, times: _Times, reason: str) -> None:
+    draft.take(times.column, "time", times.column.name, reason)
+    draft.add("encode", "time_format", times.format, f"as in {quoted(times.column.example)}")
+
+
+def _telling_clock(draft: Draft, dates: _Times, target: Target) -> _Times | None:
+    """A time of day in a column of its own, if its hour tells more than the date's weekday."""
+    for column in draft.open_columns():
+        if len(column.values) <= 24 or column.share(column.matches(_CLOCK)) < _READABLE_SHARE:
+            continue
+        if clock := next(filter(None, (_read(draft, column, form) for form in _CLOCKS)), None):
+            hours, weekdays = clock.instants // _HOUR % 24, dates.instants // (24 * _HOUR) % 7
+            if not (dates.instants % _HOUR).any() and target.gain(hours) >= target.gain(weekdays):
+                return clock
+            draft.take(column, "drop", (column.name,), "only one column gives the time")
+    return None
 
 
 def _given_times(draft: Draft, encode: EncodeOptions) -> _Times:
@@ -202,7 +203,7 @@ def _disorder(draft: Draft, target: Target) -> str | None:
     if target.impressions is not None:
         return "a report's rows are in no order of time"
     for column in draft.open_columns():
-        if _is_grouped(column) and not column.matches(_DATE).all():
+        if _is_grouped(column) and not (column.named_as_request or column.matches(_DATE).all()):
             return f"the rows are sorted by {quoted(column.name)}"
     return None
 

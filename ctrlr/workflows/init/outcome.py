@@ -11,10 +11,10 @@ from ctrlr.io.tables.batch import Batch, places_among
 from ctrlr.io.tables.labels import read_labels
 from ctrlr.runtime.arrays import Array
 from ctrlr.workflows.init.evidence import Target
-from ctrlr.workflows.init.profile import ColumnProfile
+from ctrlr.workflows.init.profile import PAST_WORDS, ColumnProfile
 from ctrlr.workflows.init.proposal import Draft
 
-_CLICK = ("click", "clicks", "clicked", "clk", "isclick", "klicks", "clics")
+_CLICK = ("click", "clicks", "clicked", "clk", "isclick", "clickthrough", "klicks", "clics")
 _GENERIC = ("label", "target", "y")
 _OTHER = (
     "class", "outcome", "response", "reward", "converted", "conversion", "conversions",
@@ -22,50 +22,21 @@ _OTHER = (
 )  # fmt: skip
 LABEL_NAMES = (*_CLICK, *_GENERIC)
 _IMPRESSIONS = ("impressions", "impression", "impr", "imps", "imp", "impressionen")
-_VIEWS = ("views", "shows", "displays", "trials")
-_WEIGHTS = ("weight", "sample weight", "row weight", "example weight", "instance weight", "wt")
+_VIEWS = ("views", "shows", "shown", "served", "displays", "exposures", "trials")
+_WEIGHTS = (
+    "weight", "weights", "wt", "importance",
+)  # fmt: skip
 # These leave the meaning of a name as it is: is_click, num_clicks, "Clicks (all)".
-_FILLERS = frozenset(
-    [
-        "is",
-        "was",
-        "has",
-        "had",
-        "did",
-        "got",
-        "ad",
-        "num",
-        "n",
-        "nb",
-        "total",
-        "all",
-        "count",
-        "cnt",
-        "sum",
-        "of",
-        "flag",
-        "label",
-        "link",
-        "or",
-        "not",
-    ]
-)
-_TRAITS = frozenset(
-    [
-        "is",
-        "has",
-        "gender",
-        "sex",
-        "male",
-        "female",
-        "mobile",
-        "weekend",
-        "new",
-        "flag",
-        "position",
-        "pos",
-    ]
-)
+_FILLERS = (
+    "is", "was", "has", "had", "did", "got", "ad", "num", "n", "nb", "total", "all", "count", "cnt",
+    "sum", "of", "flag", "label", "link", "on", "or", "not",
+)  # fmt: skip
+_TRAITS = (
+    "is", "has", "gender", "sex", "male", "female", "mobile", "weekend", "new", "flag", "position",
+    "pos",
+)  # fmt: skip
+_QUALIFIERS = ("non", "no", "not", "before", "ever", "fraud", "invalid", "bot", *PAST_WORDS)
+_OF_ROWS = ("sample", "sampling", "row", "example", "instance", "importance")
 _READABLE_SHARE = 0.95
 
 
@@ -151,14 +122,16 @@ def _find_label(draft: Draft, options: DataOptions, kind: Labels) -> ColumnProfi
         return chosen(events[0], "its values name clicks")
 
     binary = [each for each in columns if fits(each, 1) and len(each.values) > 1]
-    if len(named := [column for column in binary if _meaning(column) in _OTHER]) == 1:
+    binary = [each for each in binary if not each.named(PAST_WORDS)] or binary
+    clicks = [each for each in binary if each.named(_CLICK) and not each.named(_QUALIFIERS)]
+    if len(named := clicks or [each for each in binary if _meaning(each) in _OTHER]) == 1:
         return chosen(named[0], "by its name")
     first, last = draft.columns[0], draft.columns[-1]
     # Without a header the label is nearly always first, but only the last is as likely.
     likely = [each for each in binary if each in (first, last)] if draft.headerless else binary
     if len(likely) == 1 and (len(binary) == 1 or likely[0] is first):
         [only] = likely
-        if only in (first, last) and not only.named(_TRAITS):
+        if only in (first, last) and not only.named((*_TRAITS, *PAST_WORDS)):
             place = "first" if only is first else "last"
             return chosen(only, f"the {place} column, and it holds only clicks and non-clicks")
     if binary:
@@ -198,9 +171,14 @@ def _find_impressions(draft: Draft, label: ColumnProfile) -> ColumnProfile | Non
 
 
 def _find_weight(draft: Draft) -> None:
+    """A bare `weight` that is never small is more likely that of a person or a parcel."""
     for column in draft.open_columns():
-        numbers = column.numbers if " ".join(column.words) in _WEIGHTS else None
-        if numbers is not None and (numbers >= 0).all() and numbers.any():
+        *before, last = column.words or ("",)
+        numbers = column.numbers if last in _WEIGHTS and set(before) <= set(_OF_ROWS) else None
+        if numbers is None or not ((numbers >= 0).all() and numbers.any()):
+            continue
+        if before or numbers.min() <= 2:
             reason = "by its name. If it describes the row instead, move it to numeric"
             draft.take(column, "weight", column.name, reason)
             return
+        draft.note("encode", f"If {quoted(column.name)} weighs the rows, name it with `weight`.")

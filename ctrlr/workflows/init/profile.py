@@ -16,29 +16,15 @@ _MISSING_WORDS = (
     "unknown", "undefined", "missing", "(not set)",
 )  # fmt: skip
 _MOST_STRAY_WORDS, _STRAY_SHARE = 3, 0.01
-_ID_WORDS = frozenset(
-    [
-        "id",
-        "ids",
-        "uid",
-        "uuid",
-        "guid",
-        "key",
-        "code",
-        "zip",
-        "zipcode",
-        "postcode",
-        "postal",
-        "sku",
-        "index",
-        "idx",
-        "hash",
-        "phone",
-        "type",
-        "version",
-        "category",
-    ]
-)
+PAST_WORDS = ("past", "prior", "prev", "previous", "last", "historical", "history", "hist")
+_EVENT_WORDS = (
+    "request", "req", "session", "display", "impression", "imp", "auction", "search", "srch",
+    "pageview", "visit", "slate", "qid",
+)  # fmt: skip
+_ID_WORDS = (
+    "id", "ids", "uid", "uuid", "guid", "key", "code", "zip", "zipcode", "postcode", "postal",
+    "sku", "index", "idx", "hash", "phone", "type", "version", "category",
+)  # fmt: skip
 
 
 class ColumnProfile:
@@ -53,8 +39,13 @@ class ColumnProfile:
         spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
         self.words = tuple(re.findall(r"[^\W\d_]+", spaced.casefold()))  # of its name
 
-    def named(self, words: Collection[str]) -> bool:
-        return any(word in words for word in self.words)
+    def named(self, words: Collection[str], last: bool = False) -> bool:
+        return any(word in words for word in self.words[-1 if last else 0 :])
+
+    @property
+    def named_as_request(self) -> bool:
+        """Whether it names the page view or session that neighbouring rows share."""
+        return bool(re.fullmatch(f"({'|'.join(_EVENT_WORDS)})(u?u?id|key)?", "".join(self.words)))
 
     @property
     def named_as_id(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ctrlr.config.encode import EncodeOptions
 from ctrlr.io.tables.columns import Wanted, find_columns
+from ctrlr.runtime.arrays import Array
 from ctrlr.workflows.init.profile import ColumnProfile
 
 _TABLES = ("run", "split", "encode", "train", "eval")
@@ -61,6 +62,7 @@ class Draft(Proposal):
         super().__init__()
         self.name, self.columns, self.headerless = name, columns, headerless
         self.rows, self.total_rows = columns[0].rows, total_rows
+        self.ranks: Array | None = None  # of the rows in time, once a column has told them
         crossed = [name for name in given.named() if name not in dict(given.roles())]
         self._crossed = set(map(self.column, crossed))
         self._roles = {self.column(name): role for name, role in given.roles()}
