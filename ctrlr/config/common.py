@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from ctrlr.config import cgroups
 from ctrlr.config.options import SIZE, SWITCH, Kind, Options, choice, integer, listed, option, text
 from ctrlr.errors import UsageError, quoted
 from ctrlr.io.formats import FORMATS
@@ -89,9 +90,4 @@ def usable_cores() -> int:
         cores = len(os.sched_getaffinity(0))
     else:
         cores = os.cpu_count() or 1
-    try:
-        with open("/sys/fs/cgroup/cpu.max") as file:
-            quota, period = map(int, file.read().split())
-    except (OSError, ValueError):
-        return cores
-    return max(1, min(cores, -(-quota // period)))
+    return min([cores, *cgroups.core_limits()])

@@ -9,6 +9,7 @@ import sys
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ctrlr.config import cgroups
 from ctrlr.runtime.arrays import Array
 
 _HUGE_PAGE = 2 << 20
@@ -47,12 +48,9 @@ def grown(array: Array, used: int, count: int) -> Array:
 @functools.cache
 def memory_limit() -> int:
     """The most bytes this process can hold: the machine's, its container's or its ulimit's."""
-    found = [1 << 46]
+    found = [1 << 46, *cgroups.memory_limits()]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         found.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError), open(path) as file:
-            found.append(int(file.read()))
     if sys.platform != "win32":
         import resource
 
