@@ -77,7 +77,7 @@ def main(
         if loaded is None:
             evaluation = evaluate_score_files(inputs, scoring, options, reading, progress)
         else:
-            evaluation = evaluate_model(loaded, inputs, options, reading, progress)
+            evaluation = evaluate_model(loaded, inputs, options, reading, progress, bool(report))
     if report:
         features = features_to_show(loaded, inputs, reading) if loaded else []
         write_eval_report(report, evaluation, name_of(inputs), loaded, model or "", features)

@@ -10,7 +10,7 @@ import numpy as np
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import EvalOptions, ScoreOptions
 from ctrlr.config.options import flag_of
-from ctrlr.errors import UsageError, quoted
+from ctrlr.errors import DataError, UsageError, quoted
 from ctrlr.evaluation.kept_rows import KeptRows, Keys, columns_named, segments
 from ctrlr.evaluation.model_scores import QID, ModelScores, accumulator_for
 from ctrlr.evaluation.score_tables import ScoredRows, read_scores
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 class Evaluation:
     metrics: Metrics  # just what `eval --json` prints
     accumulator: MetricAccumulator  # of all rows, for the curves of a report
+    importance: Metrics | None = None  # of the columns, for a report too
 
 
 def evaluate_model(
@@ -40,10 +41,18 @@ def evaluate_model(
     options: EvalOptions,
     data_options: DataOptions,
     progress: Progress = silent,
+    for_report: bool = False,
 ) -> Evaluation:
     _check_options(model, options)
-    scores = ModelScores(model, data, data_options, (*options.by, options.group), progress)
-    found = _evaluate(scores, lambda: accumulator_for(model, options), options)
+    named, sampler = (*options.by, options.group), None
+    if for_report:
+        from ctrlr.evaluation import importance  # it loads pyarrow
+
+        sampler = importance.sampler_for_report(model, data, data_options)
+    columns = [name for name in sampler.columns if name not in named] if sampler else []
+    scores = ModelScores(model, data, data_options, (*named, *columns), progress)
+    batches = sampler.watch(scores, hidden=columns) if sampler else scores
+    found = _evaluate(batches, lambda: accumulator_for(model, options), options)
     _warn_if_unmet(data_options.read.positive_label or model.positive_label, found)
     found.metrics["unseen_entries"] = scores.unseen
     if unknown := found.metrics.get("unknown_label_rows"):
@@ -52,6 +61,12 @@ def evaluate_model(
             "left out of the log loss.",
             f"{unknown:,}",
         )
+    if sampler:
+        try:
+            measured = importance.importance_in(sampler, model, data_options, scores.name, progress)
+            return dataclasses.replace(found, importance=measured)
+        except DataError as error:
+            log.warning("the report leaves out the columns' importance. %s", error)
     return found
 
 

@@ -70,6 +70,7 @@ def write_eval_report(
         cards=_cards(figures),
         charts=charts.draw([series]),
         segments=wording.segment_tables(figures, _SEGMENTS, intervals=True),
+        importance=evaluation.importance and _importance_bars(evaluation.importance),
         features=_bars(features),
         figures=wording.figure_rows(figures),
         confusion="confusion" in figures and wording.confusion_table(figures),
@@ -174,6 +175,13 @@ def _bars(features: Sequence[tuple[str, float]]) -> list[tuple[str, str, float]]
         (wording.shortened(name, 60), f"{weight:+,.4f}", weight / longest)
         for name, weight in features
     ]
+
+
+def _importance_bars(found: Mapping[str, Any]) -> dict[str, Any]:
+    (_, *rows), meaning = wording.importance_table(found)
+    rises = [max(each[f"{found['metric']}_increase"], 0) for each in found["importance"]]
+    lengths = [rise / (max(rises) or 1) for rise in rises]
+    return {"meaning": meaning, "bars": list(zip(rows, lengths, strict=True))}
 
 
 def model_facts(model: TrainedModel) -> list[tuple[str, str]]:

@@ -96,7 +96,7 @@ def run_pipeline(
         judging = _for_parts(steps.eval_data, inputs)
         with _blaming_the_log(inputs, steps.fit.data, needs):
             model = train(training, fitting, validation, callbacks=callbacks, progress=progress)
-            evaluation = evaluate_model(model, test, steps.eval, judging, progress)
+            evaluation = evaluate_model(model, test, steps.eval, judging, progress, reported)
         _warn_if_sorted_by_label(steps.split, model, evaluation)
         save_model(model, os.path.join(folder, MODEL))
         _write(os.path.join(folder, METRICS), as_json(evaluation.metrics) + "\n")
