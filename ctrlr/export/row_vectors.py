@@ -94,10 +94,10 @@ def _known_cells(model: TrainedModel, encoder: Encoder, columns: list[str]) -> d
     digits = text_array([str(number) for number in range(count)])
     for field in plain:
         prefix, nothing = text_array([field.prefix, ""])
-        digests = hash_cells(
-            joined([compute().binary_join_element_wise(prefix, digits, nothing)], 0)
-        )
-        indices = np.asarray(hashed_index(digests, encoder.dimensions), np.uint64)  # type: ignore[arg-type]
+        digests = hash_cells(joined([compute().binary_join_element_wise(prefix, digits, nothing)]))[
+            0
+        ]
+        indices = np.asarray(hashed_index(digests, encoder.dimensions), np.uint64)
         if (hits := np.flatnonzero(model.features.find(indices) != UNSEEN)).size:
             found[field.parts[0].column] = str(hits[0])
     return found

@@ -46,7 +46,7 @@ class DataChecks:
         texts = hash_cells(batch.cells(part.column for part in self._texts))
         numbers = read_numbers(batch, [part.column for part in self._numbers])
         buckets = (numbers.view(np.uint64) >> 50).astype(np.uint32)
-        values = np.concatenate([texts.reshape(-1, batch.rows), buckets])
+        values = np.concatenate([texts, buckets])
         wanted = _ROWS - self._rows
         self._values.append(values[:, rows[:wanted]])
         self._labels.append(labels[:wanted])
@@ -95,7 +95,7 @@ def _warn(parts: list[FieldPart], fault: str) -> None:
 
 
 def _is_fractional(batch: Batch, part: FieldPart) -> bool:
-    cells = [cell for cell in batch.columns[part.column][:100].to_pylist() if cell]
+    cells = [cell for cell in batch.cells([part.column]).words(0, 100) if cell]
     if part.kind != CATEGORY or not any("." in cell or "," in cell for cell in cells):
         return False
     numbers = [match for cell in cells if (match := _NUMBER.fullmatch(cell.replace(",", ".")))]

@@ -21,12 +21,14 @@ from ctrlr.features.tokenize import (
     make_plan,
     new_tag_table,
     new_tokens,
+    new_word_digests,
     room_needed,
     tokenize_rows,
 )
 from ctrlr.features.vocabulary import TokenTable
 from ctrlr.io.tables import labels as labelling
-from ctrlr.io.tables.batch import Batch, TextCells, cell_lengths, places_among, take
+from ctrlr.io.tables.batch import Batch, places_among, take
+from ctrlr.io.tables.cells import TextCells
 from ctrlr.io.tables.columns import Wanted
 from ctrlr.io.tables.numbers import LARGEST, explain_number, read_numbers
 from ctrlr.io.tables.times import BAD, MISSING, TimeReader
@@ -82,6 +84,7 @@ class Featurizer:
             part: place for run in (texts, numbers + times) for place, part in enumerate(run)
         }
         self.plan = make_plan(encoder.fields, sources, options.tag_separators)
+        self._word_digests = new_word_digests(self.plan)
         self._texts = [part.column for part in texts]
         self._numbers = [part.column for part in numbers]
         self._tags = [part.column for part in read_as("tags")]
@@ -104,7 +107,7 @@ class Featurizer:
         """Find how times are written."""
         if self._time:
             try:
-                self.times.settle(batch.columns[self._time])
+                self.times.settle(batch.cells([self._time]))
             except DataError as error:
                 if self._encoder.time_format_seen is None:
                     raise DataError(error.cause, batch.file) from None
@@ -117,7 +120,7 @@ class Featurizer:
         if self._time:
             numbers = np.concatenate([numbers, self._read_clock(checker)])
         if self._tags:
-            size = sum(cell_lengths(batch.columns[name]) for name in self._tags)
+            size = sum(map(batch.cells(self._tags).lengths, range(len(self._tags))))
             cause = f"its tags exceed the limit of {readable_size(limits.TAG_BYTES_PER_ROW)}."
             checker.refuse(
                 np.asarray(size) > limits.TAG_BYTES_PER_ROW, self._tags[0], lambda *_: cause
@@ -127,8 +130,13 @@ class Featurizer:
 
     def block(self, batch: Batch, checked: Checked, table: TokenTable, sketch: Array) -> Block:
         rows, labels, weights = checked.outcomes
-        column_ends = checked.cells.ends[np.arange(len(self._texts) + 1) * batch.rows]
-        most, _ = room_needed(self.plan, np.diff(column_ends).astype(np.int64), batch.rows)
+        cells, fields = checked.cells, len(self.plan.field_numbers)
+        slots = self._encoder.dimensions if self._encoder.vocabulary is None else 0
+        plain = slots and self.plan.plain == fields <= MOST_FIELDS
+        most = batch.rows * fields
+        if not plain:
+            total, widest = cells.sizes()
+            most, _ = room_needed(self.plan, total, batch.rows)
         most *= 2 if self._encoder.options.impressions else 1
         out = Entries(
             offsets=np.empty(len(rows) + 1, np.int64),
@@ -136,17 +144,16 @@ class Featurizer:
             values=np.empty(most, np.float32),
             fields=np.empty(most * self._needs.fields, np.uint16),
         )
-        slots = self._encoder.dimensions if self._encoder.vocabulary is None else 0
-        numbers = checked.numbers.reshape(-1)
-        digests = hash_plain_fields(self.plan, checked.cells, numbers) if slots else _NO_DIGESTS
+        numbers, digests = checked.numbers.reshape(-1), _NO_DIGESTS
+        if slots:
+            digests = hash_plain_fields(self.plan, cells, numbers, self._word_digests)
         indexer = Indexer(slots, digests, table, sketch)
-        if len(digests) == len(self.plan.field_numbers) <= MOST_FIELDS:
+        if plain:
             valued = index_plain_rows(self.plan.field_numbers, rows, indexer, out)
         else:
-            lengths = np.diff(checked.cells.ends).reshape(len(self._texts), batch.rows)
-            longest, size = room_needed(self.plan, lengths.max(axis=1, initial=0), 1)
+            longest, size = room_needed(self.plan, widest, 1)
             scratch = new_row_buffers(new_tokens(longest, size), new_tag_table(longest))
-            valued = index_rows(self.plan, checked.cells, numbers, rows, indexer, scratch, out)
+            valued = index_rows(self.plan, cells, numbers, rows, indexer, scratch, out)
         entries = out.offsets[-1]
         kept = {name: batch.columns[name] for name in self._needs.columns}
         if len(rows) < batch.rows or self._encoder.options.impressions:
@@ -168,9 +175,9 @@ class Featurizer:
         good, _, cells, numbers = self.check(batch)
         if not with_reals:
             numbers[: self._reals] = 0
-        lengths = np.diff(cells.ends).reshape(len(self._texts), batch.rows)
-        longest, _ = room_needed(self.plan, lengths.max(axis=1, initial=0), 1)
-        tokens = new_tokens(*room_needed(self.plan, lengths.sum(axis=1), batch.rows))
+        total, widest = cells.sizes()
+        longest, _ = room_needed(self.plan, widest, 1)
+        tokens = new_tokens(*room_needed(self.plan, total, batch.rows))
         tag_table = new_tag_table(longest)
         return tokens, tokenize_rows(self.plan, cells, numbers.reshape(-1), good, tokens, tag_table)
 
@@ -189,7 +196,7 @@ class Featurizer:
         return numbers
 
     def _read_clock(self, checker: _Checker) -> Array:
-        clock = self.times.clock(checker.batch.columns[self._time])
+        clock = self.times.clock(checker.batch.cells([self._time]))
         checker.refuse(clock == BAD, self._time, lambda _, cell: self.times.explain(cell))
         return np.where(clock == MISSING, 0.0, np.stack(clock_words(clock)))
 

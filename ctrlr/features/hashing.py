@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from ctrlr.io.tables.batch import TextCells
+from ctrlr.io.tables.cells import TextCells, cell_span
 from ctrlr.runtime.arrays import Array
-from ctrlr.runtime.intrinsics import leading_zeros, load_u32, load_u64
+from ctrlr.runtime.intrinsics import leading_zeros, load_u32
 from ctrlr.runtime.jit import i64, inline, kernel, u32, u64
 
 _SKETCH_BITS = 14
@@ -67,33 +67,26 @@ def murmur(text: Array, start: int, end: int) -> int:
 
 
 @inline
-def hash_column(before: Begun, text: Array, ends: Array, words: Array, digests: Array) -> None:
-    """The digest of each cell after the same start. `words` is scratch space, one for each.
-
-    Most cells fit in eight bytes, and without a branch or a load from the text they are hashed
-    in vector code.
-    """
+def hash_short(before: Begun, low: int, high: int, size: int) -> int:
+    """The digest after up to 8 more bytes, given as two words. Having no branch and no load, a
+    loop over this is vector code."""
     state, tail, length = before
-    held = length & 3
-    longest = 0
-    for cell in range(len(digests)):
-        words[cell] = load_u64(text, i64(ends[cell]))
-    for cell in range(len(digests)):
-        size = i64(ends[u64(cell + 1)] - ends[cell])
-        longest = max(longest, size)
-        half = u64(4 * min(size, 8))  # a shift of 64 is void
-        word = words[cell] & ~(~u64(0) << half << half)
-        low, third = tail | word << u64(8 * held), u32(word >> u64(32) >> u64(32 - 8 * held))
-        first, second = u32(low), u32(low >> u64(32))
-        once = _advanced(state, first)
-        twice = _advanced(once, second)
-        mixed = twice if held + size >= 8 else once if held + size >= 4 else state
-        rest = third if held + size >= 8 else second if held + size >= 4 else first
-        digests[cell] = finish((mixed, rest, length + size))
-    for cell in range(len(digests) if longest > 8 else 0):
-        start, end = i64(ends[cell]), i64(ends[u64(cell + 1)])
-        if end - start > 8:
-            digests[cell] = finish(absorb(before, text, start, end))
+    shift = u32(8 * (length & 3))
+    total = u32(u32(length & 3) + u32(size))
+    first = u32(u32(tail) | low << shift)
+    second = u32(u32(high << shift) | _top(low, shift))
+    once = _advanced(state, first)
+    twice = _advanced(once, second)
+    mixed = twice if total >= u32(8) else once if total >= u32(4) else state
+    rest = _top(high, shift) if total >= u32(8) else second if total >= u32(4) else first
+    kept = u32(u32(u32(1) << u32(u32(total << u32(3)) & u32(31))) - u32(1))
+    return finish((mixed, u32(rest & kept), u32(length + size)))
+
+
+@inline
+def _top(word: int, bits: int) -> int:
+    """A shift by 32 would be void."""
+    return u32(u32(word >> u32(1)) >> u32(u32(31) - bits))
 
 
 @inline
@@ -104,14 +97,17 @@ def hashed_index(digest: int, slots: int) -> int:
 
 
 @kernel
-def _hash_each(text: Array, ends: Array, digests: Array) -> None:
-    for cell in range(len(digests)):
-        digests[cell] = murmur(text, i64(ends[cell]), i64(ends[cell + 1]))
+def _hash_each(cells: TextCells, digests: Array) -> None:
+    for column in range(len(digests)):
+        for row in range(cells.rows):
+            start, end = cell_span(cells, column, row)
+            digests[column, row] = murmur(cells.text, start, end)
 
 
 def hash_cells(cells: TextCells) -> Array:
-    digests = np.empty(len(cells.ends) - 1, np.uint32)
-    _hash_each(cells.text, cells.ends, digests)
+    """[columns, rows]"""
+    digests = np.empty((len(cells.firsts), cells.rows), np.uint32)
+    _hash_each(cells, digests)
     return digests
 
 

@@ -12,7 +12,7 @@ from numba.core import types
 from ctrlr.features.hashing import add_to_sketch, hashed_index, murmur
 from ctrlr.features.tokenize import Plan, Tokens, tokenize_row
 from ctrlr.features.vocabulary import TokenTable, find_slot, number_in
-from ctrlr.io.tables.batch import TextCells
+from ctrlr.io.tables.cells import TextCells
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import (
     I32,

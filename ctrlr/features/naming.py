@@ -13,7 +13,8 @@ from ctrlr.features.encoder import Encoder, Vocabulary
 from ctrlr.features.hashing import hash_cells, hashed_index
 from ctrlr.features.logs import LogSource
 from ctrlr.io.reader import Tables
-from ctrlr.io.tables.batch import joined, text_array
+from ctrlr.io.tables.batch import text_array
+from ctrlr.io.tables.cells import word_cells
 
 _MOST_NAMES = 3
 _QUIETLY = Needs(Labels.IGNORED, quiet=True)
@@ -73,7 +74,7 @@ def describe(encoder: Encoder) -> dict[str, Any]:
         "buckets": dict(zip(_SAMPLE_NUMBERS, _sample_buckets(), strict=True))
     }
     if hashed:
-        digests = hash_cells(joined([text_array(_SAMPLE_TOKENS)], 0)).tolist()
+        digests = hash_cells(word_cells(_SAMPLE_TOKENS))[0].tolist()
         vectors["indices"] = {
             token: int(hashed_index(digest, encoder.dimensions))
             for token, digest in zip(_SAMPLE_TOKENS, digests, strict=True)

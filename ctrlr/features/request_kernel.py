@@ -15,7 +15,7 @@ from ctrlr.features.tokenize import Plan, clock_words, put_bytes, tokenize_row
 from ctrlr.features.vocabulary import TokenTable, find_slot, number_in
 from ctrlr.io.msgpack import FLOAT, INTEGER, LIST, MAP, NIL, TEXT, read_item, skip_item
 from ctrlr.io.numerals import decimal
-from ctrlr.io.tables.batch import TextCells
+from ctrlr.io.tables.cells import TextCells
 from ctrlr.io.tables.numbers import LARGEST, parse_cell
 from ctrlr.io.tables.time_patterns import BAD, read_times
 from ctrlr.runtime.arrays import Array
@@ -25,8 +25,8 @@ DONE, GAVE_UP, OUT_OF_ROOM = range(3)
 AS_TEXT, AS_TAGS, AS_NUMBER, AS_REAL, AS_HOUR, AS_WEEKDAY = range(6)
 LONGEST_TEXT, LONGEST_TAGS = 4096, 1024  # in bytes
 DIGITS = 24  # room for an integer's text
-# Cell n of TextCells is text[ends[n] : ends[n + 1]]. With two rows, of which only the first is
-# used, each cell has a start and an end of its own, and can stay where it is in the request.
+# With two rows of TextCells, of which only the first is used, each cell has a start and an end
+# of its own, and can stay where it is in the request.
 STRIDE = 2
 _ZERO, _MINUS, _SPACE, _TAB, _A, _Z = b"0- \tAZ"
 PLAIN_FLOATS = 1e10  # a table spells larger ones with an exponent
@@ -47,6 +47,7 @@ class RequestPlan(NamedTuple):
 class RequestBuffers(NamedTuple):
     text: Array  # DIGITS bytes for each source, then the request
     ends: Array
+    firsts: Array
     numbers: Array
     cells: Array  # rows of (column, position of its value); column −1 ends a row of the request
     by_column: Array  # rows of (position in the context, position now, last row that had it)
@@ -72,7 +73,8 @@ def encode_request(
     count = _find_cells(reading, space, start + 1)
     if count < 0:
         return GAVE_UP
-    cells, cell, sources, fields = TextCells(text, space.ends, STRIDE), 0, 0, 0
+    cells = TextCells(text, space.ends, space.firsts, STRIDE, 1, 0)
+    cell = sources = fields = 0
     out.offsets[0] = 0
     for row in range(count + 1):
         if row < 2:

@@ -100,6 +100,7 @@ class RequestEncoder:
         space = RequestBuffers(
             text=np.zeros(compiled.DIGITS * sources + request_bytes + 16, np.uint8),
             ends=np.zeros(cells, np.int32),
+            firsts=np.arange(0, cells, compiled.STRIDE, dtype=np.int64),
             numbers=np.zeros(cells),
             cells=np.empty((request_bytes, 2), np.int32),
             by_column=np.zeros((len(self.columns), 3), np.int64),

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctrlr.features.fields import Field, FieldPart
-from ctrlr.features.hashing import Begun, absorb, begin, finish, hash_column, murmur
-from ctrlr.io.tables.batch import TextCells, joined, text_array
+from ctrlr.features.hashing import Begun, absorb, begin, finish, hash_short, murmur
+from ctrlr.io.tables.cells import TILE, TextCells, cell_span, word_cells
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import load_u64, store_u64
-from ctrlr.runtime.jit import i64, inline, kernel, subroutine, u64
+from ctrlr.runtime.jit import i64, inline, kernel, subroutine, u32, u64
 
 _CATEGORY, _BUCKET, _CLOCK, _REAL, _TAGS = range(5)
 _TOKENIZERS = {"text": _CATEGORY, "bucket": _BUCKET, "clock": _CLOCK, "real": _REAL, "tags": _TAGS}
@@ -67,7 +67,7 @@ def make_plan(
         first_parts=np.cumsum([0, *(len(field.parts) for field in fields)], dtype=np.int64),
         kinds=np.array([_TOKENIZERS[part.kind.tokenizer] for part in parts], np.int64),
         sources=np.array([sources[part] for part in parts], np.int64),
-        words=joined([text_array(_WORDS + [field.prefix for field in fields])], 0),
+        words=word_cells(_WORDS + [field.prefix for field in fields]),
         separates=separates,
         plain=sum(map(_is_plain, fields)),
     )
@@ -117,37 +117,61 @@ def tokenize_rows(
     return count
 
 
-def hash_plain_fields(plan: Plan, cells: TextCells, numbers: Array) -> Array:
+def new_word_digests(plan: Plan) -> Array:
+    """Where `hash_plain_fields` notes the digest of each word of each field. Threads may share
+    it: 0 stands for unknown, and they would write the same."""
+    return np.zeros((plan.plain, _FIRST_PREFIX), np.uint32)
+
+
+def hash_plain_fields(plan: Plan, cells: TextCells, numbers: Array, known: Array) -> Array:
     """Their digests as [fields, rows]. Hashing by column, with no token written out and each
     prefix hashed once, is several times as fast as `tokenize_rows`."""
     digests = np.empty((plan.plain, cells.rows), np.uint32)
-    known, words = np.empty(_FIRST_PREFIX, np.int64), np.empty(cells.rows, np.uint64)
-    _hash_columns(plan, cells, numbers, digests, known, words)
+    _hash_tiles(plan, cells, numbers, known, np.empty(3 * TILE, np.uint32), digests)
     return digests
 
 
 @kernel
-def _hash_columns(
-    plan: Plan, cells: TextCells, numbers: Array, digests: Array, known: Array, words: Array
+def _hash_tiles(
+    plan: Plan, cells: TextCells, numbers: Array, known: Array, scratch: Array, digests: Array
 ) -> None:
-    for field in range(plan.plain):
-        prefix = _hash_cell(begin(), plan.words, _FIRST_PREFIX + field)
-        kind, first = plan.kinds[field], plan.sources[field] * cells.rows
-        if kind == _CATEGORY:
-            hash_column(prefix, cells.text, cells.ends[first:], words, digests[field])
-            continue
-        for word in range(len(known)):
-            known[word] = -1
-        for row in range(cells.rows):
-            word = _word(kind, numbers, first + row)
-            if known[u64(word)] < 0:
-                known[u64(word)] = finish(_hash_cell(prefix, plan.words, word))
-            digests[field, row] = known[u64(word)]
+    for first in range(0, cells.rows, TILE):
+        for field in range(plan.plain):
+            start, end = cell_span(plan.words, i64(0), _FIRST_PREFIX + field)
+            prefix = absorb(begin(), plan.words.text, start, end)
+            kind, source = plan.kinds[field], plan.sources[field]
+            out = digests[field, first : first + TILE]
+            if kind == _CATEGORY:
+                _hash_categories(prefix, cells, source, first, scratch, out)
+                continue
+            for row in range(len(out)):
+                scratch[row] = _word(kind, numbers, source * cells.rows + first + row)
+            for row in range(len(out)):
+                word = scratch[row]
+                if not known[field, word]:
+                    start, end = cell_span(plan.words, i64(0), i64(word))
+                    known[field, word] = finish(absorb(prefix, plan.words.text, start, end))
+                out[row] = known[field, word]
 
 
 @inline
-def _hash_cell(before: Begun, cells: TextCells, cell: int) -> Begun:
-    return absorb(before, cells.text, i64(cells.ends[u64(cell)]), i64(cells.ends[u64(cell + 1)]))
+def _hash_categories(
+    prefix: Begun, cells: TextCells, column: int, first: int, scratch: Array, out: Array
+) -> None:
+    """Most cells fit in eight bytes. They are gathered, and then hashed in vector code."""
+    longest = u32(0)
+    for row in range(len(out)):
+        start, end = cell_span(cells, column, first + row)
+        store_u64(scratch, 2 * row, load_u64(cells.text, start))
+        scratch[u64(2 * TILE + row)] = end - start
+    for row in range(len(out)):
+        size = scratch[u64(2 * TILE + row)]
+        out[row] = hash_short(prefix, scratch[u64(2 * row)], scratch[u64(2 * row + 1)], size)
+        longest = max(longest, size)
+    for row in range(len(out) if longest > 8 else 0):
+        start, end = cell_span(cells, column, first + row)
+        if end - start > 8:
+            out[row] = finish(absorb(prefix, cells.text, start, end))
 
 
 @inline
@@ -165,15 +189,17 @@ def tokenize_row(
     """Add a row's tokens from `token` on, and return where they end."""
     for field in range(first_field, end_field):
         part = plan.first_parts[u64(field)]
-        kind, cell = plan.kinds[u64(part)], plan.sources[u64(part)] * cells.rows + row
-        position = _put_cell(plan.words, _FIRST_PREFIX + field, out.text, out.ends[u64(token)])
+        kind, source = plan.kinds[u64(part)], plan.sources[u64(part)]
+        cell = source * cells.rows + row
+        position = _put_word(plan, _FIRST_PREFIX + field, out.text, out.ends[u64(token)])
         out.values[u64(token)] = 1.0
         if plan.first_parts[u64(field + 1)] > part + 1:
             position = _put_cross(plan, cells, numbers, row, field, out.text, position)
         elif kind == _CATEGORY:
-            position = _put_cell(cells, cell, out.text, position)
+            start, end = cell_span(cells, source, row)
+            position = put_bytes(cells.text, start, end, out.text, position)
         elif kind == _TAGS:
-            after = _add_tags(plan, cells, cell, field, out, token, tag_table)
+            after = _add_tags(plan, cells, row, field, out, token, tag_table)
             if after > token:
                 token = after
                 continue
@@ -182,7 +208,7 @@ def tokenize_row(
                 continue
             out.values[u64(token)] = numbers[u64(cell)]
         else:
-            position = _put_cell(plan.words, _word(kind, numbers, cell), out.text, position)
+            position = _put_word(plan, _word(kind, numbers, cell), out.text, position)
         out.fields[u64(token)] = plan.field_numbers[u64(field)]
         token += 1
         out.ends[u64(token)] = position
@@ -190,9 +216,9 @@ def tokenize_row(
 
 
 @inline
-def _put_cell(cells: TextCells, cell: int, text: Array, position: int) -> int:
-    start, end = i64(cells.ends[u64(cell)]), i64(cells.ends[u64(cell + 1)])
-    return put_bytes(cells.text, start, end, text, position)
+def _put_word(plan: Plan, word: int, text: Array, position: int) -> int:
+    start, end = i64(plan.words.ends[u64(word)]), i64(plan.words.ends[u64(word + 1)])
+    return put_bytes(plan.words.text, start, end, text, position)
 
 
 @inline
@@ -240,14 +266,15 @@ def _put_cross(
     for part in range(plan.first_parts[field], plan.first_parts[field + 1]):
         kind, cell = plan.kinds[part], plan.sources[part] * cells.rows + row
         if kind == _CATEGORY:
-            for place in range(cells.ends[cell], cells.ends[cell + 1]):
+            start, end = cell_span(cells, plan.sources[part], row)
+            for place in range(start, end):
                 byte = cells.text[u64(place)]
                 text[u64(position)] = _BACKSLASH
                 position += (byte == _AND) | (byte == _BACKSLASH)
                 text[u64(position)] = byte
                 position += 1
         else:
-            position = _put_cell(plan.words, _word(kind, numbers, cell), text, position)
+            position = _put_word(plan, _word(kind, numbers, cell), text, position)
         text[position] = _AND
         position += 1
     return position - 1
@@ -255,14 +282,15 @@ def _put_cross(
 
 @subroutine
 def _add_tags(
-    plan: Plan, cells: TextCells, cell: int, field: int, out: Tokens, token: int, table: Array
+    plan: Plan, cells: TextCells, row: int, field: int, out: Tokens, token: int, table: Array
 ) -> int:
     """A token for each different tag, without the spaces around it.
 
     `table` finds repeats. Its entries hold the cell that made them, so it is never cleared.
     """
-    text, last = cells.text, i64(cells.ends[cell + 1])
-    following = i64(cells.ends[cell])
+    source = plan.sources[plan.first_parts[field]]
+    text, cell = cells.text, source * cells.rows + row
+    following, last = cell_span(cells, source, row)
     while following < last:
         start = end = following
         while end < last and not plan.separates[text[u64(end)]]:
@@ -275,7 +303,7 @@ def _add_tags(
         if start == end:
             continue
         first = out.ends[token]
-        position = _put_cell(plan.words, _FIRST_PREFIX + field, out.text, first)
+        position = _put_word(plan, _FIRST_PREFIX + field, out.text, first)
         position = put_bytes(text, start, end, out.text, position)
         place = i64(murmur(text, start, end)) & (len(table) - 1)
         while table[place] >> 32 == cell + 1:

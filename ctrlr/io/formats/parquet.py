@@ -5,10 +5,9 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, Self
 
-import pyarrow as pa
-
 from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.errors import DataError, quoted
+from ctrlr.io import arrow as pa
 from ctrlr.io.formats.base import BatchJob, Format, Match, Places
 from ctrlr.io.inputs import Input
 from ctrlr.io.replay import copied
@@ -25,13 +24,11 @@ class Parquet(Format):
     seeks = True
 
     def __init__(self, source: Input, options: DataOptions, wanted: Wanted) -> None:
-        import pyarrow.parquet  # slow, and detection imports this module for every table
-
         super().__init__(source, options, wanted)
         seekable = source.path and source.size is not None and not source.compression
         place = source.path if seekable else copied(source, options.resources.temp_dir)
         with self._reading():
-            self._file = pyarrow.parquet.ParquetFile(
+            self._file = pa.parquet.ParquetFile(
                 place,
                 buffer_size=1 << 16,
                 pre_buffer=False,
@@ -111,11 +108,9 @@ class Parquet(Format):
         return records
 
     def write(self, file: BinaryIO, records: Iterable[Any]) -> None:
-        import pyarrow.parquet
-
         added = [pa.field(name, pa.string()) for name in self.added]
         schema = pa.schema([*self._shared, *added], self._shared.metadata)
-        with pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        with pa.parquet.ParquetWriter(file, schema) as writer:
             for group in _regrouped(records, _ROW_GROUP_CELLS // max(16, len(schema))):
                 writer.write_batch(group.cast(schema))
 

@@ -1,22 +1,16 @@
-"""A run of a table's rows as columns of text, and that text as kernels see it."""
+"""A run of a table's rows as columns of text."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from ctrlr.errors import DataError
+from ctrlr.io import arrow as pa
+from ctrlr.io.tables.cell_grid import CellGrid
+from ctrlr.io.tables.cells import PADDING, TextCells, read_only
 from ctrlr.runtime.arrays import Array
-
-
-class TextCells(NamedTuple):
-    """Columns end to end. Cell n, which is column · rows + row, is text[ends[n] : ends[n + 1]]."""
-
-    text: Array
-    ends: Array
-    rows: int
 
 
 class BadRow(NamedTuple):
@@ -73,7 +67,12 @@ class Batch:
         return str(self.columns[name][row].as_py())
 
     def cells(self, names: Iterable[str]) -> TextCells:
-        return joined([self.columns[name] for name in names], self.rows)
+        names, columns = list(names), self.columns
+        while isinstance(columns, Overlay) and not columns.over.keys() & names:
+            columns = columns.under
+        if isinstance(columns, CellGrid):
+            return columns.cells(names)
+        return joined([columns[name] for name in names])._replace(rows=self.rows)
 
 
 class Overlay(Mapping[str, Any]):
@@ -96,30 +95,16 @@ class Overlay(Mapping[str, Any]):
 
 
 def compute() -> Any:
-    """pyarrow.compute takes 40 ms to import, which a plain CSV is spared."""
-    import pyarrow.compute
-
-    return pyarrow.compute
+    return pa.compute
 
 
-def joined(columns: Sequence[Any], rows: int) -> TextCells:
+def joined(columns: Sequence[Any]) -> TextCells:
     """One buffer for all columns, so that one call of a kernel can work on the whole batch."""
-    whole = pa.concat_arrays([*columns, _PADDING])
+    whole = pa.concat_arrays([*columns, text_array([PADDING.decode()])])
     _, ends, text = whole.buffers()
-    return TextCells(_read_only(text, np.uint8), _read_only(ends, np.int32)[: len(whole)], rows)
-
-
-def cell_lengths(column: Any) -> Array:
-    ends = _read_only(column.buffers()[1], np.int32)
-    return np.diff(ends[column.offset : column.offset + len(column) + 1])
-
-
-def first_bytes(column: Any, rows: Array) -> Array:
-    """An empty cell gives the next one's, or a space."""
-    _, starts, text = column.buffers()
-    letters = np.frombuffer(text or b" ", np.uint8)
-    places = np.frombuffer(starts, np.int32, len(column), 4 * column.offset)[rows]
-    return np.asarray(letters.take(places, mode="clip"))
+    rows = len(columns[0]) if columns else 0
+    firsts = rows * np.arange(len(columns), dtype=np.int64)
+    return TextCells(read_only(text, np.uint8), read_only(ends, np.int32), firsts, rows, 1, 0)
 
 
 # pyarrow's own conversions import pandas where it is installed, which takes 0.3 s.
@@ -129,11 +114,6 @@ def text_array(words: Sequence[str]) -> Any:
     return pa.StringArray.from_buffers(
         len(words), pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))
     )
-
-
-# Kernels read text a word at a time, and so up to this far past the last cell.
-_PADDING = text_array([" " * 16])
-_NOT_FOUND = pa.Array.from_buffers(pa.int32(), 1, [None, pa.py_buffer(b"\xff" * 4)])[0]
 
 
 def repeated_text(word: str, count: int) -> Any:
@@ -149,9 +129,5 @@ def places_among(column: Any, words: Sequence[str]) -> Array:
     """Which of the lowercase words each cell is, whatever its case and padding; else -1."""
     plain = compute().utf8_lower(compute().utf8_trim_whitespace(column))
     found = compute().index_in(plain, value_set=text_array(words))
-    return np.from_dlpack(compute().coalesce(found, _NOT_FOUND))
-
-
-def _read_only(buffer: Any, dtype: type) -> Array:
-    count = buffer.size // np.dtype(dtype).itemsize
-    return np.frombuffer(memoryview(buffer).toreadonly(), dtype, count)
+    not_found = pa.Array.from_buffers(pa.int32(), 1, [None, pa.py_buffer(b"\xff" * 4)])[0]
+    return np.from_dlpack(compute().coalesce(found, not_found))

@@ -8,10 +8,9 @@ plain digits, and a list as JSON.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import pyarrow as pa
-
 from ctrlr.config.encode import column_key
 from ctrlr.errors import DataError, quoted
+from ctrlr.io import arrow as pa
 from ctrlr.io.tables.batch import Batch, compute, text_array
 from ctrlr.io.tables.columns import Wanted
 
@@ -19,7 +18,6 @@ from ctrlr.io.tables.columns import Wanted
 FieldPath = Sequence[str]
 
 _BATCH_CELLS = 1 << 18
-_EMPTY, _OPEN, _BETWEEN, _CLOSE = text_array(["", '["', '","', '"]'])
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
 
 
@@ -149,24 +147,26 @@ class _Texts(Mapping[str, Any]):
         lists = column.cast(pa.list_(column.type.value_type))
         if self._wanted.spelling == 1:
             items = _filled(lists.values.cast(pa.string()))
-            between = text_array([self._wanted.tag_separator])[0]
+            between = _word(self._wanted.tag_separator)
             return compute().binary_join(pa.ListArray.from_arrays(lists.offsets, items), between)
         # A slice keeps all the items of its table, so only its own are taken.
-        lengths = compute().coalesce(lists.value_lengths(), _NO_OFFSET[0])
-        offsets = pa.concat_arrays([_NO_OFFSET, compute().cumulative_sum(lengths)])
+        zero = pa.Array.from_buffers(pa.int32(), 1, [None, pa.py_buffer(bytes(4))])
+        lengths = compute().coalesce(lists.value_lengths(), zero[0])
+        offsets = pa.concat_arrays([zero, compute().cumulative_sum(lengths)])
         items = _filled(self._text(lists.flatten()))
         for mark in '\\"':
             items = compute().replace_substring(items, mark, "\\" + mark)
-        text = compute().binary_join(pa.ListArray.from_arrays(offsets, items), _BETWEEN)
-        text = compute().binary_join_element_wise(_OPEN, text, _CLOSE, _EMPTY)
-        return compute().if_else(lengths.cast(pa.bool_()), text, _EMPTY)
+        text = compute().binary_join(pa.ListArray.from_arrays(offsets, items), _word('","'))
+        text = compute().binary_join_element_wise(_word('["'), text, _word('"]'), _word(""))
+        return compute().if_else(lengths.cast(pa.bool_()), text, _word(""))
 
 
-_NO_OFFSET = pa.Array.from_buffers(pa.int32(), 1, [None, pa.py_buffer(bytes(4))])
+def _word(text: str) -> Any:
+    return text_array([text])[0]
 
 
 def _float_text(column: Any) -> Any:
-    return compute().if_else(compute().is_nan(column), _EMPTY, column.cast(pa.string()))
+    return compute().if_else(compute().is_nan(column), _word(""), column.cast(pa.string()))
 
 
 def _in_plain_digits(column: Any) -> Any:
@@ -179,4 +179,4 @@ def _in_plain_digits(column: Any) -> Any:
 
 
 def _filled(text: Any) -> Any:
-    return compute().coalesce(text, _EMPTY) if text.null_count else text
+    return compute().coalesce(text, _word("")) if text.null_count else text

@@ -1,18 +1,21 @@
-"""A chunk of CSV or TSV as a batch. pyarrow parses it; bad records are taken out first."""
+"""A chunk of CSV or TSV as a batch.
+
+Plain text is scanned where it lies. pyarrow parses all else, after bad records are taken out.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.csv
 
 from ctrlr.errors import DataError
-from ctrlr.io.tables.batch import BadRow, Batch, cell_lengths, compute, first_bytes, text_array
+from ctrlr.io import arrow as pa
+from ctrlr.io.tables.batch import BadRow, Batch, compute, text_array
+from ctrlr.io.tables.cell_grid import scan_grid
 from ctrlr.io.tables.dialect import NOT_UTF8, Dialect
 from ctrlr.io.tables.headers import HeaderFinder
-from ctrlr.io.tables.records import MISQUOTED, Records, RecordText, find_records
+from ctrlr.io.tables.records import MISQUOTED, Records, RecordText, find_records, is_utf8
 from ctrlr.runtime.arrays import Array
 
 _MISQUOTED = (
@@ -36,43 +39,67 @@ class ChunkParser:
         self._file, self._dialect, self._places = file, dialect, self.headers.columns
         self._most_faults = most_faults
         self._names = [str(place) for place in range(dialect.width)]
-        wanted = [str(place) for place in self._places.values()] or ["0"]
-        self._conversion = pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(wanted, pa.string()),
-            include_columns=wanted,
-            check_utf8=False,
-        )
-        self._parsing = pyarrow.csv.ParseOptions(
-            delimiter=dialect.delimiter, newlines_in_values=True
-        )
+        self._wanted = [str(place) for place in self._places.values()] or ["0"]
         self._skip_empty_rows = skip_empty_rows
         self._is_content = np.ones(256, bool)
         self._is_content[list(b" \r\n" + dialect.delimiter.encode() * skip_empty_rows)] = False
 
     def parse(self, text: RecordText, first_line: int) -> Batch:
+        batch = self._parse_plain(text, first_line)
+        return batch or self._parse_any(text, first_line)
+
+    def _parse_plain(self, text: RecordText, first_line: int) -> Batch | None:
+        dialect = self._dialect
+        if dialect.padded:
+            return None
+        grid = scan_grid(text, dialect.delimiter, dialect.width, self._places)
+        if grid is None:
+            return None
+        batch = self._batch(grid.rows, grid, lambda row: first_line + row)
+        return None if self._may_have_empty_row(batch) else batch
+
+    def _parse_any(self, text: RecordText, first_line: int) -> Batch:
         """Nearly every chunk is sound, so that is tried first."""
         chunk = _Chunk(text, self._dialect.delimiter, first_line)
-        if _is_utf8(text) and (b'"' not in text or MISQUOTED not in chunk.records.widths):
+        if is_utf8(text) and (b'"' not in text or MISQUOTED not in chunk.records.widths):
             try:
                 rows, columns = self._columns(text)
             except pa.ArrowInvalid:
                 pass
             else:
-                if not (self._skip_empty_rows and _may_have_empty_row(rows, columns)):
-                    return self._batch(rows, columns, lambda row: chunk.line(chunk.filled[row]))
+                batch = self._batch(rows, columns, lambda row: chunk.line(chunk.filled[row]))
+                if not self._may_have_empty_row(batch):
+                    return batch
         return self._parse_sound_records(chunk)
 
-    def _batch(self, rows: int, columns: dict[str, Any], line_of: Callable[[int], int]) -> Batch:
+    def _may_have_empty_row(self, batch: Batch) -> bool:
+        """Spreadsheets save an empty row as its delimiters alone. Blanks may be a false alarm."""
+        if not self._skip_empty_rows:
+            return False
+        empty = np.arange(batch.rows)
+        for name in batch.columns:
+            empty = empty[batch.cells([name]).first_bytes(0, empty) == ord(" ")]
+            if not len(empty):
+                return False
+        return bool(batch.columns)
+
+    def _batch(self, rows: int, columns: Mapping[str, Any], line_of: Callable[[int], int]) -> Batch:
         return Batch(self._file, rows, columns, line_of, most_faults=self._most_faults)
 
     def _columns(self, text: RecordText) -> tuple[int, dict[str, Any]]:
         if not text:
             return 0, dict.fromkeys(self._places, text_array([]))
-        reading = pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=len(text) + 1, column_names=self._names
-        )
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(text), reading, self._parsing, self._conversion
+        table = pa.csv.read_csv(
+            pa.BufferReader(text),
+            pa.csv.ReadOptions(
+                use_threads=False, block_size=len(text) + 1, column_names=self._names
+            ),
+            pa.csv.ParseOptions(delimiter=self._dialect.delimiter, newlines_in_values=True),
+            pa.csv.ConvertOptions(
+                column_types=dict.fromkeys(self._wanted, pa.string()),
+                include_columns=self._wanted,
+                check_utf8=False,
+            ),
         )
         if not table.num_rows:
             return self._columns(b"")
@@ -87,7 +114,7 @@ class ChunkParser:
         view = np.frombuffer(text, np.uint8)
         kept = np.logical_or.reduceat(self._is_content[view], starts)
         doubtful = ~kept | (widths != self._dialect.width)
-        if not _is_utf8(text):
+        if not is_utf8(text):
             doubtful |= np.maximum.reduceat(view, starts) > 127
         pieces: list[RecordText] = []
         faults: list[BadRow] = []
@@ -124,7 +151,7 @@ class ChunkParser:
                 f"the row has {width} column{'s' * (width > 1)}, but the table has "
                 f"{self._dialect.width}.{advice} --skip-bad-rows N leaves such rows out."
             )
-        return None if _is_utf8(record) else NOT_UTF8
+        return None if is_utf8(record) else NOT_UTF8
 
 
 class _Chunk:
@@ -151,23 +178,6 @@ class _Chunk:
 
     def line(self, record: int) -> int:
         return int(self._lines[record])
-
-
-def _is_utf8(text: RecordText) -> bool:
-    try:
-        return text.isascii() or bool(text.decode())
-    except UnicodeError:
-        return False
-
-
-def _may_have_empty_row(rows: int, columns: Mapping[str, Any]) -> bool:
-    """Spreadsheets save an empty row as its delimiters alone. Blanks may be a false alarm."""
-    empty = np.arange(rows)
-    for column in columns.values():
-        empty = empty[(cell_lengths(column)[empty] == 0) | (first_bytes(column, empty) == ord(" "))]
-        if not len(empty):
-            return False
-    return bool(columns)
 
 
 def _with_plain_quotes(record: RecordText) -> bytes:

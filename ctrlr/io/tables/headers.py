@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ctrlr.io.tables.batch import Batch, first_bytes, places_among, take
+from ctrlr.io.tables.batch import Batch, places_among, take
 from ctrlr.runtime.arrays import Array
 
 _ADVICE = "Pass the files themselves, not joined into one."
@@ -51,5 +51,5 @@ class HeaderFinder:
         rows = np.arange(batch.rows if self._can_tell else 0)
         for place, key in self._probes.items():
             if len(rows) and self._names[place]:
-                rows = rows[self._may_start[first_bytes(batch.columns[key], rows)]]
+                rows = rows[self._may_start[batch.cells([key]).first_bytes(0, rows)]]
         return rows

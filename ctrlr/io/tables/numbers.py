@@ -8,7 +8,8 @@ import numpy as np
 
 from ctrlr.errors import quoted
 from ctrlr.io.numerals import decimal, short_integer
-from ctrlr.io.tables.batch import Batch, TextCells
+from ctrlr.io.tables.batch import Batch
+from ctrlr.io.tables.cells import TILE, TextCells, cell_span
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import load_u32
 from ctrlr.runtime.jit import f64, i64, inline, kernel, subroutine, u64
@@ -42,7 +43,7 @@ def read_numbers(batch: Batch, names: Sequence[str]) -> Array:
     """float64 [columns, rows]: NaN for an empty cell, and infinity for one that is no number."""
     numbers = np.empty((len(names), batch.rows))
     mark = _MARKS.get(batch.decimal, -1)
-    _parse_cells(batch.cells(names), mark, numbers.reshape(-1), np.empty(_LONGEST, np.uint8))
+    _parse_cells(batch.cells(names), mark, numbers, np.empty(_LONGEST, np.uint8))
     return numbers
 
 
@@ -63,9 +64,11 @@ def _plain(cell: str) -> str:
 
 @kernel
 def _parse_cells(cells: TextCells, mark: int, numbers: Array, scratch: Array) -> None:
-    text, ends = cells.text, cells.ends
-    for cell in range(len(numbers)):
-        numbers[cell] = parse_cell(text, i64(ends[cell]), i64(ends[cell + 1]), mark, scratch)
+    for first in range(0, cells.rows, TILE):
+        for column in range(len(numbers)):
+            for row in range(first, min(first + TILE, cells.rows)):
+                start, end = cell_span(cells, column, row)
+                numbers[column, u64(row)] = parse_cell(cells.text, start, end, mark, scratch)
 
 
 @inline

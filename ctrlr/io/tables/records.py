@@ -79,6 +79,13 @@ def count_lines(text: RecordText) -> int:
     return _count(np.frombuffer(memoryview(text).toreadonly(), np.uint8), ending)
 
 
+def is_utf8(text: RecordText) -> bool:
+    try:
+        return text.isascii() or bool(text.decode())
+    except UnicodeError:
+        return False
+
+
 @kernel
 def _count(text: Array, byte: int) -> int:
     whole = len(text) - len(text) % 64

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
+from ctrlr.io import arrow as pa
 from ctrlr.io.chunks import MARGIN, Chunk
 from ctrlr.io.tables.batch import Batch, compute, take, text_array
+from ctrlr.io.tables.cell_grid import CellGrid
 from ctrlr.io.tables.dialect import Dialect
 from ctrlr.io.tables.records import RecordText, find_records
 from ctrlr.runtime.arrays import Array
@@ -27,6 +28,8 @@ def line_batch(file: str, chunk: Chunk, first_line: int) -> Batch:
 
 def original_records(text: RecordText, delimiter: str, first_line: int, batch: Batch) -> Any:
     """The records of delimited text that became the rows of `batch`."""
+    if isinstance(batch.columns, CellGrid):
+        return _records(text, batch.columns.line_starts())
     view = np.frombuffer(text, np.uint8)
     breaks = np.flatnonzero(view == ord("\n" if b"\n" in text else "\r"))
     if len(breaks) == batch.rows and breaks[-1] + 1 == len(text) and b'"' not in text:
@@ -40,7 +43,7 @@ def original_records(text: RecordText, delimiter: str, first_line: int, batch: B
 
 
 def joined_records(columns: Sequence[Any], dialect: Dialect) -> Any:
-    """TextCells written anew as delimited text."""
+    """Cells written anew as delimited text."""
     join = compute().binary_join_element_wise
     special = f'[{re.escape(dialect.delimiter)}"\r\n]'
     gap = dialect.delimiter + " " * dialect.padded

@@ -8,11 +8,12 @@ import logging
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from ctrlr.errors import DataError, UsageError, quoted
+from ctrlr.io import arrow as pa
 from ctrlr.io.numerals import decimal
-from ctrlr.io.tables.batch import compute, text_array
+from ctrlr.io.tables.batch import compute, joined, text_array
+from ctrlr.io.tables.cells import TextCells, cell_span, word_cells
 from ctrlr.io.tables.time_patterns import (
     ANY_TIME,
     BAD,
@@ -23,7 +24,7 @@ from ctrlr.io.tables.time_patterns import (
     user_steps,
 )
 from ctrlr.runtime.arrays import Array
-from ctrlr.runtime.jit import i64, kernel
+from ctrlr.runtime.jit import i64, inline, kernel, u64
 
 __all__ = ["BAD", "MISSING", "TimeReader"]
 
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 MISSING = BAD - 1
 
-_EMPTY, _ZERO_BYTE = text_array(["", "\0"])
+_TAB, _RETURN, _SPACE = b"\t\r "
 _DATES = {
     "iso": "%Y{-}%b{-}%d" + ANY_TIME,
     "iso-basic": "%Y%m%dT%H[%M][%S[{.}%f]][%z]",
@@ -54,7 +55,10 @@ _FURTHEST = 2.5e17  # microseconds: the end of the year 9999
 
 
 class TimeReader:
-    """Reads one column. With `order_only`, plain numbers and dates that merely sort will do."""
+    """Reads one column, given as `TextCells` or as a pyarrow array.
+
+    With `order_only`, plain numbers and dates that merely sort will do.
+    """
 
     def __init__(self, time_format: str | None, column: str, order_only: bool = False) -> None:
         self.format = time_format
@@ -71,11 +75,9 @@ class TimeReader:
 
     def settle(self, cells: Any) -> None:
         """Decide the form, if it is still open and a cell is not empty."""
-        if self.format is None:
-            texts = _Texts(cells.unique())
-            if texts.filled.any():
-                form = self._detect(texts)
-                self.steps, self.format = _steps_for(form), form
+        if self.format is None and (texts := _Texts(cells)).filled.any():
+            form = self._detect(texts.distinct())
+            self.steps, self.format = _steps_for(form), form
 
     def instants(self, cells: Any) -> Array:
         """Microseconds since 1970 in UTC, or MISSING or BAD; for `number`, keys in their order."""
@@ -196,20 +198,18 @@ class _Texts:
     """Cells without the spaces around them, each followed by a zero byte."""
 
     def __init__(self, cells: Any) -> None:
-        if isinstance(cells, pa.ChunkedArray):
-            cells = cells.combine_chunks()
-        self._cells = compute().ascii_trim_whitespace(
-            compute().coalesce(cells.cast(pa.string()), _EMPTY)
-        )
-        _, offsets, text = (
-            compute().binary_join_element_wise(self._cells, _EMPTY, _ZERO_BYTE).buffers()
-        )
-        self._offsets = np.frombuffer(offsets, np.int32, len(cells) + 1).copy()
-        self._text = np.frombuffer(text or b"", np.uint8).copy()
+        self._cells = cells = cells if isinstance(cells, TextCells) else _from_arrow(cells)
+        self._offsets = np.zeros(cells.rows + 1, np.int32)
+        self._text = np.empty(cells.lengths(0).sum() + cells.rows, np.uint8)
+        _copy_trimmed(cells, self._text, self._offsets)
         self.filled = np.diff(self._offsets) > 1
 
+    def distinct(self) -> "_Texts":
+        return _Texts(word_cells(list(dict.fromkeys(self._cells.words(0, self._cells.rows)))))
+
     def example(self) -> str:
-        return quoted(self._cells[int(self.filled.argmax())].as_buffer().to_pybytes())
+        first = self.filled.argmax()
+        return quoted(self._text[self._offsets[first] : self._offsets[first + 1] - 1].tobytes())
 
     def numbers(self) -> Array:
         numbers = np.empty(len(self.filled), np.float64)
@@ -235,6 +235,32 @@ class _Texts:
             counts[form] = int(((span[0] <= times) & (times < span[1])).sum())
         most = max(counts.values())
         return [form for form in forms if counts[form] == most > 0], most
+
+
+def _from_arrow(column: Any) -> TextCells:
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    return joined([compute().coalesce(column.cast(pa.string()), text_array([""])[0])])
+
+
+@inline
+def _is_blank(byte: int) -> bool:
+    return byte == _SPACE or _TAB <= byte <= _RETURN
+
+
+@kernel
+def _copy_trimmed(cells: TextCells, text: Array, offsets: Array) -> None:
+    for row in range(cells.rows):
+        start, end = cell_span(cells, i64(0), row)
+        while start < end and _is_blank(cells.text[u64(start)]):
+            start += 1
+        while start < end and _is_blank(cells.text[u64(end - 1)]):
+            end -= 1
+        target = offsets[row]
+        for done in range(end - start):
+            text[u64(target + done)] = cells.text[u64(start + done)]
+        text[u64(target + end - start)] = 0
+        offsets[row + 1] = target + end - start + 1
 
 
 @kernel
