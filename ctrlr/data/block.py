@@ -36,6 +36,8 @@ class Needs:
     fields: bool = False
     columns: tuple[str, ...] = ()  # cells of a raw log to carry along
     quiet: bool = False  # no notes or warnings, for data that is read a second time
+    # For rows that name their fields: the name of each. Any other name takes the next number.
+    namespaces: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

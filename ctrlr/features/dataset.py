@@ -73,15 +73,16 @@ def open_for_training(
         source = fit(data, options, needs, encoder)
         fitted = Dataset(source, source.encoder, 1.0, len(source.encoder.fields))
         return sampled(fitted, options, needs, seed)
-    plain = [file.input.name for file in files if not file.raw and not file.sidecar]
+    plain = next((file for file in files if not file.raw and not file.sidecar), None)
+    name, title = (plain.input.name, plain.format.title) if plain else ("", "")
     if plain and encoder is not None:
-        log.warning("%s has no .json beside it, so how it was encoded cannot be checked.", plain[0])
+        log.warning("%s has no .json beside it, so how it was encoded cannot be checked.", name)
     if encoder is None and unused:
         if any(file.raw for file in files):
-            cause = "it is LibSVM without a .json, so it cannot be joined to a raw log."
-            raise DataError(cause, plain[0])
+            cause = f"it is {title} without a .json, so it cannot be joined to a raw log."
+            raise DataError(cause, name)
         flags = ", ".join(map(flag_of, unused))
-        log.warning("ignoring options for a raw log, as the data is LibSVM: %s.", flags)
+        log.warning("ignoring options for a raw log, as the data is %s: %s.", title, flags)
     return sampled(_open(files, options, needs, encoder), options, needs, seed)
 
 
@@ -239,10 +240,11 @@ def _check_alike(files: Sequence[_File], needs: Needs, encoder: Encoder | None) 
     labelled = needs.labels is not Labels.IGNORED
     for file in files:
         name, sidecar = file.input.name, file.sidecar
-        if needs.columns and not file.raw:
-            raise UsageError(
-                f"{name} is LibSVM, with no column {quoted(needs.columns[0])}. Use the raw log."
-            )
+        if issubclass(file.format, SparseFormat):
+            _check_carried(file.format, name, needs.columns)
+            if encoder is not None and not file.format.encoded:
+                cause = f"it is {file.format.title}, but the model learns from a table."
+                raise DataError(f"{cause} Give it the log that these rows were made of.", name)
         if labelled and file.negatives_kept != files[0].negatives_kept:
             raise DataError(
                 f"it holds {file.negatives_kept:g} of its non-clicks, but {files[0].input.name} "
@@ -259,6 +261,15 @@ def _check_alike(files: Sequence[_File], needs: Needs, encoder: Encoder | None) 
                 "log again with --encoder, or pass the log itself.",
                 name,
             )
+
+
+def _check_carried(form: type[SparseFormat], name: str, columns: Sequence[str]) -> None:
+    for column in columns:
+        if column_key(column) not in form.carries:
+            advice = (
+                f"It has only {', '.join(form.carries)}." if form.carries else "Use the raw log."
+            )
+            raise UsageError(f"{name} is {form.title}, with no column {quoted(column)}. {advice}")
 
 
 def _sparse_reading(

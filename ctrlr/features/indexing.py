@@ -9,7 +9,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from ctrlr.features.hashing import add_to_sketch, hashed_index, murmur
+from ctrlr.data.murmur import murmur
+from ctrlr.features.hashing import add_to_sketch, hashed_index
 from ctrlr.features.tokenize import Plan, Tokens, tokenize_row
 from ctrlr.features.vocabulary import TokenTable, find_slot, number_in
 from ctrlr.io.tables.cells import TextCells

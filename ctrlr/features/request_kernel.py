@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrlr.features.hashing import murmur
+from ctrlr.data.murmur import murmur
 from ctrlr.features.indexing import Entries, Indexer, RowBuffers, index_tokens
 from ctrlr.features.tokenize import Plan, clock_words, put_bytes, tokenize_row
 from ctrlr.features.vocabulary import TokenTable, find_slot, number_in

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ctrlr.data.murmur import Begun, absorb, begin, finish, hash_short, murmur
 from ctrlr.features.fields import Field, FieldPart
-from ctrlr.features.hashing import Begun, absorb, begin, finish, hash_short, murmur
 from ctrlr.io.tables.cells import TILE, TextCells, cell_span, word_cells
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import load_u64, store_u64

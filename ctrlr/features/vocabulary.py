@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrlr import limits
+from ctrlr.data.murmur import murmur
 from ctrlr.errors import DataError, ModelError
 from ctrlr.features.encoder import Vocabulary
-from ctrlr.features.hashing import murmur
 from ctrlr.features.tokenize import Tokens, put_bytes, same_bytes
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import prefetch

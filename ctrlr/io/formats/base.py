@@ -108,6 +108,13 @@ class SparseFormat(LineFormat):
     """Lines that hold features already, and so need no encoder."""
 
     fielded: ClassVar[bool]  # whether each feature has a field
+    encoded: ClassVar[bool] = True  # whether its indices may be those of an encoder
+    carries: ClassVar[Sequence[str]] = ()  # the columns that its rows have beside their features
+
+    @staticmethod
+    def namespaces(head: bytes) -> Sequence[str]:
+        """The fields of the first rows, if the format has names for them and not numbers."""
+        return ()
 
     @classmethod
     @abc.abstractmethod

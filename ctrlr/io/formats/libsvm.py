@@ -50,6 +50,8 @@ class Libsvm(SparseFormat):
 
 
 class LibsvmSource:
+    entry_bytes = 4  # the fewest that a feature takes
+
     def __init__(
         self,
         inputs: Sequence[Input],
@@ -100,31 +102,33 @@ class LibsvmSource:
         )
 
     def parse(self, chunk: Chunk, form: RowSyntax) -> tuple[Block, LineCounts]:
-        text, end = chunk
-        with_fields = self._needs.fields and form.fielded
-        out = self._workspace(end, with_fields)
-        rows, lines, faults, valued = parse_chunk(text, end, form, out)
-        entries = out.offsets[rows]
-        weights, groups = out.weights[:rows], out.groups[:rows]
-        block = Block(
-            offsets=out.offsets[: rows + 1].copy(),
-            indices=out.indices[:entries],
-            labels=out.labels[:rows].copy(),
-            values=out.values[:entries].copy() if valued else None,
-            weights=weights.copy() if form.weighted else None,
-            fields=out.fields[:entries].copy() if with_fields else None,
-            groups=groups.copy() if rows and groups.min() != NO_GROUP else None,
-            skipped=out.faults[:faults, 2].copy(),
-        )
+        out = self._workspace(chunk.end, self._needs.fields and form.fielded)
+        rows, lines, faults, valued = parse_chunk(*chunk, form, out)
         causes = (
             (line, explain(ParseFault(fault), chunk, start, form))
             for fault, line, _, start in out.faults[:faults].tolist()
         )
-        return block, LineCounts(rows, lines, causes)
+        return self._block(out, rows, faults, valued, form.weighted), LineCounts(
+            rows, lines, causes
+        )
+
+    @staticmethod
+    def _block(out: Parsed, rows: int, faults: int, valued: bool, weighted: bool) -> Block:
+        entries, groups = out.offsets[rows], out.groups[:rows]
+        return Block(
+            offsets=out.offsets[: rows + 1].copy(),
+            indices=out.indices[:entries],
+            labels=out.labels[:rows].copy(),
+            values=out.values[:entries].copy() if valued else None,
+            weights=out.weights[:rows].copy() if weighted else None,
+            fields=out.fields[:entries].copy() if len(out.fields) else None,
+            groups=groups.copy() if rows and groups.min() != NO_GROUP else None,
+            skipped=out.faults[:faults, 2].copy(),
+        )
 
     def _workspace(self, size: int, with_fields: bool) -> Parsed:
         """Room for the most that `size` bytes can hold. Only the pages written cost memory."""
-        rows, entries = size // 2 + 2, size // 4 + 2
+        rows, entries = size // 2 + 2, size // self.entry_bytes + 2
         kept: Parsed | None = getattr(self._scratch, "parsed", None)
         if kept is None or len(kept.offsets) < rows:
             rows, entries = rows + rows // 8, entries + entries // 4
@@ -141,7 +145,7 @@ class LibsvmSource:
                 twins=np.empty(merge_scratch_size(min(entries, limits.FEATURES_PER_ROW)), np.int32),
             )
         return kept._replace(
-            indices=np.empty(size // 4 + 2, np.uint64),
+            indices=np.empty(size // self.entry_bytes + 2, np.uint64),
             fields=kept.fields if with_fields else kept.fields[:0],
         )
 

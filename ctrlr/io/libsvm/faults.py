@@ -11,7 +11,7 @@ _TABLE = (
     "it looks like a table, not LibSVM rows of `label index:value …`. Convert it with "
     "`ctrlr encode`, or name its label column with --label."
 )
-_CAUSES = {
+CAUSES = {
     ParseFault.LABEL: "the label {token} is not a finite number.",
     ParseFault.NOT_BINARY: "the label {token} is none of 1, 0 and -1. Say which label is a click "
     "with --positive-label, or train with --loss softmax or --loss squared.",
@@ -44,13 +44,15 @@ def explain(fault: ParseFault, chunk: Chunk, start: int, syntax: RowSyntax) -> s
     token = (after.split() or [b""])[0]
     if fault is ParseFault.CONTROL and after.startswith(b"PAR1"):
         return _TABLE
+    if re.search(rb"(^|\s)\|\S* [^|\s]", before + after):
+        return "it looks like Vowpal Wabbit's text. If it is, pass --input-format vw."
     if fault in (ParseFault.LABEL, ParseFault.NO_COLON):
         if not syntax.labelled and not before.strip():
             return f"the row starts with {quoted(token)}, not a feature. Drop --no-labels."
         cells = re.split(rb"[\s,;|]+", (before + after).strip())
         if len(cells) > 1 and 2 * sum(b":" in cell for cell in cells[1:]) < len(cells) - 1:
             return _TABLE
-    cause = _CAUSES[fault].format(token=quoted(token))
+    cause = CAUSES[fault].format(token=quoted(token))
     if fault is ParseFault.VALUE and not syntax.fielded and token.count(b":") == 2:
         return f"{quoted(token)} has a field, but the file's first feature has none."
     if re.fullmatch(rb"[-+0-9:]+,[0-9]+", token):

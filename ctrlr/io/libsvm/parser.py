@@ -30,7 +30,7 @@ _UNIT_VALUE = u64(int.from_bytes(b":1 ", "little"))
 _ZERO_THEN_DIGIT = u64(int.from_bytes(b"0 0", "little"))
 _QID = u64(int.from_bytes(b"qid:", "little"))
 _NO_GROUP = u64(NO_GROUP)
-_LARGEST_FLOAT32 = 3.4028235677973366e38  # all below this round to a finite float32
+LARGEST_FLOAT32 = 3.4028235677973366e38  # all below this round to a finite float32
 _BINARY, _CLASS = int(Labels.BINARY), int(Labels.CLASS)
 
 
@@ -85,7 +85,7 @@ def parse_chunk(
     It stops early when `out.faults` is full.
     """
     blanks = out.blanks
-    tokens = _find_blanks(text, end, blanks)
+    tokens = find_blanks(text, end, blanks, _SPACE, _SPACE)
     token = rows = lines = faults = 0
     valued = False
     out.offsets[0] = 0
@@ -112,12 +112,16 @@ def parse_chunk(
 
 
 @inline
-def _find_blanks(text: Array, end: int, blanks: Array) -> int:
-    """Token t is text[blanks[t] + 1 : blanks[t + 1]], maybe empty. Returns how many there are."""
+def find_blanks(text: Array, end: int, blanks: Array, mark: int, other_mark: int) -> int:
+    """Token t is text[blanks[t] + 1 : blanks[t + 1]], maybe empty. Returns how many there are.
+
+    The two marks end a token as a blank does.
+    """
     blanks[0] = MARGIN - 1
     count = 1
     for start in range(MARGIN, end, 64):
         bits = bytes_at_most(text, start, _SPACE)
+        bits |= bytes_equal(text, start, mark) | bytes_equal(text, start, other_mark)
         if end - start < 64:
             bits &= (u64(1) << u64(end - start)) - u64(1)
         found = count_ones(bits)
@@ -133,7 +137,7 @@ def _find_blanks(text: Array, end: int, blanks: Array) -> int:
 
 
 @inline
-def _is_gap(byte: int) -> bool:
+def is_gap(byte: int) -> bool:
     return (byte == _SPACE) | (byte == _TAB) | (byte == _RETURN)
 
 
@@ -143,7 +147,7 @@ def _skip_gaps(text: Array, blanks: Array, token: int) -> tuple[int, int]:
     while True:
         end = i64(blanks[u64(token + 1)])
         after = text[u64(end)]
-        if not _is_gap(after):
+        if not is_gap(after):
             if after == _NEWLINE or _token_end(text, blanks[u64(token)] + 1, end) < end:
                 return token, 0
             return token, ParseFault.CONTROL.value
@@ -205,7 +209,7 @@ def _parse_prefix(
             return token, fault
         end = _token_end(text, start, i64(blanks[token + 1]))
         if part == 0:
-            fault = _parse_label(text, start, end, syntax, out, row)
+            fault = parse_label(text, start, end, syntax, out, row)
         elif price_due:
             price_due = False
             fault = 0 if math.isfinite(decimal(text, start, end)) else ParseFault.NO_PRICE.value
@@ -215,7 +219,7 @@ def _parse_prefix(
             out.groups[row], fault = group, 0 if valid else ParseFault.GROUP.value
         if fault:
             return token, fault
-        if _is_gap(text[end]):
+        if is_gap(text[end]):
             token += 1
         else:
             blanks[token] = end - 1
@@ -223,18 +227,16 @@ def _parse_prefix(
 
 
 @inline
-def _parse_label(
-    text: Array, start: int, end: int, syntax: RowSyntax, out: Parsed, row: int
-) -> int:
+def parse_label(text: Array, start: int, end: int, syntax: RowSyntax, out: Parsed, row: int) -> int:
     colon = _find_colon(text, start, end)
     label = decimal(text, start, colon)
-    if not abs(label) < _LARGEST_FLOAT32:
+    if not abs(label) < LARGEST_FLOAT32:
         return ParseFault.LABEL.value
     if colon < end:
         if not syntax.weighted:
             return ParseFault.PAIR_FIRST.value
         weight = decimal(text, colon + 1, end)
-        if not 0 <= weight < _LARGEST_FLOAT32:
+        if not 0 <= weight < LARGEST_FLOAT32:
             return ParseFault.WEIGHT.value
         out.weights[row] = weight
     if syntax.label_kind == _BINARY:
@@ -275,7 +277,7 @@ def _parse_features(
                 return token, fault, False
         valued |= values[u64(entry)] != 1
         entry += values[u64(entry)] != 0
-        if not _is_gap(text[u64(end)]):
+        if not is_gap(text[u64(end)]):
             break
         token += 1
     if entry - first > limits.FEATURES_PER_ROW:
@@ -345,7 +347,7 @@ def _parse_feature(
     value = 1.0
     if end != colon + 2 or text[u64(colon + 1)] != _ONE:
         value = decimal(text, colon + 1, end)
-        if not abs(value) < _LARGEST_FLOAT32:
+        if not abs(value) < LARGEST_FLOAT32:
             return ParseFault.VALUE.value
     out.indices[u64(entry)], out.values[u64(entry)] = index, f32(value)
     return 0
