@@ -38,8 +38,9 @@ class TextCells(NamedTuple):
 
     def first_bytes(self, column: int, rows: Array) -> Array:
         """An empty cell gives a space."""
-        starts, ends = (each[rows] for each in self.spans(column))
-        return np.where(ends > starts, self.text[starts], ord(" "))
+        cells = rows * self.step + self.firsts[column]
+        starts = self.ends.take(cells) + self.gap
+        return np.where(self.ends[1:].take(cells) > starts, self.text.take(starts), ord(" "))
 
     def words(self, column: int, most: int) -> list[str]:
         """Its first cells."""
