@@ -16,3 +16,6 @@ COLUMN_NAME_LETTERS = 1_000
 TAG_BYTES_PER_ROW = 2 << 20
 ENCODER_BYTES = 4 << 30
 LIBLINEAR_WEIGHTS = 1 << 28  # in an export, zeros included
+REQUEST_BYTES = 8 << 20
+REQUEST_ROWS = 10_000
+REPEATED_CONTEXT_BYTES = 32 << 20  # a request's context, counted once for each candidate

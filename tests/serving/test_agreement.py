@@ -1,5 +1,6 @@
-"""`score`, `rank` and `ctrlr predict` give the same numbers, from a model and from its export."""
+"""`score`, `rank`, `serve` and `predict` give the same numbers, from a model and its export."""
 
+import json
 import random
 
 import numpy as np
@@ -10,6 +11,7 @@ from ctrlr.features.column_kinds import COLUMN_KINDS
 from ctrlr.persistence.model_file import load_model
 from ctrlr.registry import MODELS
 from tests.serving.cases import ENCODINGS, TRAININGS, as_values, auctions, predicted, train
+from tests.serving.client import Server
 
 CASES = [(training, "hashed") for training in TRAININGS] + [
     (training, encoding)
@@ -22,8 +24,17 @@ def assert_same(found, expected):
     np.testing.assert_allclose(found, expected, rtol=2e-5, atol=2e-6)
 
 
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """One process, which switches to each case's model."""
+    folder = tmp_path_factory.mktemp("server")
+    api.fit({"click": [0, 1], "site": ["a", "b"]}, label="click").save(folder / "first")
+    with Server(folder, folder / "first") as started:
+        yield started
+
+
 @pytest.mark.parametrize(("training", "encoding"), CASES)
-def test_every_way_to_score_agrees(ctrlr, training, encoding):
+def test_every_way_to_score_agrees(ctrlr, server, training, encoding):
     model = train(ctrlr, training, encoding)
     ctrlr("export", model, "--format", "serving", "-o", "live.ctrlr")
     seed = CASES.index((training, encoding))
@@ -40,6 +51,15 @@ def test_every_way_to_score_agrees(ctrlr, training, encoding):
         assert_same([loaded.score(row) for row in typed(rows)], expected)
         ranked = [loaded.rank(*typed([context]), typed(own)) for context, own in requests]
         assert_same(np.concatenate(ranked), expected)
+
+    def served(**request):
+        return server.score(json.dumps(request).replace("NaN", "null").encode())["scores"]
+
+    server.switch_to(model)
+    assert_same(served(rows=typed(rows)), expected)
+    assert_same([served(rows=[row])[0] for row in typed(rows[:20])], expected[:20])
+    ranked = [served(context=typed([each])[0], candidates=typed(own)) for each, own in requests]
+    assert_same(np.concatenate(ranked), expected)
 
 
 def test_the_cases_have_every_kind_of_column(ctrlr):

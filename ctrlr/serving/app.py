@@ -1,0 +1,136 @@
+"""One worker: an ASGI application that scores on its event loop, with no thread between."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import multiprocessing
+import shutil
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from ctrlr import limits
+from ctrlr.errors import ModelError, readable_size
+from ctrlr.serving.monitoring import Recorder, exposition
+from ctrlr.serving.scoring import Refusal, scores_for
+from ctrlr.serving.snapshots import Snapshots
+
+log = logging.getLogger(__name__)
+
+Message = dict[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+TICK_SECONDS = 0.1
+_METHODS = {"/score": ("POST",), "/health": ("GET", "HEAD"), "/metrics": ("GET", "HEAD")}
+_JSON = b"content-type", b"application/json"
+_encode = msgspec.json.Encoder().encode
+
+
+class App:
+    """A worker takes no connection until it is made, so whatever answers is warm."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._snapshots = folder, Snapshots(folder)
+        self._model = self._snapshots.load()
+        self._recorder = Recorder(folder, "worker")
+        gc.freeze()  # or a full collection would hold a request up to walk all of numba
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._live(receive, send)
+        status, headers, path = 200, [_JSON], scope["path"]
+        try:
+            if path not in _METHODS:
+                raise Refusal(404, f"The paths are {', '.join(_METHODS)}.")
+            if scope["method"] not in _METHODS[path]:
+                headers.append((b"allow", ", ".join(_METHODS[path]).encode()))
+                raise Refusal(405, f"{path} takes {_METHODS[path][0]}.")
+            if path == "/score":
+                message = await receive()
+                whole = message.get("more_body") is False
+                request = message["body"] if whole else await _whole_body(message, receive)
+                body = await self._score(request)
+            elif path == "/health":
+                body = _encode({"status": "ok", "model": self._model.digest})
+            else:
+                self._flush()
+                headers = [(b"content-type", CONTENT_TYPE_LATEST.encode())]
+                body = exposition(self._folder, self._model.digest)
+        except Refusal as refusal:
+            status, body = refusal.status, _encode({"error": str(refusal)})
+            self._recorder.count("errors", str(status))
+        except ConnectionError:
+            return None
+        except Exception:
+            self._recorder.count("errors", "500")
+            raise
+        headers.append((b"content-length", b"%d" % len(body)))
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        return await send({"type": "http.response.body", "body": body})
+
+    async def _score(self, request: bytes) -> bytes:
+        start = time.perf_counter()
+        model, recorder = self._model, self._recorder
+        scores = scores_for(request, model.scorer)
+        answer = {"scores": scores, "model": model.digest}
+        if model.classes:
+            answer["classes"] = list(model.classes)
+        else:
+            recorder.scores += scores
+        recorder.seconds.append(time.perf_counter() - start)
+        body = _encode(answer)
+        await asyncio.sleep(0)
+        return body
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        await receive()
+        chores = asyncio.create_task(self._do_chores())
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        chores.cancel()
+        self._flush()
+        await send({"type": "lifespan.shutdown.complete"})
+
+    async def _do_chores(self) -> None:
+        supervisor = multiprocessing.parent_process()
+        tried = self._model.digest
+        while supervisor is None or supervisor.is_alive():
+            self._flush()
+            try:
+                if (wanted := self._snapshots.digest()) != tried:
+                    tried = wanted
+                    model = await asyncio.to_thread(self._snapshots.load)
+                    self._flush()
+                    self._model, tried = model, model.digest
+            except FileNotFoundError:
+                pass  # the folder was removed, which the supervisor reports
+            except (ModelError, OSError, MemoryError) as error:
+                log.warning("a worker keeps the model %s: %s", self._model.digest, error)
+            await asyncio.sleep(TICK_SECONDS)
+        # The supervisor was killed, so nothing else will free the port and the folder.
+        shutil.rmtree(self._folder, ignore_errors=True)
+        signal.raise_signal(signal.SIGTERM)
+
+    def _flush(self) -> None:
+        with contextlib.suppress(OSError):  # a full disk may stop the metrics, but not the scores
+            self._recorder.flush(self._model)
+
+
+async def _whole_body(message: Message, receive: Receive) -> bytes:
+    """A body that comes in pieces, of which `message` is the first."""
+    body = bytearray()
+    while message["type"] == "http.request":
+        body += message["body"]
+        if len(body) > limits.REQUEST_BYTES:
+            raise Refusal(413, f"A body may be {readable_size(limits.REQUEST_BYTES)} at most.")
+        if not message["more_body"]:
+            return bytes(body)
+        message = await receive()
+    raise ConnectionError

@@ -1,0 +1,138 @@
+"""The supervisor: it opens the port, keeps the workers alive, and hands them each new model.
+
+It scores no request itself, so reading, checking and compiling for a new model holds none up.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import socket
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from uvicorn.config import STARTUP_FAILURE
+from uvicorn.supervisors import Multiprocess
+
+from ctrlr.config.serve import ServeOptions
+from ctrlr.errors import CtrlrError
+from ctrlr.runtime.files import writing_temporary
+from ctrlr.serving.app import TICK_SECONDS, App
+from ctrlr.serving.monitoring import Recorder, workers_started
+from ctrlr.serving.snapshots import Snapshots
+
+log = logging.getLogger(__name__)
+
+SETTINGS: dict[str, Any] = {
+    "loop": "uvloop",
+    "http": "httptools",
+    "ws": "none",
+    "interface": "asgi3",
+    "log_level": "warning",
+    "access_log": False,
+    "proxy_headers": False,
+    "server_header": False,
+    "timeout_keep_alive": 75,  # past a load balancer's usual 60 s, so that it closes first
+    "timeout_lame_duck": 1,  # to answer "connection: close" before closing a busy connection
+    "timeout_graceful_shutdown": 10,
+    "timeout_worker_healthcheck": 120,
+}
+
+
+def serve(path: str, options: ServeOptions, announce: Callable[[str, str], None]) -> None:
+    """Until SIGTERM or Ctrl-C. `announce` gets the URL and the digest once all workers are warm."""
+    with writing_temporary(options.temp_dir):
+        temporary = tempfile.TemporaryDirectory(
+            prefix="ctrlr-serve-", dir=options.temp_dir, ignore_cleanup_errors=True
+        )
+    with temporary as name:
+        folder = Path(name).absolute()
+        watcher = _Watcher(path, folder)
+        with _listen(options.host, options.port) as listener:
+            app = functools.partial(App, folder)
+            config = uvicorn.Config(
+                app, factory=True, lifespan="on", workers=options.workers, **SETTINGS
+            )
+            supervisor, url = _Supervisor(config, [listener]), _url_of(listener)
+
+            def watch() -> None:
+                while workers_started(folder) < options.workers:
+                    if supervisor.should_exit.wait(TICK_SECONDS):
+                        return
+                announce(url, watcher.digest)
+                while not supervisor.should_exit.wait(TICK_SECONDS):
+                    watcher.look()
+
+            threading.Thread(target=watch, daemon=True).start()
+            supervisor.run()
+    if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
+        raise CtrlrError("A worker could not start.")
+
+
+class _Supervisor(Multiprocess):
+    def terminate_all(self) -> None:
+        for listener in self.sockets:  # or it would queue connections that nobody will take
+            listener.close()
+        super().terminate_all()
+
+
+class _Watcher:
+    """It polls, which also sees a link that is turned, and a change on a network drive."""
+
+    def __init__(self, path: str, folder: Path) -> None:
+        self._path, self._folder, self._snapshots = path, folder, Snapshots(folder)
+        self._recorder = Recorder(folder, "supervisor")
+        self._tried = self._seen = self._stamp()
+        self.digest, self._columns = self._snapshots.publish(path)
+
+    def look(self) -> None:
+        """Take a changed file once it has stayed the same between two looks."""
+        before, self._seen = self._seen, self._stamp()
+        if self._seen != before or self._seen == self._tried:
+            return
+        self._tried = self._seen
+        try:
+            self._switch()
+        except Exception as error:  # whatever the file holds, the next one must get its turn
+            cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) else error
+            log.warning("%s The model %s stays.", cause, self.digest)
+            self._recorder.count("swaps", "refused")
+        with contextlib.suppress(OSError):
+            self._recorder.flush()
+
+    def _switch(self) -> None:
+        self._folder.mkdir(mode=0o700, exist_ok=True)  # some systems sweep old temporary files
+        digest, columns = self._snapshots.publish(self._path)
+        if digest != self.digest:
+            log.info("Switching to the model %s.", digest)
+            self._recorder.count("swaps", "loaded")
+        if added := [column for column in columns if column not in self._columns]:
+            log.warning("the new model reads %s, which requests must now have.", ", ".join(added))
+        self.digest, self._columns = digest, columns
+
+    def _stamp(self) -> tuple[int, ...]:
+        try:
+            found = os.stat(self._path)
+        except OSError:
+            return ()
+        return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, TypeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise CtrlrError(
+            f"Cannot listen on {host}, port {port}: {cause}. Choose another --host or --port."
+        ) from None
+
+
+def _url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
