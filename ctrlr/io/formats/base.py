@@ -12,8 +12,8 @@ from ctrlr.config.common import ReadOptions
 from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.data.block import FileSource, Needs
 from ctrlr.errors import DataError
-from ctrlr.io.chunks import MARGIN, Chunk, LineTooLong, line_chunks
-from ctrlr.io.inputs import Input
+from ctrlr.io.chunks import CHUNK_BYTES, MARGIN, Chunk, LineTooLong, line_chunks
+from ctrlr.io.inputs import Input, transcoded
 from ctrlr.io.tables.columns import Wanted
 
 if TYPE_CHECKING:
@@ -81,6 +81,9 @@ class Format(abc.ABC):
 class LineFormat(Format):
     """A row on each line. Blank lines, and those that start with #, are no rows."""
 
+    chunk_bytes = CHUNK_BYTES
+    encoding: str | None = None  # if the text is not UTF-8
+
     def parse(self, batch: "Batch", places: Places) -> "Batch":
         """Fill the batch's `columns` from the lines in its `records`. Runs on any thread."""
         return batch
@@ -95,9 +98,10 @@ class LineFormat(Format):
             return self.parse(batch, places)
 
         line = 1
-        with self.source.open() as stream:
+        stream = self.source.open()
+        with transcoded(stream, self.encoding) if self.encoding else stream as stream:
             try:
-                for chunk in line_chunks(stream):
+                for chunk in line_chunks(stream, self.chunk_bytes):
                     yield functools.partial(parse, chunk, line)
                     line += int(np.count_nonzero(chunk.text[MARGIN : chunk.end] == ord("\n")))
             except LineTooLong:

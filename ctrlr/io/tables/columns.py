@@ -27,6 +27,7 @@ class Wanted:
     # How typed values are written as text. Models freeze it: see `columnar`.
     spelling: int = 1
     tag_separator: str = ","  # joins the items of a list, in spelling 1
+    decimal: str | None = None  # the mark in training, for a file that leaves doubt
     counts: bool = False  # whether rows count impressions, as those of a report with totals do
 
     @property

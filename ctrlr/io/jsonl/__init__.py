@@ -1,0 +1,1 @@
+"""JSON Lines, parsed in compiled code."""
