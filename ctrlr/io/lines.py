@@ -7,6 +7,7 @@ from ctrlr.data.block import BadRows
 from ctrlr.errors import DataError
 from ctrlr.io.chunks import Chunk, LineTooLong, line_chunks
 from ctrlr.io.inputs import Input, name_of
+from ctrlr.io.read_ahead import reading_ahead
 from ctrlr.runtime.threads import ordered_map
 
 Form = TypeVar("Form")
@@ -39,7 +40,7 @@ def parse_lines(
 
     def jobs() -> Iterator[tuple[int, Chunk, Form]]:
         nonlocal reading
-        for reading, each in enumerate(inputs):
+        for reading, each in enumerate(reading_ahead(inputs, threads)):
             form = parser.form_of(each.head())
             with each.open() as stream:
                 for chunk in line_chunks(stream, chunk_bytes):

@@ -10,6 +10,7 @@ from ctrlr.errors import quoted
 from ctrlr.io.formats.base import BatchJob, Format, Places
 from ctrlr.io.formats.detection import table_format
 from ctrlr.io.inputs import Input, fraction_read, name_of
+from ctrlr.io.read_ahead import reading_ahead
 from ctrlr.io.tables.batch import Batch, Overlay, repeated_text
 from ctrlr.io.tables.columnar import batch_rows, flat_columns, typed_batch
 from ctrlr.io.tables.columns import Wanted, find_columns
@@ -44,7 +45,7 @@ class TableReader:
         """The first file that has columns, and their names. A Parquet pipe must be a `Replay`."""
         if self._table is not None:
             return self.name, [name for name, _ in flat_columns(self._table.schema, self._wanted)]
-        for file in self._files():
+        for file in self._files(self._inputs):
             return file.source.name, [*file.names, *self._partition(file)]
         raise self.bad_rows.no_rows(self.name)
 
@@ -94,8 +95,8 @@ class TableReader:
         if rows <= self.bad_rows.count:
             raise self.bad_rows.no_rows(self.name)
 
-    def _files(self) -> Iterator[Format]:
-        for source in self._inputs:
+    def _files(self, inputs: Iterable[Input]) -> Iterator[Format]:
+        for source in inputs:
             form = table_format(source, self._options.read.input_format)
             if (file := form(source, self._options, self._wanted)).names:
                 yield file
@@ -122,7 +123,7 @@ class TableReader:
             yield functools.partial(_with_cells, job, cells) if cells else job
 
     def _jobs(self) -> Iterator[BatchJob]:
-        for file in self._files():
+        for file in self._files(reading_ahead(self._inputs, self._threads)):
             yield from self._file_jobs(file, self._places, file.jobs)
         if self._table is not None:
             yield from self._table_jobs(self._table)

@@ -14,6 +14,7 @@ from ctrlr.errors import DataError, UsageError
 from ctrlr.io.formats.base import BatchJob, Format
 from ctrlr.io.formats.detection import detect_format, is_table
 from ctrlr.io.inputs import Input
+from ctrlr.io.read_ahead import reading_ahead
 from ctrlr.io.reader import TableReader
 from ctrlr.io.tables.batch import Batch
 from ctrlr.io.tables.columns import Wanted, find_columns
@@ -45,7 +46,7 @@ class KeyedReader(TableReader):
     def _jobs(self) -> Iterator[BatchJob]:
         filled = next((source for source in self._inputs if source.head().strip()), self._inputs[0])
         shared, wanted, first = self._format_of(filled), self._wanted, None
-        for source in self._inputs:
+        for source in reading_ahead(self._inputs, self._threads):
             form = self._format_of(source) if source.head().strip() else shared
             if form.title != shared.title:
                 cause = f"it is {form.title}, but the first file is {shared.title}."
