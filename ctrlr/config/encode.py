@@ -62,6 +62,7 @@ class EncodeOptions(Options):
         (), listed(text("WORD"), "WORD,…"), "Words for a missing number, such as NA,null."
     )
     multi: tuple[str, ...] = option((), COLUMNS, "Lists of tags, such as a;b;c.")
+    weighted_tags: tuple[str, ...] = option((), COLUMNS, "Lists such as a:0.5;b:2, with weights.")
     tag_separators: str = option(
         ",;|", Kind("CHARS", _separators), "Each of these separates the tags of a --multi cell."
     )
@@ -97,10 +98,18 @@ class EncodeOptions(Options):
             if len(set(keys)) < max(2, len(keys)):
                 raise UsageError("--cross takes two or more different columns, as in site,ad.")
             for name, key in zip(names, keys, strict=True):
-                if roles.get(key) in ("label", "weight", "impressions", "real", "multi"):
+                if roles.get(key) in ("label", "weight", "impressions", "real"):
                     raise UsageError(
                         f"--cross cannot use {quoted(name)}, which is {flag_of(roles[key])}."
                     )
+            if len(set(keys).intersection(map(column_key, self.tag_columns))) > 2:
+                raise UsageError("--cross takes at most two columns of tags.")
+        if self.weighted_tags and set(":.") & set(self.tag_separators):
+            raise UsageError("With --weighted-tags, --tag-separators cannot have : or a point.")
+
+    @property
+    def tag_columns(self) -> tuple[str, ...]:
+        return self.multi + self.weighted_tags
 
     def named(self) -> list[str]:
         """The columns that the log must have."""
@@ -109,7 +118,7 @@ class EncodeOptions(Options):
 
     def roles(self) -> list[tuple[str, str]]:
         """Each column that is not categorical, with the option that says so."""
-        lists = ("drop", "numeric", "real", "multi")
+        lists = ("drop", "numeric", "real", "multi", "weighted_tags")
         singles = ("label", "time", "weight", "impressions")
         return [(name, role) for role in lists for name in getattr(self, role)] + [
             (getattr(self, role), role) for role in singles if getattr(self, role)

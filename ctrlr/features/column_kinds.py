@@ -61,8 +61,15 @@ TAGS = ColumnKind(
     "tags",
     "name=tag for each different tag, without the spaces around it. No tag gives name=.",
 )
+WEIGHTED_TAGS = ColumnKind(
+    7,
+    "weighted_tags",
+    "weighted_tags",
+    "tags",
+    "as tags, but the number after a tag's last colon is its value. A repeat keeps the first.",
+)
 
-COLUMN_KINDS = (CATEGORY, BUCKET, REAL, TAGS, HOUR, WEEKDAY)
+COLUMN_KINDS = (CATEGORY, BUCKET, REAL, TAGS, WEIGHTED_TAGS, HOUR, WEEKDAY)
 
 
 def kinds_of(option: str | None) -> list[ColumnKind]:

@@ -9,11 +9,12 @@ import numpy as np
 from ctrlr import limits
 from ctrlr.data.block import Block, Labels, Needs
 from ctrlr.errors import DataError, quoted, readable_size
-from ctrlr.features.column_kinds import Tokenizer
+from ctrlr.features.column_kinds import WEIGHTED_TAGS, Tokenizer
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.fields import FieldPart
 from ctrlr.features.indexing import Entries, Indexer, index_rows, new_row_buffers
 from ctrlr.features.plain_rows import MOST_FIELDS, index_plain_rows
+from ctrlr.features.tags import count_tags
 from ctrlr.features.tokenize import (
     Tokens,
     clock_words,
@@ -23,6 +24,7 @@ from ctrlr.features.tokenize import (
     new_tokens,
     new_word_digests,
     room_needed,
+    tag_room,
     tokenize_rows,
 )
 from ctrlr.features.vocabulary import TokenTable
@@ -35,6 +37,7 @@ from ctrlr.io.tables.times import BAD, MISSING, TimeReader
 from ctrlr.runtime.arrays import Array
 
 _NO_DIGESTS = np.empty((0, 0), np.uint32)
+_NO_ROOM = np.zeros((2, 1), np.int64)
 
 
 class Checked(NamedTuple):
@@ -44,6 +47,7 @@ class Checked(NamedTuple):
     outcomes: labelling.Outcomes
     cells: TextCells
     numbers: Array  # [columns, rows]: real numbers, numbers to bucket, then hour and weekday words
+    tag_room: Array  # the tokens and bytes that crosses with tags make of each good row
 
 
 class _Checker:
@@ -88,6 +92,12 @@ class Featurizer:
         self._texts = [part.column for part in texts]
         self._numbers = [part.column for part in numbers]
         self._tags = [part.column for part in read_as("tags")]
+        crossed = {part for field in encoder.fields if len(field.parts) > 1 for part in field.parts}
+        self.counted_tags = {
+            sources[part]: part
+            for part in read_as("tags")
+            if part in crossed or part.kind == WEIGHTED_TAGS
+        }
         self._reals = len(read_as("real"))
         self._time = times[0].column if times else ""
         self.times = TimeReader(time_format or options.time_format, self._time)
@@ -125,8 +135,10 @@ class Featurizer:
             checker.refuse(
                 np.asarray(size) > limits.TAG_BYTES_PER_ROW, self._tags[0], lambda *_: cause
             )
+        cells = batch.cells(self._texts)
+        room = self._tag_room(checker, cells) if self.counted_tags else _NO_ROOM
         outcomes = self._read_outcomes(checker)
-        return Checked(np.flatnonzero(~checker.bad), outcomes, batch.cells(self._texts), numbers)
+        return Checked(np.flatnonzero(~checker.bad), outcomes, cells, numbers, room)
 
     def block(self, batch: Batch, checked: Checked, table: TokenTable, sketch: Array) -> Block:
         rows, labels, weights = checked.outcomes
@@ -136,7 +148,7 @@ class Featurizer:
         most = batch.rows * fields
         if not plain:
             total, widest = cells.sizes()
-            most, _ = room_needed(self.plan, total, batch.rows)
+            most = room_needed(self.plan, total, batch.rows)[0] + int(checked.tag_room[0].sum())
         most *= 2 if self._encoder.options.impressions else 1
         out = Entries(
             offsets=np.empty(len(rows) + 1, np.int64),
@@ -151,7 +163,7 @@ class Featurizer:
         if plain:
             valued = index_plain_rows(self.plan.field_numbers, rows, indexer, out)
         else:
-            longest, size = room_needed(self.plan, widest, 1)
+            longest, size = (checked.tag_room.max(1) + room_needed(self.plan, widest, 1)).tolist()
             scratch = new_row_buffers(new_tokens(longest, size), new_tag_table(longest))
             valued = index_rows(self.plan, cells, numbers, rows, indexer, scratch, out)
         entries = out.offsets[-1]
@@ -172,14 +184,25 @@ class Featurizer:
 
     def tokens(self, batch: Batch, with_reals: bool) -> tuple[Tokens, int]:
         """The tokens of the good rows, and how many there are."""
-        good, _, cells, numbers = self.check(batch)
+        good, _, cells, numbers, room = self.check(batch)
         if not with_reals:
             numbers[: self._reals] = 0
         total, widest = cells.sizes()
-        longest, _ = room_needed(self.plan, widest, 1)
-        tokens = new_tokens(*room_needed(self.plan, total, batch.rows))
+        longest = room_needed(self.plan, widest, 1)[0] + int(room[0].max())
+        tokens = new_tokens(*(room.sum(1) + room_needed(self.plan, total, batch.rows)))
         tag_table = new_tag_table(longest)
         return tokens, tokenize_rows(self.plan, cells, numbers.reshape(-1), good, tokens, tag_table)
+
+    def _tag_room(self, checker: _Checker, cells: TextCells) -> Array:
+        counts = {}
+        for source, part in self.counted_tags.items():
+            weighted = part.kind == WEIGHTED_TAGS
+            counts[source] = count_tags(self.plan.separates, cells, source, weighted)
+            checker.refuse(counts[source] == 0, part.column, _explain_tag_weight)
+        room = tag_room(self.plan, cells, counts)
+        cause = f"its crossed tags exceed the limit of {limits.FEATURES_PER_ROW:,}."
+        checker.refuse(room[0] > limits.FEATURES_PER_ROW, self._tags[0], lambda *_: cause)
+        return np.hstack([room[:, ~checker.bad], _NO_ROOM])
 
     def _read_numbers(self, checker: _Checker) -> Array:
         batch, missing = checker.batch, self._encoder.options.missing
@@ -228,6 +251,10 @@ def _explain_feature(name: str, cell: str) -> str:
     return (
         explain_number(name, cell) + " If it stands for no value, name it with --missing." * wordy
     )
+
+
+def _explain_tag_weight(name: str, cell: str) -> str:
+    return f"{quoted(cell)} in the column {quoted(name)} has a weight that is no number, or huge."
 
 
 def _explain_excess(name: str, cell: str) -> str:

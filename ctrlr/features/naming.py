@@ -21,8 +21,10 @@ _QUIETLY = Needs(Labels.IGNORED, quiet=True)
 _RULES = {
     **{kind.name: kind.rule for kind in COLUMN_KINDS},
     "cross": "the parts' names joined by &, then =, then their values joined by &. An & or a "
-    "backslash in a value gets a backslash before it.",
-    "row": "Every token has the value 1, but for real ones. Tokens that share an index add up.",
+    "backslash in a value gets a backslash before it. There is a token for each tag of a part, "
+    "whose value is the product of the tags' values.",
+    "row": "Every token has the value 1, but for real ones and weighted tags. "
+    "Tokens that share an index add up.",
 }
 _HASH_RULE = (
     "abs(h) mod 2^hash_bits + 1, where h is MurmurHash3 x86_32 with seed 0 of the token's UTF-8 "

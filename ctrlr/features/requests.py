@@ -63,7 +63,7 @@ class RequestEncoder:
         self.columns = list(dict.fromkeys(self._featurizer.wanted.columns))
         self._keys = {column_key(name): name for name in self.columns}
         vocabulary, options = encoder.vocabulary, encoder.options
-        self._tags = {self._keys[column_key(name)] for name in options.multi}
+        self._tags = {self._keys[column_key(name)] for name in options.tag_columns}
         self._separator = options.tag_separators[0]
         self._table = IndexedVocabulary.built(vocabulary or Vocabulary.of([])).table
         self._hash_slots = encoder.dimensions if vocabulary is None else 0
@@ -76,6 +76,7 @@ class RequestEncoder:
             for part, source in zip(parts, plan.sources.tolist(), strict=True)
         }
         self.is_compiled = all(how >= 0 for _, how, _ in sources)
+        self.is_compiled &= not self._featurizer.counted_tags
         times = TimeReader(options.time_format or encoder.time_format_seen, "")
         self._reading = RequestPlan(
             names=_table_of(list(names)),

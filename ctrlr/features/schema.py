@@ -19,7 +19,7 @@ class _Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class StoredEncodeOptions(_Strict, frozen=True):
+class StoredEncodeOptions(_Strict, frozen=True, omit_defaults=True):
     """Defaults are stored too, so that a later default cannot change an old encoder."""
 
     label: str
@@ -37,6 +37,7 @@ class StoredEncodeOptions(_Strict, frozen=True):
     time_format: str | None
     weight: str | None
     impressions: str | None
+    weighted_tags: tuple[str, ...] = ()
 
 
 class StoredEncoder(_Strict, frozen=True):

@@ -1,5 +1,6 @@
 """Compiled code that writes out the tokens of a row, such as `site=abc`."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctrlr.data.murmur import Begun, absorb, begin, finish, hash_short, murmur
+from ctrlr.features.column_kinds import WEIGHTED_TAGS
 from ctrlr.features.fields import Field, FieldPart
+from ctrlr.features.tags import next_tag, split_weight
 from ctrlr.io.tables.cells import TILE, TextCells, cell_span, word_cells
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import load_u64, store_u64
@@ -15,7 +18,7 @@ from ctrlr.runtime.jit import i64, inline, kernel, subroutine, u32, u64
 
 _CATEGORY, _BUCKET, _CLOCK, _REAL, _TAGS = range(5)
 _TOKENIZERS = {"text": _CATEGORY, "bucket": _BUCKET, "clock": _CLOCK, "real": _REAL, "tags": _TAGS}
-_AND, _BACKSLASH, _SPACE = b"&\\ "
+_AND, _BACKSLASH = b"&\\"
 
 # A bucket keeps a number's three leading binary digits, from 2^-40 to 2^64. Those are the top 13
 # bits of a float64, after its sign. It is named after its edge that is nearer to 0.
@@ -39,6 +42,8 @@ class Plan(NamedTuple):
     first_parts: Array
     kinds: Array
     sources: Array  # a part's column among the cells or, if it is no text, among the numbers
+    weighted: Array  # for each part, whether its tags have weights
+    tag_parts: Array  # [fields, 2]: a field's parts that are tags, or −1
     words: TextCells
     separates: Array  # for each byte, whether it separates tags
     plain: int  # this many fields come first that have just one word or cell after their prefix
@@ -62,11 +67,18 @@ def make_plan(
     parts = [part for field in fields for part in field.parts]
     separates = np.zeros(256, np.bool_)
     separates[list(tag_separators.encode())] = True
+    tag_parts, part_numbers = np.full((len(fields), 2), -1, np.int64), itertools.count()
+    for own, field in zip(tag_parts, fields, strict=True):
+        numbered = zip(field.parts, part_numbers, strict=False)
+        tagged = [number for part, number in numbered if part.kind.tokenizer == "tags"]
+        own[: len(tagged)] = tagged
     return Plan(
         field_numbers=np.array(numbers, np.int64),
         first_parts=np.cumsum([0, *(len(field.parts) for field in fields)], dtype=np.int64),
         kinds=np.array([_TOKENIZERS[part.kind.tokenizer] for part in parts], np.int64),
         sources=np.array([sources[part] for part in parts], np.int64),
+        weighted=np.array([part.kind == WEIGHTED_TAGS for part in parts], np.bool_),
+        tag_parts=tag_parts,
         words=word_cells(_WORDS + [field.prefix for field in fields]),
         separates=separates,
         plain=sum(map(_is_plain, fields)),
@@ -78,7 +90,10 @@ def _is_plain(field: Field) -> bool:
 
 
 def room_needed(plan: Plan, lengths: Array, rows: int) -> tuple[int, int]:
-    """The most tokens and bytes that `rows` rows make, given the bytes in each text column."""
+    """The most tokens and bytes that `rows` rows make, given the bytes in each text column.
+
+    Crosses with tags need more, which `tag_room` adds.
+    """
     textual = (plan.kinds == _CATEGORY) | (plan.kinds == _TAGS)
     sizes = np.zeros(len(plan.kinds), np.int64)
     sizes[textual] = lengths[plan.sources[textual]]
@@ -88,6 +103,21 @@ def room_needed(plan: Plan, lengths: Array, rows: int) -> tuple[int, int]:
     # In a cross, each byte may need a backslash.
     size = tokens @ prefixes + 2 * sizes.sum() + rows * len(sizes) * (_LONGEST_WORD + 1)
     return int(tokens.sum()), int(size)
+
+
+def tag_room(plan: Plan, cells: TextCells, counts: Mapping[int, Array]) -> Array:
+    """[2, rows]: the tokens and bytes of crosses with tags, given the tags in each text column."""
+    room = np.zeros((2, cells.rows), np.int64)
+    for field in np.flatnonzero((plan.tag_parts[:, 0] >= 0) & (np.diff(plan.first_parts) > 1)):
+        parts = range(plan.first_parts[field], plan.first_parts[field + 1])
+        texts = [plan.sources[part] for part in parts if plan.kinds[part] in (_CATEGORY, _TAGS)]
+        tokens = math.prod(counts.get(column, 1) for column in texts)
+        fixed = plan.words.lengths(0)[_FIRST_PREFIX + field] + len(parts) * (_LONGEST_WORD + 1)
+        room[0] += tokens
+        room[1] += tokens * fixed
+        for column in texts:
+            room[1] += 2 * cells.lengths(column) * (tokens // np.maximum(counts.get(column, 1), 1))
+    return room
 
 
 def new_tokens(count: int, size: int) -> Tokens:
@@ -193,16 +223,15 @@ def tokenize_row(
         cell = source * cells.rows + row
         position = _put_word(plan, _FIRST_PREFIX + field, out.text, out.ends[u64(token)])
         out.values[u64(token)] = 1.0
+        if plan.tag_parts[u64(field), 0] >= 0:
+            token = _add_tags(plan, cells, numbers, row, field, out, token, tag_table)
+            continue
         if plan.first_parts[u64(field + 1)] > part + 1:
-            position = _put_cross(plan, cells, numbers, row, field, out.text, position)
+            none = i64(0), i64(0)
+            position = _put_cross(plan, cells, numbers, row, field, none, none, out.text, position)
         elif kind == _CATEGORY:
             start, end = cell_span(cells, source, row)
             position = put_bytes(cells.text, start, end, out.text, position)
-        elif kind == _TAGS:
-            after = _add_tags(plan, cells, row, field, out, token, tag_table)
-            if after > token:
-                token = after
-                continue
         elif kind == _REAL:
             if not abs(numbers[u64(cell)]) > 0:
                 continue
@@ -260,13 +289,23 @@ def _word(kind: int, numbers: Array, cell: int) -> int:
 
 @subroutine
 def _put_cross(
-    plan: Plan, cells: TextCells, numbers: Array, row: int, field: int, text: Array, position: int
+    plan: Plan,
+    cells: TextCells,
+    numbers: Array,
+    row: int,
+    field: int,
+    first_tag: tuple[int, int],
+    second_tag: tuple[int, int],
+    text: Array,
+    position: int,
 ) -> int:
     """Values joined by &. An & or a backslash inside one gets a backslash before it."""
     for part in range(plan.first_parts[field], plan.first_parts[field + 1]):
         kind, cell = plan.kinds[part], plan.sources[part] * cells.rows + row
-        if kind == _CATEGORY:
+        if kind == _CATEGORY or kind == _TAGS:  # noqa: SIM109
             start, end = cell_span(cells, plan.sources[part], row)
+            if kind == _TAGS:
+                start, end = first_tag if part == plan.tag_parts[field, 0] else second_tag
             for place in range(start, end):
                 byte = cells.text[u64(place)]
                 text[u64(position)] = _BACKSLASH
@@ -282,39 +321,64 @@ def _put_cross(
 
 @subroutine
 def _add_tags(
-    plan: Plan, cells: TextCells, row: int, field: int, out: Tokens, token: int, table: Array
+    plan: Plan,
+    cells: TextCells,
+    numbers: Array,
+    row: int,
+    field: int,
+    out: Tokens,
+    token: int,
+    table: Array,
 ) -> int:
-    """A token for each different tag, without the spaces around it.
-
-    `table` finds repeats. Its entries hold the cell that made them, so it is never cleared.
-    """
-    source = plan.sources[plan.first_parts[field]]
-    text, cell = cells.text, source * cells.rows + row
-    following, last = cell_span(cells, source, row)
-    while following < last:
-        start = end = following
-        while end < last and not plan.separates[text[u64(end)]]:
-            end += 1
-        following = end + 1
-        while start < end and text[start] == _SPACE:
-            start += 1
-        while start < end and text[end - 1] == _SPACE:
-            end -= 1
-        if start == end:
-            continue
-        first = out.ends[token]
-        position = _put_word(plan, _FIRST_PREFIX + field, out.text, first)
-        position = put_bytes(text, start, end, out.text, position)
-        place = i64(murmur(text, start, end)) & (len(table) - 1)
-        while table[place] >> 32 == cell + 1:
-            twin = table[place] & 0xFFFFFFFF
-            as_long = out.ends[twin + 1] - out.ends[twin] == position - first
-            if as_long and same_bytes(out.text, first, position, out.text, out.ends[twin]):
-                break
-            place = (place + 1) & (len(table) - 1)
-        else:
-            table[place] = (cell + 1) << 32 | token
-            out.values[token], out.fields[token] = 1.0, plan.field_numbers[field]
-            out.ends[token + 1] = position
-            token += 1
+    """A token for each different tag or, in a cross of two lists, for each different pair."""
+    outer, inner = plan.tag_parts[field, 0], plan.tag_parts[field, 1]
+    crossed = plan.first_parts[field + 1] > plan.first_parts[field] + 1
+    first, weight, following = _tag_after(plan, cells, outer, row, i64(-1))
+    while following >= 0:
+        second, other_weight, other = _tag_after(plan, cells, inner, row, i64(-1))
+        while other >= 0:
+            start = _put_word(plan, _FIRST_PREFIX + field, out.text, out.ends[token])
+            if crossed:
+                end = _put_cross(plan, cells, numbers, row, field, first, second, out.text, start)
+            else:
+                end = put_bytes(cells.text, first[0], first[1], out.text, start)
+            if _is_new(out, token, start, end, field * cells.rows + row + 1, table):
+                out.values[token] = weight * other_weight
+                out.fields[token], out.ends[token + 1] = plan.field_numbers[field], end
+                token += 1
+            second, other_weight, other = _tag_after(plan, cells, inner, row, other)
+        first, weight, following = _tag_after(plan, cells, outer, row, following)
     return token
+
+
+@inline
+def _tag_after(
+    plan: Plan, cells: TextCells, part: int, row: int, following: int
+) -> tuple[tuple[int, int], float, int]:
+    """A part's next tag, its weight, and what to pass for the one after.
+
+    −1 asks for the first, which is empty if there is none, and says that the last is past.
+    """
+    if part < 0:
+        return (i64(0), i64(0)), 1.0, i64(0 if following < 0 else -1)
+    first, last = cell_span(cells, plan.sources[part], row)
+    start, end, after = next_tag(plan.separates, cells.text, max(following, first), last)
+    if start == end and following >= 0:
+        return (start, end), 1.0, i64(-1)
+    end, weight = split_weight(cells.text, start, end) if plan.weighted[part] else (end, 1.0)
+    return (start, end), weight, after
+
+
+@inline
+def _is_new(out: Tokens, token: int, value: int, end: int, mark: int, table: Array) -> bool:
+    """`table` finds repeats. Its entries hold the mark of their field and row, so it is never
+    cleared. The token's text ends at `end`, and its value starts at `value`."""
+    start, place = out.ends[token], i64(murmur(out.text, value, end)) & (len(table) - 1)
+    while table[place] >> 32 == mark:
+        twin = table[place] & 0xFFFFFFFF
+        as_long = out.ends[twin + 1] - out.ends[twin] == end - start
+        if as_long and same_bytes(out.text, start, end, out.text, out.ends[twin]):
+            return False
+        place = (place + 1) & (len(table) - 1)
+    table[place] = mark << 32 | token
+    return True
