@@ -13,7 +13,9 @@ from ctrlr.errors import DataError, ModelError, readable_size
 from ctrlr.features.encoder import Encoder, Vocabulary
 from ctrlr.features.schema import VERSION, EncodedRows, StoredSidecar, validated
 from ctrlr.io.formats import ENCODED_FORMATS
-from ctrlr.io.inputs import Input
+from ctrlr.io.inputs import Input, opening
+from ctrlr.runtime import stores
+from ctrlr.runtime.objects import open_file
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _PIECES, _PIECE_BYTES = 128, 1 << 16
@@ -50,7 +52,7 @@ def _fingerprint(source: Input) -> tuple[str, str]:
     assert source.path is not None and source.size is not None
     digest = hashlib.sha256(str(source.size).encode())
     span = max(source.size, _PIECES * _PIECE_BYTES) - _PIECE_BYTES
-    with open(source.path, "rb") as file:
+    with source.stored_bytes() as file, opening(source.name):
         for piece in range(_PIECES):
             file.seek(span * piece // (_PIECES - 1))
             digest.update(file.read(_PIECE_BYTES))
@@ -59,11 +61,11 @@ def _fingerprint(source: Input) -> tuple[str, str]:
 
 def find_sidecar(source: Input) -> Sidecar | None:
     """The input's own, checked against it. It is found after compressing or decompressing too."""
-    if source.path is None or source.size is None:
+    if source.path is None or source.size is None or not source.may_have_sidecar:
         return None
     stem, suffix = os.path.splitext(source.path)
     others = [stem] if suffix in _COMPRESSED else [source.path + each for each in _COMPRESSED]
-    owners = [source.path, os.path.realpath(source.path), *others]
+    owners = [source.path, *[os.path.realpath(source.path)] * (not source.remote), *others]
     for owner in owners:
         if not is_sidecar(owner + ".json"):
             continue
@@ -72,7 +74,7 @@ def find_sidecar(source: Input) -> Sidecar | None:
         recompressed = owner in others or source.compression != sidecar.data.compression
         if head == sidecar.data.head_digest and (recompressed or whole == sidecar.data.file_digest):
             return sidecar
-        if owner not in others or not os.path.exists(owner):
+        if owner not in others or not stores.is_file(owner):
             raise DataError(
                 f"it no longer matches {owner}.json, which was written with it. Encode the log "
                 "again, or remove the .json to read the file as plain LibSVM.",
@@ -83,19 +85,21 @@ def find_sidecar(source: Input) -> Sidecar | None:
 
 def is_sidecar(path: str) -> bool:
     """Other tools leave .json files beside data too. One that is cut short may be ours."""
-    if not os.path.isfile(path):
-        return False
-    with open(path, "rb") as file:
-        start = file.read(1 << 12)
+    with opening(path):
+        if not stores.is_file(path):
+            return False
+        with open_file(path) as file:
+            start = file.read(1 << 12)
     cut = len(start) < 32 and not start.rstrip().endswith((b"}", b"]"))
     return cut or b"ctrlr-encoder" in start or b"head_digest" in start
 
 
 def load_sidecar(path: str) -> Sidecar:
-    with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_size > limits.ENCODER_BYTES:
+    with open_file(path) as file:
+        if file.seek(0, os.SEEK_END) > limits.ENCODER_BYTES:
             limit = readable_size(limits.ENCODER_BYTES)
             raise ModelError(f"{path}: an encoder file may hold {limit} at most.")
+        file.seek(0)
         content = file.read()
     try:
         return _parse(content)

@@ -1,5 +1,7 @@
 """The data files under a folder or a glob, and the columns that their paths stand for."""
 
+import contextlib
+import fnmatch
 import functools
 import glob
 import itertools
@@ -11,6 +13,7 @@ from urllib.parse import unquote
 
 from ctrlr.errors import DataError
 from ctrlr.io.compression import plain_name
+from ctrlr.runtime import stores
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 # What Hadoop and Spark leave beside data, which a shell's * passes on.
@@ -42,7 +45,39 @@ def data_files(pattern: str) -> list[str]:
             for match in glob.glob(pattern, recursive=True)
             if not any(map(_is_hidden, PurePath(match).parts[fixed:]))
         ]
-    files = {file for match in matches for file in _walk(match)}
+    return _data_among({file for match in matches for file in _walk(match)}, pattern)
+
+
+def data_objects(pattern: str) -> tuple[dict[str, int], bool]:
+    """Likewise in a store: each with its size, and whether any .json lies among them."""
+    parts = pattern.rstrip("/").split("/")
+    fixed = len(list(itertools.takewhile(lambda part: not glob.has_magic(part), parts)))
+    base, globs = "/".join(parts[:fixed]), parts[fixed:]
+    sizes = stores.listing(base, recursive=globs[:1] in ([], ["**"]))
+    if globs[:1] not in ([], ["**"]):  # so that a day of a lake is found without listing the rest
+        for path in [path for path in sizes if sizes[path] is None]:
+            if fnmatch.fnmatchcase(path.rpartition("/")[2], globs[0]):
+                sizes |= stores.listing(path, recursive=True)
+    _refuse_versioned_objects(base, sizes)
+    below = {path: path.split("/")[fixed:] for path, size in sizes.items() if size is not None}
+    files = {
+        path
+        for path, names in below.items()
+        if _begins_with(names, globs) and not any(map(_is_hidden, names))
+    }
+    found = {path: sizes[path] or 0 for path in _data_among(files, pattern)}
+    return found, any(path.endswith(".json") for path in below)
+
+
+def _begins_with(names: Sequence[str], globs: Sequence[str]) -> bool:
+    if not globs or not names:
+        return not globs
+    if globs[0] == "**":
+        return _begins_with(names, globs[1:]) or _begins_with(names[1:], globs)
+    return fnmatch.fnmatchcase(names[0], globs[0]) and _begins_with(names[1:], globs[1:])
+
+
+def _data_among(files: set[str], pattern: str) -> list[str]:
     # Spark names JSON Lines .json. Beside files of another kind, those are encoders or notes.
     if not all(plain_name(file).endswith((".json", ".jsonl", ".ndjson")) for file in files):
         files = {file for file in files if not file.endswith(".json")}
@@ -80,17 +115,34 @@ def refuse_versioned_tables(paths: Iterable[str]) -> None:
     def check(folder: str) -> None:
         for kind, log in _TABLE_LOGS.items():
             if glob.glob(os.path.join(glob.escape(folder), log)):
-                raise DataError(
-                    f"this is a {kind} table, which keeps deleted and replaced rows in its files "
-                    f"(see {log}). Write its current version to a plain Parquet folder, and pass "
-                    "that.",
-                    folder,
-                )
+                raise _versioned(kind, folder)
         if os.path.dirname(folder) != folder:
             check(os.path.dirname(folder))
 
     for path in paths:
         check(os.path.dirname(os.path.abspath(path)))
+
+
+def _refuse_versioned_objects(base: str, listed: Iterable[str]) -> None:
+    parts, paths = base.split("/"), list(listed)
+    for depth in range(3, len(parts) + 1):
+        for log in _TABLE_LOGS.values():
+            # Credentials may be good for one folder only.
+            with contextlib.suppress(OSError):
+                if stores.is_folder(folder := "/".join([*parts[:depth], log.split("/")[0]])):
+                    paths += [folder, *stores.listing(folder, recursive=False)]
+    for kind, log in _TABLE_LOGS.items():
+        for path in fnmatch.filter(paths, f"*/{log}"):
+            raise _versioned(kind, path.rsplit("/", log.count("/") + 1)[0])
+
+
+def _versioned(kind: str, folder: str) -> DataError:
+    return DataError(
+        f"this is a {kind} table, which keeps deleted and replaced rows in its files (see "
+        f"{_TABLE_LOGS[kind]}). Write its current version to a plain Parquet folder, and "
+        "pass that.",
+        folder,
+    )
 
 
 def partition_of(path: str) -> dict[str, str]:

@@ -1,6 +1,8 @@
 """From what the user typed as DATA to streams of plain bytes."""
 
 import codecs
+import contextlib
+import glob
 import hashlib
 import io
 import os
@@ -8,7 +10,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 from ctrlr.errors import DataError, UsageError
 from ctrlr.io import folders
@@ -19,6 +21,8 @@ from ctrlr.io.compression import (
     piecewise,
     unread_compression,
 )
+from ctrlr.runtime import stores
+from ctrlr.runtime.objects import RemoteObject, prefetch
 
 HEAD_BYTES = 1 << 18
 _WIDE_MARKS = (
@@ -39,11 +43,19 @@ class Matrix:
     name: str = "the matrix"
 
 
+class Span(NamedTuple):
+    """Some of a file's stored bytes, cut where its format said."""
+
+    start: int
+    end: int
+    first_line: int | None = None  # if it is not known, lines count from 1
+
+
 class Input:
     """One file or pipe. It yields its content decompressed, without a byte order mark, and as
     UTF-8 if it was marked as UTF-16 or UTF-32."""
 
-    def __init__(self, path: str | None) -> None:
+    def __init__(self, path: str | None, listed_size: int | None = None) -> None:
         self.path = path
         self.name = "standard input" if path is None else path
         self.size: int | None = None  # unknown for a pipe, which can be opened only once
@@ -55,12 +67,23 @@ class Input:
         self.partition_columns: Sequence[str] = ()
         self._head: bytes | None = None
         self._held: Stream | None = None
-        if path is not None:
-            try:
-                status = os.stat(path)
-            except OSError as error:
-                raise DataError(f"{error.strerror}.", path) from None
-            self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
+        self.span: Span | None = None  # of a part
+        self.remote: RemoteObject | None = None
+        self.may_have_sidecar = True  # a listing can rule it out, which saves requests
+        with opening(self.name):
+            if path is not None and stores.is_remote(path):
+                self.remote = RemoteObject(path, listed_size)
+                self.size = self.remote.size
+            elif path is not None and stat.S_ISREG((status := os.stat(path)).st_mode):
+                self.size = status.st_size
+
+    def stored_bytes(self) -> BinaryIO:
+        """As they lie, compressed or not. Unless it is a pipe, this can seek."""
+        with opening(self.name):
+            if self.remote is not None:
+                return self.remote.open()
+            place = sys.stdin.fileno() if self.path is None else self.path
+            return io.FileIO(place, closefd=self.path is not None)
 
     def head(self) -> bytes:
         """The first HEAD_BYTES of content. `open` still starts from the beginning."""
@@ -79,11 +102,7 @@ class Input:
             stream, self._held = self._held, None
             return stream
         self.bytes_read = 0
-        try:
-            place = sys.stdin.fileno() if self.path is None else self.path
-            file = io.FileIO(place, closefd=self.path is not None)
-        except OSError as error:
-            raise DataError(f"{error.strerror}.", self.name) from None
+        file = self.stored_bytes()
         stream = Stream(self.name, lambda buffer: self._read(file, buffer), file.close)
         self.compression = compression_of(stream.peek(MAGIC_BYTES))
         if self.compression:
@@ -98,12 +117,20 @@ class Input:
         self.fingerprint = self.fingerprint or _fingerprint(stream.peek(HEAD_BYTES))
         return stream
 
-    def _read(self, file: io.FileIO, buffer: memoryview) -> int:
-        count = file.readinto(buffer) or 0
+    def _read(self, file: Any, buffer: memoryview) -> int:
+        count: int = file.readinto(buffer) or 0
         self.bytes_read += count
         if not count and self.size is not None and self.bytes_read < self.size:
             raise DataError("it shrank while it was being read.", self.name)
         return count
+
+
+@contextlib.contextmanager
+def opening(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"{error.strerror}.", name) from None
 
 
 class Stream(io.RawIOBase):
@@ -221,14 +248,32 @@ def find_inputs(patterns: Iterable[str | os.PathLike[str]]) -> list[Input]:
     for pattern in typed:
         if pattern == "-":
             inputs.append(Input(None))
+        elif stores.is_remote(pattern):
+            inputs += _objects(pattern)
         else:
             listed = folders.is_listing(pattern)
             inputs += map(Input, folders.data_files(pattern) if listed else [pattern])
     if [each.path for each in inputs] != typed[:1]:  # one file by its name is what it is
-        folders.refuse_versioned_tables(each.path for each in inputs if each.path)
+        folders.refuse_versioned_tables(
+            each.path for each in inputs if each.path and not each.remote
+        )
+    prefetch([each.remote for each in inputs if each.remote])
     above = folders.keys_above(typed)
     for each in inputs:
         each.partition_columns = [key for key in each.partition if key not in above]
+    return inputs
+
+
+def _objects(pattern: str) -> list[Input]:
+    with opening(pattern):
+        if not pattern.endswith("/") and stores.is_file(pattern):
+            return [Input(pattern)]
+        if not glob.has_magic(pattern) and not stores.is_folder(pattern):
+            raise DataError("No such object or folder.", pattern)
+        sizes, any_json = folders.data_objects(pattern)
+    inputs = [Input(path, size) for path, size in sizes.items()]
+    for each in inputs:
+        each.may_have_sidecar = any_json
     return inputs
 
 

@@ -14,9 +14,11 @@ from safetensors.numpy import save_file
 from ctrlr import limits
 from ctrlr.errors import ModelError, readable_size
 from ctrlr.persistence.schema import FORMAT
+from ctrlr.runtime import stores
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.checksum import crc32
 from ctrlr.runtime.files import atomic_path
+from ctrlr.runtime.objects import open_local
 
 _KEY = "ctrlr"
 _OPENING = re.compile(rb'"ctrlr":"\{\\"format\\":([0-9]{1,9}),\\"crc32\\":\\"([0-9a-f]{8})\\"')
@@ -46,7 +48,7 @@ def write_container(path: str, document: Mapping[str, Any], arrays: Mapping[str,
 
 
 def require_file(path: str) -> None:
-    if os.path.exists(path) and not os.path.isfile(path):
+    if not stores.is_remote(path) and os.path.exists(path) and not os.path.isfile(path):
         raise ModelError(f"{path}: a model must be a file, not a folder or a pipe.")
 
 
@@ -54,7 +56,7 @@ def read_container(path: str) -> tuple[dict[str, Any], dict[str, Array]]:
     """The arrays are read-only views of the mapped file, which stays mapped while any is held."""
     require_file(path)
     try:
-        with open(path, "rb") as file:
+        with open_local(path) as file:
             if os.fstat(file.fileno()).st_size <= _LENGTH_BYTES:
                 raise ModelError(f"{path}: the model file is empty or cut short.")
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO, BinaryIO
 
 from ctrlr.errors import CtrlrError, UsageError
+from ctrlr.runtime import stores
 
 _PARTIAL, _LOCK = ".ctrlr-partial", "lock"
 
@@ -20,13 +21,19 @@ def check_output(path: str, inputs: Iterable[str | None] = ()) -> None:
     """Refuse, before any work, an output that cannot be written or that is one of the inputs."""
     if is_stream(path):
         return
-    if os.path.isdir(path) or path.endswith(("/", os.sep)) or not path:
+    remote = stores.is_remote(path)
+    with writing(path):
+        is_folder = stores.is_folder(path)
+        if remote:
+            stores.check_bucket(path)
+    if is_folder or path.endswith(("/", os.sep)) or not path:
         raise CtrlrError(f"{path}: is a folder. Name a file to write.")
     for other in inputs:
         with contextlib.suppress(OSError):
-            if other is not None and os.path.samefile(path, other):
+            if other is not None and (path == other if remote else os.path.samefile(path, other)):
                 raise UsageError(f"{path}: is also an input. Choose another output.")
-    with _partial_file(os.path.realpath(path), path) as partial, open(partial, "wb") as file:
+    staged = _staged_file() if remote else _partial_file(os.path.realpath(path), path)
+    with staged as partial, open(partial, "wb") as file:
         file.write(b"\0")  # an empty file may fit on a full disk
 
 
@@ -47,10 +54,13 @@ def atomic_output(path: str) -> Iterator[BinaryIO]:
 @contextlib.contextmanager
 def atomic_path(path: str) -> Iterator[str]:
     """Like `atomic_output`, for a library that wants a file's name."""
+    if stores.is_remote(path):
+        with _staged_file() as whole:
+            yield whole
+            move(whole, path)
+        return
     if is_stream(path):
-        folder = tempfile.gettempdir()
-        with _partial_file(os.path.join(folder, "ctrlr"), f"a temporary file in {folder}") as whole:
-            os.chmod(os.path.dirname(whole), 0o700)  # others use that folder too
+        with _staged_file() as whole:
             yield whole
             with open(whole, "rb") as file, atomic_output(path) as stream:
                 while piece := file.read(1 << 20):
@@ -65,6 +75,28 @@ def atomic_path(path: str) -> Iterator[str]:
         os.chmod(partial, stat.S_IMODE(mode))
         os.replace(partial, target)
         _sync_folder(os.path.dirname(target))
+
+
+def move(file: str, path: str) -> None:
+    """Within one file system, or to a store. A file that the store does not take is kept."""
+    if not stores.is_remote(path):
+        os.replace(file, path)
+        return
+    try:
+        stores.upload(file, path)
+    except OSError as error:
+        kept = os.path.join(tempfile.mkdtemp(prefix="ctrlr-"), os.path.basename(path))
+        shutil.move(file, kept)
+        raise CtrlrError(f"Cannot write {path}: {error.strerror}. It is kept as {kept}.") from None
+
+
+@contextlib.contextmanager
+def _staged_file() -> Iterator[str]:
+    """In the system's temporary folder, for an output that is then sent on."""
+    folder = tempfile.gettempdir()
+    with _partial_file(os.path.join(folder, "ctrlr"), f"a temporary file in {folder}") as whole:
+        os.chmod(os.path.dirname(whole), 0o700)  # others use that folder too
+        yield whole
 
 
 def temporary_file(folder: str | None) -> IO[bytes]:

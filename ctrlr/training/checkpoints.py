@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import signal
 import threading
 import time
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 from ctrlr.config.train import Interval
 from ctrlr.models.trained import TrainedModel
 from ctrlr.persistence.model_file import save_model
+from ctrlr.runtime import stores
 from ctrlr.runtime.files import check_output
 from ctrlr.training.callbacks import Callback
 
@@ -26,8 +26,7 @@ def checkpoint_path(model_path: str) -> str:
 
 def discard_checkpoint(model_path: str) -> None:
     """Once the model is saved, an old checkpoint could only mislead."""
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(checkpoint_path(model_path))
+    stores.remove(checkpoint_path(model_path))
 
 
 class Checkpoints(Callback):
@@ -42,7 +41,7 @@ class Checkpoints(Callback):
 
     def check_path(self, resuming: bool) -> None:
         check_output(self.path)
-        if os.path.exists(self.path) and not resuming:
+        if stores.is_file(self.path) and not resuming:
             log.warning(
                 "starting afresh. To go on with the run that was cut short, use --resume %s",
                 self.path,

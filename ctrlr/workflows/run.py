@@ -11,6 +11,7 @@ import json
 import logging
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -29,7 +30,9 @@ from ctrlr.models.base import needs_of
 from ctrlr.models.trained import TrainedModel
 from ctrlr.persistence.model_file import save_model
 from ctrlr.report.pages import features_to_show, require_libraries, write_eval_report
-from ctrlr.runtime.files import atomic_output, check_output
+from ctrlr.runtime import stores
+from ctrlr.runtime.files import atomic_output, check_output, move
+from ctrlr.runtime.objects import open_file
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.training.callbacks import Callback
 from ctrlr.training.job import resolved
@@ -105,11 +108,11 @@ def run_pipeline(
         if reported:
             features = features_to_show(model, training, fitting.data)
             write_eval_report(report, evaluation, test[0].name, model, MODEL, features)
-        elif os.path.isfile(report):
-            os.remove(report)  # it describes an earlier model
-        os.makedirs(kept, exist_ok=True)
-        for name in os.listdir(staging):
-            os.replace(os.path.join(staging, name), os.path.join(kept, name))
+        elif stores.is_file(report):
+            stores.remove(report)  # it describes an earlier model
+        with output_folder(kept):
+            for name in os.listdir(staging):
+                move(os.path.join(staging, name), os.path.join(kept, name))
     written = [MODEL, METRICS, *[REPORT] * reported, *[CONFIG] * (config is not None)]
     return RunResult(model, evaluation, written)
 
@@ -121,13 +124,14 @@ def _write(path: str, text: str) -> None:
 
 def _replace_config(path: str, text: str) -> None:
     """One that is there may have been edited, and unlike a model it cannot be made again."""
-    if os.path.isfile(path):
-        with open(path, "rb") as file:
-            if file.read() == text.encode():
+    if stores.is_file(path):
+        with open_file(path) as file:
+            if (earlier := file.read()) == text.encode():
                 return
         copies = (f"{path}.{number}.bak" for number in itertools.count(1))
-        kept = next(name for name in copies if not os.path.lexists(name))
-        shutil.copyfile(path, kept)
+        kept = next(name for name in copies if not (os.path.lexists(name) or stores.is_file(name)))
+        with atomic_output(kept) as file:
+            file.write(earlier)
         log.info("The earlier %s is kept as %s. To use one, name it before the log.", CONFIG, kept)
     _write(path, text)
 
@@ -196,12 +200,13 @@ def _blaming_the_log(inputs: Sequence[Input], options: DataOptions, needs: Needs
 @contextlib.contextmanager
 def _staging(folder: str) -> Iterator[str]:
     """Its name is fixed, so the next run clears away what a killed one left."""
-    staging = os.path.join(folder, _STAGING)
+    remote = stores.is_remote(folder)
+    staging = os.path.join(tempfile.mkdtemp(prefix="ctrlr-") if remote else folder, _STAGING)
     shutil.rmtree(staging, ignore_errors=True)
     try:
         yield staging
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        shutil.rmtree(os.path.dirname(staging) if remote else staging, ignore_errors=True)
 
 
 def _moved(summary: SplitSummary, folder: str) -> SplitSummary:

@@ -14,6 +14,7 @@ from ctrlr.data.block import FileSource, Needs
 from ctrlr.errors import DataError
 from ctrlr.io.chunks import CHUNK_BYTES, MARGIN, Chunk, LineTooLong, line_chunks
 from ctrlr.io.inputs import Input, transcoded
+from ctrlr.io.parts import line_start, text_start
 from ctrlr.io.tables.columns import Wanted
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class Format(abc.ABC):
 
     title: ClassVar[str]  # for messages. Files can be split together if their titles agree
     seeks: ClassVar[bool] = False  # if so, opening a pipe uses it up
+    span_lines: ClassVar[bool] = False  # whether its rows may, so that a cut needs checking
     extension: str  # for the parts that `split` cuts from input that has none
     names: Sequence[str] = ()  # of the file's columns
     empty = False  # whether the file is known to have nothing to read
@@ -58,6 +60,16 @@ class Format(abc.ABC):
     def record_jobs(self, places: Places, first: Self) -> Iterator[BatchJob]:
         """Likewise, but each batch has its `records`, laid out as those of the `first` file."""
         return self.jobs(places)
+
+    def cuts_near(self, positions: Sequence[int]) -> list[int] | None:
+        """For each stored byte, one nearby at which a row seems to begin or the file ends, so that
+        a `Span` can. Position 0 gives the first row's. None if the file must be read whole."""
+        return None
+
+    def span_from(self, start: int, cut: int) -> tuple[int, int]:
+        """If rows `span_lines`: the first byte from `cut` on at which one truly begins, given
+        that one does at `start`, and the lines in between."""
+        raise NotImplementedError
 
     def lead(self, inputs: Sequence[Input]) -> None:
         """Prepare to be the `first` file, and so to write the rows of all these."""
@@ -87,6 +99,10 @@ class LineFormat(Format):
     def parse(self, batch: "Batch", places: Places) -> "Batch":
         """Fill the batch's `columns` from the lines in its `records`. Runs on any thread."""
         return batch
+
+    def cuts_near(self, positions: Sequence[int]) -> list[int] | None:
+        first = text_start(self.source)
+        return None if first is None else [line_start(self.source, x, first) for x in positions]
 
     def jobs(self, places: Places) -> Iterator[BatchJob]:
         from ctrlr.io.tables.text_records import line_batch

@@ -1,27 +1,32 @@
 """Delimited text, whose delimiter, encoding and header are found from its first rows."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, Self
+
+import numpy as np
 
 from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.errors import DataError, quoted
 from ctrlr.io.chunks import LineTooLong
 from ctrlr.io.formats.base import BatchJob, Format, Match, Places
-from ctrlr.io.inputs import Input, transcoded, with_doubled_quotes
+from ctrlr.io.inputs import Input, Span, transcoded, with_doubled_quotes
+from ctrlr.io.parts import Part, line_start, text_start
 from ctrlr.io.tables.batch import Batch, text_array
 from ctrlr.io.tables.columns import Wanted, looks_delimited, places_of
 from ctrlr.io.tables.delimited import ChunkParser
 from ctrlr.io.tables.dialect import DELIMITERS, detect_dialect
 from ctrlr.io.tables.numbers import decimal_mark
 from ctrlr.io.tables.odd_rows import is_report, with_blank_lines_as_cells, without_totals
-from ctrlr.io.tables.records import RecordText, count_lines, record_chunks
+from ctrlr.io.tables.records import RecordText, count_lines, find_records, record_chunks
 from ctrlr.io.tables.text_records import joined_records, original_records, with_ending
 
 
 class Csv(Format):
     title = "CSV or TSV"
     delimiters = DELIMITERS
+    span_lines = True
 
     def __init__(self, source: Input, options: DataOptions, wanted: Wanted) -> None:
         super().__init__(source, options, wanted)
@@ -106,6 +111,27 @@ class Csv(Format):
 
         return self._chunk_jobs(parse)
 
+    def cuts_near(self, positions: Sequence[int]) -> list[int] | None:
+        start = text_start(self.source)
+        if start is None or self._dialect.encoding or self.options.read.backslash_quotes:
+            return None
+        return [line_start(self.source, x, start + self._dialect.data_start) for x in positions]
+
+    def span_from(self, start: int, cut: int) -> tuple[int, int]:
+        """A newline may lie within quotes, and only what comes before it can tell."""
+        size, delimiter, lines = self.source.size or 0, self._dialect.delimiter, 0
+        rest = Part(self.source, Span(start, size))
+        # Whoever reads the span reports a record that is too long.
+        with rest.open() as stream, contextlib.suppress(LineTooLong):
+            for text in record_chunks(stream, delimiter):
+                if start + len(text) < cut:
+                    start, lines = start + len(text), lines + count_lines(text)
+                    continue
+                ends = np.concatenate(([0], find_records(text, delimiter).ends))
+                end = int(ends[ends.searchsorted(cut - start)])
+                return start + end, lines + count_lines(text[:end])
+        return size, lines
+
     def extended(self, records: Any, cells: Sequence[str]) -> Any:
         return with_ending(records, "\r\n", self._tail(cells))
 
@@ -134,7 +160,10 @@ class Csv(Format):
         if self._has_totals:
             parse = functools.partial(self._parse_report, parse)
         with stream:
-            stream.read(dialect.data_start)
+            if self.source.span is None:
+                stream.read(dialect.data_start)
+            else:
+                line = self.source.span.first_line or 1
             try:
                 for text in record_chunks(stream, dialect.delimiter):
                     yield functools.partial(parse, text, line)

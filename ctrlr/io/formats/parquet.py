@@ -1,9 +1,13 @@
 """Parquet files."""
 
+import bisect
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, Self
+
+import numpy as np
 
 from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.errors import DataError, quoted
@@ -26,11 +30,12 @@ class Parquet(Format):
     def __init__(self, source: Input, options: DataOptions, wanted: Wanted) -> None:
         super().__init__(source, options, wanted)
         seekable = source.path and source.size is not None and not source.compression
-        place = source.path if seekable else copied(source, options.resources.temp_dir)
+        place: Any = source.stored_bytes() if source.remote else source.path
+        place = place if seekable else copied(source, options.resources.temp_dir)
         with self._reading():
             self._file = pa.parquet.ParquetFile(
                 place,
-                buffer_size=1 << 16,
+                buffer_size=0 if source.remote else 1 << 16,  # 0: a request for each column chunk
                 pre_buffer=False,
                 page_checksum_verification=True,
                 coerce_int96_timestamp_unit="us",  # nanoseconds would wrap around in 2262
@@ -47,6 +52,19 @@ class Parquet(Format):
         stored = dict.fromkeys(self._columns[place][1][0] for place in places.values())
         for done, piece in self._pieces(list(stored)):
             yield functools.partial(self._batch, piece, places, done)
+
+    def cuts_near(self, positions: Sequence[int]) -> list[int] | None:
+        if self.source.compression:
+            return None
+        starts = np.array(self._group_starts)
+        return [int(starts[np.abs(starts - position).argmin()]) for position in positions]
+
+    @functools.cached_property
+    def _group_starts(self) -> list[int]:
+        """Each row group's place, were all rows of one size, and then the end."""
+        about, size = self._file.metadata, self.source.size or 0
+        rows = (about.row_group(each).num_rows for each in range(about.num_row_groups))
+        return [size * done // max(self._rows, 1) for done in itertools.accumulate(rows, initial=0)]
 
     def _batch(self, piece: Any, places: Places, done: int) -> Batch:
         paths = {name: self._columns[place][1] for name, place in places.items()}
@@ -116,9 +134,12 @@ class Parquet(Format):
 
     def _pieces(self, names: Sequence[str]) -> Iterator[tuple[int, Any]]:
         """Record batches, each with the number of rows before it."""
-        done, rows = 0, batch_rows(len(names))
+        done, rows, groups = 0, batch_rows(len(names)), None
+        if (span := self.source.span) is not None:
+            groups = range(*(bisect.bisect_left(self._group_starts, each) for each in span[:2]))
+            done = sum(self._file.metadata.row_group(each).num_rows for each in range(groups.start))
         with self._reading(), self._file:
-            for piece in self._file.iter_batches(rows, columns=names, use_threads=False):
+            for piece in self._file.iter_batches(rows, groups, names, use_threads=False):
                 yield done, piece
                 done += len(piece)
                 self.source.bytes_read = (self.source.size or 0) * done // max(done, self._rows, 1)
@@ -128,6 +149,8 @@ class Parquet(Format):
         try:
             yield
         except (pa.ArrowException, OSError, UnicodeError) as error:
+            if self.source.remote and isinstance(error, OSError) and error.filename:
+                raise DataError(f"reading failed: {error.strerror}.", self.source.name) from None
             cause = f"this is not a whole Parquet file, or it is damaged: {error}"
             raise DataError(cause, self.source.name) from None
 

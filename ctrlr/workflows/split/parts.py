@@ -23,6 +23,7 @@ from ctrlr.features.sidecar import Sidecar, find_sidecar, is_sidecar
 from ctrlr.io.compression import plain_name
 from ctrlr.io.formats.base import Format
 from ctrlr.io.inputs import Input, fraction_read
+from ctrlr.runtime import stores
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import atomic_output, atomic_path, check_output, writing
 from ctrlr.runtime.jit import i64, kernel
@@ -114,7 +115,7 @@ def split(
             first, last = map(reader.times.show, span) if reader.times else (None, None)
             parts[name] = SplitPart(path, size, first, last)
     for stale in () if sidecar else filter(is_sidecar, (f"{path}.json" for path in paths)):
-        os.remove(stale)
+        stores.remove(stale)
     time_format = reader.times.format if reader.times else None
     moved = tuple(cut.moved for cut in cuts)
     return SplitSummary(reader.count, parts, moved, time_format, options.random)
@@ -125,6 +126,11 @@ def output_folder(folder: str) -> Iterator[None]:
     """Make the folder if need be, and take it away again if nothing comes to be in it."""
     if folder == "-":
         raise UsageError("This writes several files, so -o must name a folder.")
+    if stores.is_remote(folder):  # a store has no folders to make
+        with writing(folder):
+            stores.check_bucket(folder)
+        yield
+        return
     existed = os.path.isdir(folder)
     with writing(folder, " Name a folder." * os.path.isfile(folder)):
         os.makedirs(folder, exist_ok=True)

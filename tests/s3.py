@@ -1,0 +1,89 @@
+"""An S3 server on 127.0.0.1, which can be made to fail. Nothing here reaches another host."""
+
+import logging
+import os
+import threading
+import uuid
+from pathlib import Path
+
+import pytest
+
+SECRET = "a-secret-that-no-message-may-show"
+ACCOUNT = "123456789012"
+
+
+class Bucket:
+    """`fault` sees each request's method and path, and may answer `cut` or `deny`."""
+
+    def __init__(self):
+        from moto.s3.models import s3_backends
+
+        self.name, self._backend = f"logs-{uuid.uuid4().hex[:8]}", s3_backends[ACCOUNT]["aws"]
+        self._backend.create_bucket(self.name, "us-east-1")
+        self.url, self.fault, self.requests = f"s3://{self.name}", lambda method, path: None, []
+
+    def put(self, key, content):
+        data = content.encode() if isinstance(content, str) else content
+        self._backend.put_object(self.name, key, data)
+        return f"{self.url}/{key}"
+
+    def put_folder(self, folder):
+        for path in filter(Path.is_file, Path(folder).rglob("*")):
+            self.put(path.as_posix(), path.read_bytes())
+        return f"{self.url}/{folder}"
+
+    def get(self, key):
+        return self._backend.get_object(self.name, key).value
+
+    def keys(self):
+        return sorted(key for key in self._backend.get_bucket(self.name).keys if key[-1] != "/")
+
+
+def _failing(app, bucket):
+    def serve(environ, start):
+        request = environ["REQUEST_METHOD"], environ["RAW_URI"]
+        bucket.requests.append(request)
+        fault = bucket.fault(*request)
+        if fault == "deny":
+            environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+            start("403 Forbidden", [("Content-Type", "application/xml")])
+            text = f"<Error><Code>AccessDenied</Code><Message>Not for {SECRET}</Message></Error>"
+            yield text.encode()
+            return
+        body = b"".join(app(environ, start))
+        yield body[: len(body) // 2] if fault == "cut" else body
+
+    return serve
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """An empty bucket. Processes that are started later get the same environment."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    settings = {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ACCESS_KEY_ID": "testing-key",
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_REGION": "us-east-1",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "no_proxy": "127.0.0.1",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    apps = pytest.importorskip("moto.moto_server.werkzeug_app")
+    from werkzeug.serving import make_server
+
+    logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
+    bucket = Bucket()
+    # It closes each connection after one answer, so half an answer is a connection cut short.
+    server = make_server("127.0.0.1", 0, _failing(apps.create_backend_app("s3"), bucket), True)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.port}")
+    thread = threading.Thread(target=server.serve_forever, args=(0.02,))
+    thread.start()
+    yield bucket
+    server.shutdown()
+    thread.join()
+    server.server_close()
