@@ -7,6 +7,7 @@ from typing import Any
 from ctrlr.errors import DataError, quoted
 
 _NAME = "the table"
+_FRAMES = ("pandas", "DataFrame"), ("polars", "DataFrame"), ("polars", "LazyFrame")
 
 
 def is_table(data: Any) -> bool:
@@ -15,7 +16,7 @@ def is_table(data: Any) -> bool:
         return bool(data) and isinstance(data[0], Mapping)
     if isinstance(data, Mapping):
         return not hasattr(data, "tocsr")  # scipy's dok_array is a dict
-    return hasattr(data, "__arrow_c_stream__") or _is_a(data, "polars", "LazyFrame")
+    return hasattr(data, "__arrow_c_stream__") or any(_is_a(data, *kind) for kind in _FRAMES)
 
 
 def as_table(data: Any) -> Any:

@@ -106,6 +106,12 @@ def test_the_id_of_a_request_is_dropped_though_its_rows_share_it(init, log, rand
     assert config["encode"]["drop"] == ["a"]
 
 
+def test_empty_labels_are_asked_about_and_the_advice_works(ctrlr, refusal, log):
+    log["click"] = np.where(log["ad"] == "z", "", log["click"].astype(str))
+    assert f"--skip-bad-rows {ROWS}." in refusal(log) == refusal(log, "--positive-label", "1")
+    assert ctrlr("run", "log.csv", "--skip-bad-rows", ROWS, "-o", "out", "--json").json["auc"] > 0.6
+
+
 def test_only_a_likely_weight_weighs_the_rows(init, log, random):
     assert init(log | {"weight": random.choice([1, 20], ROWS)})["encode"]["weight"] == "weight"
     assert "weight" not in init(log | {"weight": random.integers(50, 99, ROWS)})["encode"]

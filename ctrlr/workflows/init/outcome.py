@@ -53,9 +53,22 @@ def choose_outcome(draft: Draft, options: DataOptions, kind: Labels) -> Target:
         return Target(np.minimum(1, clicks / np.maximum(impressions, 1)), True, impressions)
     if kind is not Labels.BINARY:
         return Target(_amounts(label), False)
+    _refuse_empty_labels(draft, label, options.read.skip_bad_rows)
     if positive is None and not _is_binary(label):
         positive = _find_positive_label(draft, label)
     return Target(np.nan_to_num(_labels(label, positive))[label.codes].clip(0, 1), True)
+
+
+def _refuse_empty_labels(draft: Draft, label: ColumnProfile, may_skip: int) -> None:
+    """A join leaves non-clicks empty, but so does a log whose clicks are not known yet."""
+    share = label.counts[label.empty].sum() / label.rows
+    if share > 1 - _READABLE_SHARE and not may_skip:
+        raise DataError(
+            f"the label {quoted(label.name)} is empty in {share:.0%} of the rows. If those are "
+            "non-clicks, fill them with 0. If their outcome is unknown, leave them out with "
+            f"--skip-bad-rows {round(draft.total_rows)}.",
+            draft.name,
+        )
 
 
 def _meaning(column: ColumnProfile) -> str:
@@ -79,7 +92,9 @@ def _is_binary(column: ColumnProfile, share: float = _READABLE_SHARE) -> bool:
         return False
     unread = np.isnan(_labels(column))
     counts = (unread & column.matches(r"^\s*-?[\d.,]+\s*$")).any()
-    return not counts and column.counts[~unread].sum() >= share * column.rows
+    read = column.counts[~unread].sum()
+    rows = column.rows if share == 1 else column.counts[~column.empty].sum()
+    return bool(read and not counts and read >= share * rows)
 
 
 def _click_value(column: ColumnProfile) -> str | None:
