@@ -95,9 +95,10 @@ def _opening(content: mmap.mmap, path: str) -> re.Match[bytes]:
 def _verify(content: mmap.mmap, path: str) -> None:
     opening = _opening(content, path)
     if int(opening[1]) > FORMAT:
+        intact = _checksum(content, *opening.span(2)) == opening[2]
         raise ModelError(
-            f"{path}: the model is in format {int(opening[1])}, newer than the format {FORMAT} "
-            "that this ctrlr reads. Upgrade ctrlr."
+            f"{path}: the model is {'' if intact else 'damaged, or '}in format {int(opening[1])}, "
+            f"newer than the format {FORMAT} that this ctrlr reads. Upgrade ctrlr."
         )
     if _header_end(content) > limits.MODEL_HEADER_BYTES:
         limit = readable_size(limits.MODEL_HEADER_BYTES)
