@@ -31,7 +31,7 @@ from ctrlr.runtime.progress import Progress, silent
 from ctrlr.runtime.randomness import random_bits
 from ctrlr.runtime.threads import Chores
 from ctrlr.workflows.split.reading import KeyedReader
-from ctrlr.workflows.split.sorting import KeyedRows, Ranks, Sorter
+from ctrlr.workflows.split.sorting import KeyedRows, Pile, Ranks, Sorter
 
 _TIME = 2  # the column of a row's keys that has its time
 _SHUFFLE_STREAM = int.from_bytes(b"split")
@@ -208,10 +208,11 @@ def _find_cuts(times: Ranks, reader: KeyedReader, options: SplitOptions) -> list
 def _training_rows(sorters: Sequence[Sorter], cuts: Sequence[_Cut]) -> Groups:
     """Those in the first sorter. On the way, every other row goes to its own part's sorter."""
 
-    def deal(rows: KeyedRows, order: Array) -> list[KeyedRows]:
-        times = rows.keys[order, _TIME]
-        parts = np.sum([times > cut.last_key for cut in cuts], axis=0)
-        return [rows.at(order[parts == part]) for part in range(len(PARTS))]
+    def deal(pile: Pile) -> list[KeyedRows]:
+        order = pile.order()
+        times = pile.keys[:, _TIME]
+        parts = np.take(sum((times > cut.last_key).view(np.int8) for cut in cuts), order)
+        return [pile.at(order[parts == part]) for part in range(len(PARTS))]
 
     for training, *others in sorters[0].in_order(deal):
         for sorter, rows in zip(sorters[1:], others, strict=True):
@@ -223,7 +224,7 @@ def _training_rows(sorters: Sequence[Sorter], cuts: Sequence[_Cut]) -> Groups:
 
 
 def _sorted_rows(sorter: Sorter) -> Groups:
-    yield from sorter.in_order(KeyedRows.at)
+    yield from sorter.in_order(Pile.sorted)
 
 
 @kernel

@@ -1,6 +1,8 @@
 """Sorting more rows than memory holds, and finding a rank among them without sorting."""
 
 import bisect
+import collections
+import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -10,13 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from ctrlr.config.common import Resources
-from ctrlr.io.tables.batch import take
+from ctrlr.io.tables.taking import JoinedRecords
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import temporary_file, writing_temporary
 from ctrlr.runtime.threads import Chores, ordered_map
 
 _LEAST_RUN_BYTES, _MOST_RUN_BYTES = 1 << 16, 1 << 30
 _LEAST_PAGES, _MOST_PAGES = 32, 256
+_FILES = 16
 _MOST_THREADS = 2  # each holds a run twice over, and more would only wait for the disk
 _RADIX_BITS = 16
 _KEYS_HELD = 1 << 17
@@ -35,8 +38,25 @@ class KeyedRows(NamedTuple):
     def between(self, start: int, stop: int) -> "KeyedRows":
         return KeyedRows(self.keys[start:stop], self.records.slice(start, stop - start))
 
-    def at(self, places: Array) -> "KeyedRows":
-        return KeyedRows(self.keys.take(places, axis=0), take(self.records, places))
+
+class Pile:
+    """Pieces as one. The list is emptied, so that they are freed with the pile."""
+
+    def __init__(self, pieces: list[KeyedRows]) -> None:
+        self.keys = np.concatenate([piece.keys for piece in pieces])
+        self._records = JoinedRecords([piece.records for piece in pieces])
+        pieces.clear()
+
+    def order(self) -> Array:
+        first = self.keys[:, 0].copy()
+        order = first.argsort()  # several times as fast as a sort that settles ties
+        return order if np.diff(first[order]).all() else np.lexsort((self.keys[:, 1], first))
+
+    def at(self, places: Array) -> KeyedRows:
+        return KeyedRows(self.keys.take(places, axis=0), self._records.take(places))
+
+    def sorted(self) -> KeyedRows:
+        return self.at(self.order())
 
 
 class SpillFile:
@@ -55,7 +75,7 @@ class SpillFile:
             return slice(start, self._file.tell())
 
     def get(self, place: slice) -> Any:
-        content = pa.allocate_buffer(place.stop - place.start)
+        content = pa.py_buffer(np.empty(place.stop - place.start, np.uint8))
         with self._lock:
             assert self._file is not None
             self._file.seek(place.start)
@@ -71,6 +91,7 @@ class SpillFile:
 class _Page(NamedTuple):
     first_key: list[int]
     shape: tuple[int, ...]  # of its keys
+    file: SpillFile
     place: slice
 
 
@@ -79,14 +100,18 @@ class Sorter:
 
     Sorted runs go to disk in pages. Read back in the order of their first keys, the pages need
     no heap: every row below the first key of the next page is already in memory.
+
+    Pages at the same depth of their runs share a file. With random keys these files are read one
+    after another, and each is freed at once, so that the output can take its place.
     """
 
     def __init__(self, resources: Resources) -> None:
-        self._run_bytes = min(max(resources.memory // 8, _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
+        self._run_bytes = min(max(resources.memory // 12, _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
         self._threads = min(resources.thread_count, _MOST_THREADS)
         self._held: list[KeyedRows] = []
         self._held_bytes = self._runs = 0
-        self._file, self._spilling = SpillFile(resources.temp_dir), Chores(self._threads - 1)
+        self._files = [SpillFile(resources.temp_dir) for _ in range(_FILES)]
+        self._spilling = Chores(self._threads - 1)
         self._pages: list[_Page] = []
         self._schema: Any = None
 
@@ -97,17 +122,19 @@ class Sorter:
         if self._held_bytes >= self._run_bytes:
             self._spill()
 
-    def in_order(self, pick: Callable[[KeyedRows, Array], Result]) -> Generator[Result, None, None]:
-        """`pick` gets each group of neighbours, unsorted, and their order. It runs on threads."""
+    def in_order(self, pick: Callable[[Pile], Result]) -> Generator[Result, None, None]:
+        """`pick` gets each pile of neighbours in turn, unsorted. It runs on threads."""
         if self._runs and self._held:
             self._spill()
         self._spilling.wait()
         groups = self._groups() if self._runs else [self._held]
-        return ordered_map(lambda group: pick(*_ordered(group)), groups, self._threads, 2)
+        return ordered_map(lambda group: pick(Pile(group)), groups, self._threads, 2)
 
     def close(self) -> None:
         self._spilling.close()
-        self._file.close()
+        with contextlib.ExitStack() as stack:
+            for file in self._files:
+                stack.callback(file.close)
 
     def _spill(self) -> None:
         # A page of each run is in memory during the merge, so later runs get smaller pages.
@@ -117,21 +144,24 @@ class Sorter:
         self._held, self._held_bytes = [], 0
 
     def _write_run(self, pieces: list[KeyedRows], pages: int) -> None:
-        rows, order = _ordered(pieces)
-        step = len(order) // pages + 16
-        for start in range(0, len(order), step):
-            keys, records = rows.at(order[start : start + step])
-            place = self._file.put(keys, records.serialize())
-            self._pages.append(_Page(keys[0, :2].tolist(), keys.shape, place))
+        run = Pile(pieces).sorted()
+        rows = len(run.keys)
+        step = rows // pages + 16
+        for start in range(0, rows, step):
+            keys, records = run.between(start, min(start + step, rows))
+            file = self._files[start * _FILES // rows]
+            place = file.put(keys, records.serialize())
+            self._pages.append(_Page(keys[0, :2].tolist(), keys.shape, file, place))
 
     def _read(self, page: _Page) -> KeyedRows:
-        content = self._file.get(page.place)
+        content = page.file.get(page.place)
         keys = np.ndarray(page.shape, np.int64, content)
         return KeyedRows(keys, pa.ipc.read_record_batch(content[keys.nbytes :], self._schema))
 
     def _groups(self) -> Iterator[list[KeyedRows]]:
         held: list[KeyedRows] = []
         fresh_bytes = fresh_pages = 0
+        unread = collections.Counter(page.file for page in self._pages)
         for page in sorted(self._pages, key=lambda page: page.first_key):
             # With very many runs, cutting all their pages too often would be slow.
             if fresh_bytes >= self._run_bytes // 2 and 2 * fresh_pages >= len(held):
@@ -141,6 +171,9 @@ class Sorter:
             held.append(self._read(page))
             fresh_bytes += page.place.stop - page.place.start
             fresh_pages += 1
+            unread[page.file] -= 1
+            if not unread[page.file]:
+                page.file.close()
         yield held
 
 
@@ -154,16 +187,6 @@ def _cut(pages: Sequence[KeyedRows], key: list[int]) -> tuple[list[KeyedRows], l
         if count < len(page.keys):
             rest.append(page.between(count, len(page.keys)))
     return below, rest
-
-
-def _ordered(pieces: list[KeyedRows]) -> tuple[KeyedRows, Array]:
-    """The pieces as one, and the order of its rows. The list is emptied, to free them early."""
-    keys = np.concatenate([piece.keys for piece in pieces])
-    rows = KeyedRows(keys, pa.concat_batches([piece.records for piece in pieces]))
-    pieces.clear()
-    first = keys[:, 0].copy()
-    order = first.argsort()  # several times as fast as a sort that settles ties
-    return rows, order if np.diff(first[order]).all() else np.lexsort((keys[:, 1], first))
 
 
 class Tie(NamedTuple):
