@@ -47,6 +47,7 @@ MODELS = Registry(
 )
 OPTIMIZERS = Registry(
     "ctrlr.optim",
+    "newton",
     "adagrad",
     "sgd",
     "ftrl",
@@ -54,6 +55,7 @@ OPTIMIZERS = Registry(
     "lbfgs",
     "exact",
 )
+PREFERRED_OPTIMIZER = "newton"  # for a new model, wherever the other options allow it
 LOSSES = Registry(
     "ctrlr.losses",
     "logistic",

@@ -64,7 +64,7 @@ class Flag(click.Option):
         self.group = declared.group
         kind, default, flag = declared.kind, declared.default, flag_of(declared.name)
         if kind is SWITCH:
-            spelling = f"{flag}/--no-{flag[2:]}" if default else flag
+            spelling = f"{flag}/--no-{flag[2:]}" if default is not False else flag
             super().__init__([spelling], is_flag=True, default=None, help=declared.help)
             return
         if kind is SIZE:

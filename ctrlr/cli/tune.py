@@ -89,5 +89,7 @@ def _as_table(ranking: list[dict[str, Any]]) -> str:
         metrics = ("-" if row.get(name) is None else f"{row[name]:.5f}" for name in names)
         status = "" if row["status"] == "finished" else row["status"]
         epoch = str(row["best_epoch"] or "-")
-        lines.append([str(row["rank"]), as_flags(row["options"]), *metrics, epoch, status])
+        lines.append(
+            [str(row["rank"]), as_flags(row["options"]) or "(defaults)", *metrics, epoch, status]
+        )
     return table(lines, left=2)

@@ -38,7 +38,11 @@ class TrainOptions(Options):
     bias: bool = option(
         True, SWITCH, "Learn an intercept, never penalised. For kernel, only if given.", "Model"
     )
-    optimizer: str = option("adagrad", choice(*OPTIMIZERS), "How to minimise it.")
+    optimizer: str = option(
+        "adagrad",
+        choice(*OPTIMIZERS),
+        "For clicks, newton is picked unless a rate or penalty is given.",
+    )
     lr: float | None = option(None, _RATE, "The learning rate. Default: picked.")
     lr_decay: float = option(
         0.0, number(least=0, most=1e6), "The rate becomes lr / (1 + X · epoch)."
@@ -53,7 +57,7 @@ class TrainOptions(Options):
     l1: float | None = option(None, _PENALTY, "For ftrl: adds X · Σ|w| to the mean loss.")
     l1_sum: float | None = option(None, _PENALTY, "Instead of --l1: X over the rows read so far.")
     prior_variance: float | None = option(
-        None, number(least=1e-12, most=1e12), "For bayes: each weight's prior. Default: picked."
+        None, number(least=1e-12, most=1e12), "For newton and bayes. Default: picked."
     )
     forget: float = option(
         0.0, number(least=0, most=1), "For bayes: the share of certainty to drop at each --resume."
@@ -63,6 +67,9 @@ class TrainOptions(Options):
     )
     positive_weight: float = option(
         1.0, number(above=0, most=1e12), "Count each click X times. This inflates predictions."
+    )
+    cap_outliers: bool | None = option(
+        None, SWITCH, "Cap a real value that is far above its others. Default: picked."
     )
     shuffle: bool = option(True, SWITCH, "Shuffle rows, within windows of 65,536.")
     seed: int = option(DEFAULT_SEED, SEED, "Fixes shuffling, sampling and random starts.")
@@ -91,6 +98,12 @@ class TrainOptions(Options):
     )
     factor_lr: float | None = option(
         None, _RATE, "The embeddings' learning rate. Default: --lr, or picked.", "Embeddings"
+    )
+    factor_init: float | None = option(
+        None,
+        number(above=0, most=10),
+        "A new embedding's length. Default: 0.03, or picked.",
+        "Embeddings",
     )
     factor_l2_sum: float | None = option(
         None,

@@ -63,6 +63,28 @@ def rows_of(block: Block, features: FeatureMap) -> Rows:
     )
 
 
+def rows_at(rows: Rows, places: Array) -> Rows:
+    """A copy of the rows at those places."""
+    offsets, entries = _spans(rows.offsets, places)
+    value_offsets, values = _spans(rows.value_offsets, places)
+    return Rows(
+        offsets,
+        rows.slots[entries],
+        value_offsets,
+        rows.values[values],
+        rows.fields[entries] if len(rows.fields) else _NO_FIELDS,
+        rows.labels[places],
+        rows.weights[places],
+    )
+
+
+def _spans(offsets: Array, places: Array) -> tuple[Array, Array]:
+    """The new offsets of those rows, and the old position of each of their entries."""
+    lengths = offsets[places + 1] - offsets[places]
+    new = np.append(0, lengths.cumsum()).astype(np.int32)
+    return new, np.arange(new[-1], dtype=np.int32) + np.repeat(offsets[places] - new[:-1], lengths)
+
+
 def windows(
     blocks: Iterable[Block], features: FeatureMap, digests: bool = False
 ) -> Iterator[Window]:

@@ -25,12 +25,13 @@ from ctrlr.optim.base import optimizer_of
 from ctrlr.persistence.model_file import save_model
 from ctrlr.registry import MODELS
 from ctrlr.training import resuming
-from ctrlr.training.autotune import Sample, log_picked, new_model
+from ctrlr.training.autotune import log_picked, new_model
 from ctrlr.training.checkpoints import checkpoint_path
 from ctrlr.training.job import Job, inputs_in
 from ctrlr.training.learner import take_in_labels
 from ctrlr.training.local import open_validation
 from ctrlr.training.monitor import TrainingMonitor
+from ctrlr.training.sample import Sample, first_windows
 from ctrlr.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -80,7 +81,9 @@ def _check(job: Job) -> None:
         others = MODELS.names_where(lambda spec: spec.distributed)
         raise refuse(f"--model {train.model}", f"use {others}")
     if not optimizer_of(train).distributed:
-        raise refuse(f"--optimizer {train.optimizer}", "use lbfgs")
+        raise refuse(f"--optimizer {train.optimizer}", "use adagrad or lbfgs")
+    if train.cap_outliers:
+        raise refuse("--cap-outliers")
     if train.batch_size not in (None, 1):
         raise refuse("--batch-size")
     if job.options.run.hogwild:
@@ -118,11 +121,11 @@ def open_data(
         job = Job([each.open() for each in files], [each.open() for each in valid] or None, options)
         data, held_out = job.open(encoder)
         with open_validation(held_out, options.data.resources) as validation:
-            first = next(windows(data.source.blocks(), features))
+            first = first_windows(windows(data.source.blocks(), features), train)
             if pick:
                 sample = Sample(first, features, data.source.name, options.data.threads, validation)
                 model = new_model(train, data, sample)
-                log_picked(model, first)
+                log_picked(model, first[0])
                 train, picked = model.options, model.history.picked
     return _Opening(train, picked, data.encoder, data.negatives_kept, notes)
 

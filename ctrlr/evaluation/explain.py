@@ -77,8 +77,9 @@ class _Explainer:
     def rows(self, stream: ScoredStream) -> Iterator[dict[str, Any]]:
         before = 0
         for block, margins in stream:
-            slots = self._model.features.find(block.indices)
-            values = np.ones(len(slots)) if block.values is None else block.values.astype(float)
+            rows = stream.predictor.rows(block)
+            slots = rows.slots
+            values = np.ones(len(slots)) if block.values is None else rows.values.astype(float)
             scores = stream.predictor.scores(margins)
             for row, (start, end) in enumerate(itertools.pairwise(block.offsets)):
                 # Skipped rows count, so that the number is that of the row's line from predict.

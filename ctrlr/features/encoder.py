@@ -90,6 +90,19 @@ class Encoder:
                 found[index] = field.name if field.is_real else f"{field.name} (rare or unseen)"
         return found
 
+    def real_columns(self) -> dict[int, str]:
+        """The columns of real numbers, by their index."""
+        real = [(place, each.name) for place, each in enumerate(self.fields, 1) if each.is_real]
+        if self.vocabulary is not None or not real:
+            return dict(real)
+        from ctrlr.features.hashing import hash_cells, hashed_index  # it loads pyarrow
+        from ctrlr.io.tables.batch import joined, text_array
+
+        names = [name for _, name in real]
+        digests = hash_cells(joined([text_array(names)])).tolist()
+        indices = (int(hashed_index(digest, self.dimensions)) for digest in digests)
+        return dict(zip(indices, names, strict=True))
+
     def difference(self, other: "Encoder", with_fields: bool = False) -> str | None:
         """Why rows encoded by `other` would not mean the same here, if they would not."""
         if self.options.hash_bits != other.options.hash_bits:

@@ -75,7 +75,7 @@ class Predictor:
         return self.model.link.apply(margins)
 
     def rows(self, block: Block) -> Rows:
-        return rows_of(block, self.model.features)
+        return self.model.capped(rows_of(block, self.model.features))
 
     def deviations(self, block: Block) -> Array:
         """For a Bayesian model, the standard deviation of each row's w·x."""

@@ -85,11 +85,12 @@ class ClickAccumulator(MetricAccumulator):
 
     def headline(self) -> Metrics:
         ranking = self.ranking()
-        found = settled(
-            self._walk(ranking, [click_sums.Auc(ranking), click_sums.LogLoss(ranking, self.scale)])
-        )
-        keys = ("auc", "log_loss") if self.scale.gives_probabilities else ("auc",)
-        return {key: found[key] for key in keys}
+        sums = [click_sums.Auc(ranking), click_sums.LogLoss(ranking, self.scale)]
+        if not self.scale.gives_probabilities:
+            return {"auc": settled(self._walk(ranking, sums))["auc"]}
+        found = self._walk(ranking, [*sums, click_sums.Reliability(ranking, self.scale)])
+        found = settled(found | self._sizes(ranking))
+        return {key: found[key] for key in ("auc", "log_loss", "weight", "ctr", "mean_prediction")}
 
     def metrics(self) -> Metrics:
         ranking = self.ranking()
@@ -102,14 +103,16 @@ class ClickAccumulator(MetricAccumulator):
             *([] if self._at is None else [click_sums.TopK(ranking, self._at)]),
             click_sums.Reliability(ranking, self.scale),
         ]
+        return settled(self._sizes(ranking) | self._walk(ranking, sums))
+
+    def _sizes(self, ranking: Ranking) -> Metrics:
         clicks, total = ranking.clicks.weight, ranking.clicks.weight + ranking.others.weight
-        sizes = {
+        return {
             "rows": whole_if_possible(total) if self._counts else self.rows,
             "positives": whole_if_possible(clicks) if self._counts else self._positives,
             "weight": whole_if_possible(total),
             "ctr": ratio(clicks, total, NO_WEIGHT),
         }
-        return settled(sizes | self._walk(ranking, sums))
 
     def curves(self) -> dict[str, Array]:
         """`recall`, `false_positive_rate` and `precision`; nothing if there is one class only."""

@@ -133,12 +133,13 @@ class ModelSpec:
 class EmbeddingSpec(ModelSpec):
     """A model with a learned vector for each feature."""
 
-    options = frozenset({"epochs", "bias", "factors", "factor_lr", "factor_l2_sum"})
+    options = frozenset({"epochs", "bias", "factors", "factor_init", "factor_lr", "factor_l2_sum"})
     has_embeddings = True
     default_factors = 8
 
     def takes_optimizer(self, optimizer: OptimizerSpec) -> bool:
-        return isinstance(optimizer, DescentSpec)
+        fits = "batch_size" in optimizer.options or not self.has_layers
+        return isinstance(optimizer, DescentSpec) and fits
 
     def check(self, options: TrainOptions) -> None:
         if options.batch_size not in (None, 1):

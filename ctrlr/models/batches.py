@@ -17,7 +17,7 @@ from ctrlr.models.loop import learn_rows
 from ctrlr.models.parameters import Parameters
 from ctrlr.models.row import Row, Scratch
 from ctrlr.optim.base import descent_of
-from ctrlr.optim.state import CELL, OptimizerState, Step
+from ctrlr.optim.state import CELL, OptimizerState, RowGradient, Step
 from ctrlr.runtime import memory
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import prefetch
@@ -80,6 +80,7 @@ def _touch(sums: _Gradient, slot: int, size: float) -> None:
 @subroutine
 def _step(model: _Batched) -> None:
     by_slot, touched, counts, lanes = model.sums
+    whole = RowGradient(f32(1), f32(0), f32(0))  # the gradient stands in the place of x
     optimizer, share = model.linear.optimizer, 1 / counts[_ROWS] if model.averaged else 1.0
     for lane in range(LANES):
         touched[counts[_TOUCHED] + lane] = UNSEEN
@@ -96,7 +97,7 @@ def _step(model: _Batched) -> None:
                 by_slot[slot, 1 + output] = 0
             state = OptimizerState(*gather(model.table, model.width, CELL * output, touched, first))
             state = optimizer.observe(optimizer.apply_lazy_decay(state, step), load(lanes, 0))
-            state = optimizer.apply_gradient(state, load(lanes, 2 * LANES), f32(1), f32(0), step)
+            state = optimizer.apply_gradient(state, load(lanes, 2 * LANES), whole, step)
             scatter(model.table, model.width, CELL * output, touched, first, state)
     counts[_CLOCK] += 1 if model.averaged else counts[_ROWS]
     counts[_TOUCHED] = counts[_ROWS] = 0

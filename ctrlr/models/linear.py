@@ -1,7 +1,6 @@
 """The linear model: margin = bias + Σ w·x, for each output."""
 
-import math
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from ctrlr.config.train import TrainOptions
 from ctrlr.data.feature_map import BIAS
@@ -13,9 +12,9 @@ from ctrlr.models.parameters import Parameters
 from ctrlr.models.row import Row, Scratch, get_state, put_state, step_of
 from ctrlr.models.steps import Steps
 from ctrlr.optim.base import optimizer_of
-from ctrlr.optim.state import CELL, Optimizer, OptimizerState
+from ctrlr.optim.state import CELL, OptimizerState, RowSums, confidence
 from ctrlr.runtime.arrays import Array
-from ctrlr.runtime.jit import compiled, f32, f64, i64, inline, u64
+from ctrlr.runtime.jit import compiled, f32, f64, i64, u64
 from ctrlr.runtime.lanes import LANES, Lanes, broadcast, gather, load, maximum, reduce_sum, scatter
 
 
@@ -26,7 +25,7 @@ class Linear(NamedTuple):
     table: Array
     width: int
     bias: float  # 1, or 0 for a model without one
-    optimizer: Optimizer
+    optimizer: Any  # an Optimizer, which in compiled code has the methods of SecondOrder too
 
     def x_at(self, scratch: Scratch, first: int, penalised: Lanes) -> Lanes:
         return load(scratch.x, first) * maximum(penalised, self.bias)
@@ -34,7 +33,7 @@ class Linear(NamedTuple):
     def forward(self, row: Row, scratch: Scratch) -> None:
         kept = 0
         for output in range(len(scratch.margins)):
-            terms = variance = broadcast(0.0)
+            terms = variance = reach = by_prior = by_lr = broadcast(0.0)
             for first in range(0, row.entries + 1, LANES):
                 step = step_of(row, first)
                 x = self.x_at(scratch, first, step.penalised)
@@ -44,22 +43,27 @@ class Linear(NamedTuple):
                     state = self.optimizer.observe(state, x)
                     put_state(scratch.state, kept, state)
                     kept += LANES
+                    own = self.optimizer.row_terms(state, x, step)
+                    reach, by_prior, by_lr = reach + own[0], by_prior + own[1], by_lr + own[2]
                 terms += state.weight * x
                 variance += self.optimizer.variance(state, x, step)
+            for place, lanes in enumerate((reach, by_prior, by_lr)):
+                scratch.row_sums[place] = reduce_sum(lanes)
             scratch.margin_variance[0] = reduce_sum(variance)
-            scratch.margins[output] = reduce_sum(terms) * _confidence(scratch.margin_variance[0])
+            scratch.margins[output] = reduce_sum(terms) * confidence(scratch.margin_variance[0])
 
     def backward(self, row: Row, weight: float, scratch: Scratch) -> None:
-        kept = 0
+        kept, sums = 0, RowSums(scratch.row_sums[0], scratch.row_sums[1], scratch.row_sums[2])
         for output in range(len(scratch.margins)):
-            grad, curvature = _derivatives(
-                scratch.grads[output], weight, scratch.margin_variance[0]
+            margin, variance = scratch.margins[output], scratch.margin_variance[0]
+            gradient = self.optimizer.row_gradient(
+                margin, scratch.grads[output], weight, variance, sums
             )
             for first in range(0, row.entries + 1, LANES):
                 step = step_of(row, first)
                 x = self.x_at(scratch, first, step.penalised)
                 state = get_state(scratch.state, kept)
-                state = self.optimizer.apply_gradient(state, x, grad, curvature, step)
+                state = self.optimizer.apply_gradient(state, x, gradient, step)
                 scatter(self.table, self.width, CELL * output, scratch.slots, first, state)
                 kept += LANES
 
@@ -83,7 +87,7 @@ class FrozenLinear(NamedTuple):
             for entry in range(entries):
                 summed += scratch.x[entry] * self.cell_at(scratch.slots[entry], output)
             scratch.grads[output] = summed
-            scratch.margins[output] = summed * _confidence(variance)
+            scratch.margins[output] = summed * confidence(variance)
 
     def add_context(self, context: Scratch, row: Row, scratch: Scratch) -> None:
         """Each of the two has counted the bias."""
@@ -92,31 +96,13 @@ class FrozenLinear(NamedTuple):
         variance = shared + own - self.bias * self.cell_at(BIAS, outputs) if own else shared
         for output in range(outputs):
             first, second = context.grads[output], scratch.grads[output]
-            apart = first * _confidence(shared) + second * _confidence(own)
+            apart = first * confidence(shared) + second * confidence(own)
             whole = first + second - self.bias * self.cell_at(BIAS, output)
-            correction = whole * _confidence(variance) - apart
+            correction = whole * confidence(variance) - apart
             scratch.margins[output] += context.margins[output] + correction
 
     def cell_at(self, slot: int, column: int) -> float:
         return f32(self.table[u64(i64(slot) * self.width + column)])
-
-
-@inline
-def _confidence(variance: float) -> float:
-    """Averaged over an uncertain margin, the sigmoid is flatter by this much (MacKay 1992)."""
-    return 1.0 if variance == 0 else 1 / math.sqrt(1 + math.pi / 8 * variance)
-
-
-@inline
-def _derivatives(grad: float, weight: float, variance: float) -> tuple[float, float]:
-    """The weighted loss's gradient by w·x and, for an optimizer with variances, its curvature."""
-    if variance == 0:
-        return f32(weight * grad), f32(0)
-    confidence = _confidence(variance)
-    curvature = abs(grad) * (1 - abs(grad)) * confidence * confidence
-    # A row of weight n is n rows, and each would have shortened the next one's step.
-    damping = 1 + max(f64(weight) - 1, 0.0) * max(curvature, 0.05 * abs(grad)) * variance
-    return f32(weight * grad * confidence / damping), f32(weight * curvature)
 
 
 def bind_linear(parameters: Parameters) -> Linear:

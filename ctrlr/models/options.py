@@ -9,8 +9,8 @@ from ctrlr.config.train import TrainOptions
 from ctrlr.errors import UsageError
 from ctrlr.losses.base import loss_of
 from ctrlr.models.base import model_of
-from ctrlr.optim.base import optimizer_of
-from ctrlr.registry import LOSSES, MODELS, OPTIMIZERS, in_words
+from ctrlr.optim.base import DescentSpec, optimizer_of
+from ctrlr.registry import LOSSES, MODELS, OPTIMIZERS, PREFERRED_OPTIMIZER, in_words
 
 _KERNELS = {
     "rbf": SimpleNamespace(options={"gamma"}),
@@ -27,7 +27,8 @@ _SPECS: dict[str, Mapping[str, Any]] = {
 _DECIDES = {
     "optimizer": "lr lr_decay l2 l2_sum l2_mode l1 l1_sum prior_variance forget batch_size "
     "tolerance patience",
-    "model": "tolerance epochs bias factors factor_lr factor_l2_sum fields hidden layer_lr "
+    "model": "tolerance epochs bias factors factor_init factor_lr factor_l2_sum fields "
+    "hidden layer_lr "
     "activation dropout kernel gamma degree landmarks",
     "loss": "positive_weight metric",
     "kernel": "gamma degree",
@@ -46,7 +47,29 @@ def with_implied(options: TrainOptions) -> TrainOptions:
 
 def resolve(options: TrainOptions) -> TrainOptions:
     """The options of a new model, with those that the others imply, checked."""
-    return check(with_implied(options))
+    options = with_implied(options)
+    if options.cap_outliers is None:
+        # Under an unbounded loss a huge value may well belong to a huge label.
+        capping = optimizer_of(options).caps_outliers and loss_of(options).bounded_gradient
+        options = options.replace(cap_outliers=capping)
+    return check(options)
+
+
+def preferred_optimizer(options: TrainOptions) -> dict[str, str]:
+    """As an option, unless the user chose another, or gave options that only others take."""
+    if names_an_optimizer(options):
+        return {}
+    try:
+        check(options.replace(optimizer=PREFERRED_OPTIMIZER))
+    except UsageError:
+        return {}
+    return {"optimizer": PREFERRED_OPTIMIZER}
+
+
+def names_an_optimizer(options: TrainOptions) -> bool:
+    """A rate or a penalty that comes without --optimizer is meant for AdaGrad."""
+    own = {"optimizer", *DescentSpec.options} - {"patience"}
+    return not own.isdisjoint(options.given | options.changed().keys())
 
 
 def applies(name: str, options: TrainOptions) -> bool:

@@ -14,7 +14,7 @@ from ctrlr.errors import DataError, ModelError, readable_size
 from ctrlr.models.embedding import randomise
 from ctrlr.models.layout import Layout
 from ctrlr.models.row import VECTOR_CELL, VECTOR_START, Scratch, new_scratch
-from ctrlr.optim.base import Rates, descent_of, optimizer_of
+from ctrlr.optim.base import EVIDENCE, Position, Rates, descent_of, optimizer_of
 from ctrlr.optim.state import CELL, DescentOptimizer, Optimizer, OptimizerState, Step
 from ctrlr.runtime import memory
 from ctrlr.runtime.arrays import Array
@@ -36,6 +36,8 @@ class Parameters:
     classes: tuple[int, ...] = ()  # of a multiclass model, ascending
     arrays: dict[str, Array] = field(default_factory=dict)  # those that go not by feature
     storage: Array = field(default_factory=lambda: np.zeros(0, np.float32))
+    evidence: Array = field(default_factory=lambda: np.zeros(EVIDENCE))
+    epoch: int = 1
 
     @property
     def table(self) -> Array:
@@ -63,7 +65,8 @@ class Parameters:
         self.reserve(len(ids))
         if self.layout.has_vectors and first < len(ids):
             bounds = np.zeros(self.layout.vector_size, np.float32)
-            self._factors_in(bounds[None])[:] = _FIRST_LENGTH * math.sqrt(3 / self.layout.factors)
+            length = self.options.factor_init or _FIRST_LENGTH
+            self._factors_in(bounds[None])[:] = length * math.sqrt(3 / self.layout.factors)
             randomise(self.table[first:], ids[first:], self.options.seed, bounds)
 
     def _check_fits(self, slot_count: int) -> None:
@@ -93,7 +96,8 @@ class Parameters:
             self.table.reshape(slot_count, -1, CELL)[:, places] = old.reshape(slot_count, -1, CELL)
 
     def optimizer(self) -> Optimizer:
-        return optimizer_of(self.options).build(self.options, self.rates, self.flushed_steps)
+        position = Position(self.flushed_steps, self.epoch, self.evidence)
+        return optimizer_of(self.options).build(self.options, self.rates, position)
 
     def vector_optimizer(self) -> DescentOptimizer:
         rates, lazy = self.rates, self.options.l2_mode == "lazy"
@@ -133,7 +137,9 @@ class Parameters:
     def copy(self) -> "Parameters":
         storage = memory.grown(self.storage, self.table.size, self.table.size)
         arrays = {name: array.copy() for name, array in self.arrays.items()}
-        return dataclasses.replace(self, storage=storage, arrays=arrays)
+        return dataclasses.replace(
+            self, storage=storage, arrays=arrays, evidence=self.evidence.copy()
+        )
 
     def weights(self) -> Array:
         """The linear weights as [slots, outputs]. Row BIAS has the bias."""

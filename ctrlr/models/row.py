@@ -36,6 +36,7 @@ class Scratch(NamedTuple):
     margins: Array  # float64, one for each output
     grads: Array
     margin_variance: Array  # [0], if the optimizer keeps one
+    row_sums: Array  # the optimizer's RowSums
     state: Array
     # The rest serves models with a vector for each feature.
     vector_state: Array
@@ -83,6 +84,7 @@ def new_scratch(longest_row: int, outputs: int, vector_size: int, sets: int) -> 
     vector_places = places if vector_size else 0
     sizes = {
         "x": places,
+        "row_sums": 3,
         "state": CELL * places * outputs,
         "vector_state": CELL * vector_places,
         "coefficients": vector_places,

@@ -5,8 +5,12 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from ctrlr.config.train import TrainOptions
 from ctrlr.data.feature_map import FIRST_FEATURE, FeatureMap
+from ctrlr.data.outliers import capped
+from ctrlr.data.windows import Rows
 from ctrlr.features.encoder import Encoder
 from ctrlr.losses.base import LossSpec, loss_of
 from ctrlr.losses.links import SIGMOID, Link
@@ -67,6 +71,7 @@ class TrainedModel:
     calibration: Calibration | None = None
     checkpoint: Checkpoint | None = None
     test_rows: tuple[dict[str, Any], ...] = ()  # a serving export's test vectors
+    caps: dict[int, float] = field(default_factory=dict)  # by index: the largest |x| that counts
 
     @property
     def options(self) -> TrainOptions:
@@ -111,6 +116,13 @@ class TrainedModel:
         """Added to each margin, it undoes the sampling of non-clicks (He et al. 2014)."""
         return math.log(self.negatives_kept) if self.loss.log_odds else 0.0
 
+    def capped(self, rows: Rows) -> Rows:
+        """The rows as the model takes them: outliers are capped where training met any."""
+        if not self.caps:
+            return rows
+        slots = self.features.find(np.array(list(self.caps), np.uint64))
+        return capped(rows, slots, np.array(list(self.caps.values())))
+
     def copy(self) -> "TrainedModel":
         """One that can be trained without changing this."""
         at = self.checkpoint
@@ -118,6 +130,7 @@ class TrainedModel:
             self,
             parameters=self.parameters.copy(),
             features=FeatureMap(self.features.ids[FIRST_FEATURE:]),
+            caps=dict(self.caps),
             history=copy.deepcopy(self.history),
             checkpoint=at and replace(at, best=at.best and at.best.copy()),
         )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ctrlr.optim.base import DescentSpec
-from ctrlr.optim.state import OptimizerState, Step, descent_step, per_scale, rescaled
+from ctrlr.optim.state import OptimizerState, RowGradient, Step, descent_step, per_scale, rescaled
 from ctrlr.runtime.jit import compiled
 from ctrlr.runtime.lanes import Lanes, broadcast, decay, maximum, sqrt
 
@@ -35,9 +35,6 @@ class AdaGrad(NamedTuple):
     def observe(self, state: OptimizerState, x: Lanes) -> OptimizerState:
         return rescaled(state, x)[1]
 
-    def variance(self, state: OptimizerState, x: Lanes, step: Step) -> Lanes:
-        return broadcast(0.0)
-
     def descend(
         self, state: OptimizerState, squared: Lanes, step: Step
     ) -> tuple[Lanes, Lanes, OptimizerState]:
@@ -52,9 +49,9 @@ class AdaGrad(NamedTuple):
         return keep, keep * rate, after
 
     def apply_gradient(
-        self, state: OptimizerState, x: Lanes, grad: float, curvature: float, step: Step
+        self, state: OptimizerState, x: Lanes, row: RowGradient, step: Step
     ) -> OptimizerState:
-        return descent_step(self, state, x, grad, step)
+        return descent_step(self, state, x, row.grad, step)
 
 
 class AdaGradSpec(DescentSpec):

@@ -1,9 +1,8 @@
 """What other code may ask about an optimizer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from ctrlr.optim.state import DescentOptimizer, Optimizer
 from ctrlr.registry import OPTIMIZERS
 from ctrlr.runtime.arrays import Array
 
+EVIDENCE = 6  # sums that a self-tuning optimizer may keep
 _BIAS_BOOST = 30.0
 
 
@@ -49,6 +49,14 @@ class Rates:
         )
 
 
+class Position(NamedTuple):
+    """Where training stands."""
+
+    flushed_steps: int
+    epoch: int  # of this run
+    evidence: Array  # what a self-tuning optimizer has summed since it last adapted
+
+
 class MergedRound(NamedTuple):
     """A round on a cluster. The arrays have a number for each weight that it touched."""
 
@@ -62,10 +70,11 @@ class OptimizerSpec:
     """The defaults are those of an adaptive optimizer that learns row by row."""
 
     options: frozenset[str] = frozenset()  # those that it takes, of the ones that optimizers decide
-    defaults: Mapping[str, float] = MappingProxyType({})  # where the search for its options starts
     online = True  # or it takes all rows at once
     single_pass = False
     adaptive = True  # its good rates do not depend on the size of the features
+    self_tuning = False  # it adapts its open options as it goes, and takes rows of any weight
+    caps_outliers = True  # unless told otherwise
     has_variance = False
     loose_tolerance: float | None = None  # of a solver that can stop early to good effect
     sparse = False  # it leaves many weights at exactly 0
@@ -82,9 +91,13 @@ class OptimizerSpec:
     def check_rates(self, rates: Rates) -> None:
         """The same, for penalties that depend on the rows."""
 
-    def build(self, options: TrainOptions, rates: Rates, flushed_steps: int) -> Optimizer:
+    def build(self, options: TrainOptions, rates: Rates, position: Position) -> Optimizer:
         """The compiled optimizer of the linear weights."""
         raise NotImplementedError
+
+    def first_guess(self, rows: Rows) -> Candidate:
+        """Where the search for its own options starts."""
+        return {}
 
     def initial_lr(self, options: TrainOptions, rows: Rows) -> float:
         if loss_of(options).bounded_gradient:
@@ -100,6 +113,19 @@ class OptimizerSpec:
         grid: Grid = {"l2_sum": (0.1, 2.0, 8.0, 30.0)}
         # Other rates depend on the data's scale, so each candidate picks its own.
         return grid | ({"lr": (0.04, 0.1, 0.3)} if is_scale_free(options) else {})
+
+    def start(self, options: TrainOptions, table: Array, rows: Rows) -> None:
+        """Prepare the state of a new model for its first rows."""
+
+    def adapt(
+        self, options: TrainOptions, names: Collection[str], table: Array, evidence: Array
+    ) -> Candidate:
+        """If it is self-tuning: new values for some of the named options, if the rows ask."""
+        return {}
+
+    def hand_over(self, options: TrainOptions, table: Array) -> Candidate:
+        """If it is self-tuning: make its state AdaGrad's, and return the options for that."""
+        raise NotImplementedError
 
     def on_resume(self, options: TrainOptions, table: Array) -> None:
         """Prepare the stored state for new rows."""
@@ -123,7 +149,7 @@ class DescentSpec(OptimizerSpec):
         """Unless `lazy`, only the weights that a step touches decay."""
         raise NotImplementedError
 
-    def build(self, options: TrainOptions, rates: Rates, flushed_steps: int) -> Optimizer:
+    def build(self, options: TrainOptions, rates: Rates, position: Position) -> Optimizer:
         return self.descent(rates.lr, rates.l2, options.l2_mode == "lazy", _BIAS_BOOST)
 
 

@@ -32,6 +32,7 @@ class ExactSpec(SolverSpec):
     def solve(self, objective: Objective, options: TrainOptions, goal: Goal) -> Solution:
         """Where columns are collinear and there is no penalty, the weights are the shortest."""
         assert isinstance(objective, SpooledObjective)
+        assert not isinstance(goal.penalty, np.ndarray)
         if objective.slot_count - FIRST_FEATURE <= MOST_DIRECT:
             return _directly(objective, options.bias, goal.penalty)
         return _by_conjugate_gradients(objective, options.bias, goal)
@@ -95,7 +96,8 @@ def _gram_of(rows: Rows, slots: Array) -> Any:
 
 def _by_conjugate_gradients(objective: SpooledObjective, bias: bool, goal: Goal) -> Solution:
     count, passes = objective.slot_count, 0
-    preconditioner = Preconditioner(objective.survey(), 1.0, goal.penalty, bias, goal.penalty > 0)
+    penalised = bool(np.any(goal.penalty))
+    preconditioner = Preconditioner(objective.survey(), 1.0, goal.penalty, bias, penalised)
 
     def product(point: Array) -> Array:
         nonlocal passes

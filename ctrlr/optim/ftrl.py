@@ -1,25 +1,27 @@
 """Follow the regularised leader, whose L1 penalty leaves a small model."""
 
-from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 
 from ctrlr.config.train import TrainOptions
-from ctrlr.optim.base import MergedRound, OptimizerSpec, Rates
+from ctrlr.data.windows import Rows
+from ctrlr.optim.base import MergedRound, OptimizerSpec, Position, Rates
+from ctrlr.optim.search import Candidate
 from ctrlr.optim.state import (
     LAST_STEP,
     SCALE,
     SQUARES,
     WEIGHT,
     OptimizerState,
+    RowGradient,
     Step,
     per_scale,
     rescaled,
 )
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.jit import compiled
-from ctrlr.runtime.lanes import Lanes, broadcast, magnitude, maximum, sqrt, where
+from ctrlr.runtime.lanes import Lanes, magnitude, maximum, sqrt, where
 
 
 @compiled
@@ -46,13 +48,10 @@ class Ftrl(NamedTuple):
         ratio, after = rescaled(state, x)
         return OptimizerState(after.weight, after.squares, state.last_step * ratio, after.scale)
 
-    def variance(self, state: OptimizerState, x: Lanes, step: Step) -> Lanes:
-        return broadcast(0.0)
-
     def apply_gradient(
-        self, state: OptimizerState, x: Lanes, grad: float, curvature: float, step: Step
+        self, state: OptimizerState, x: Lanes, row: RowGradient, step: Step
     ) -> OptimizerState:
-        gradient = grad * (x * per_scale(state))
+        gradient = row.grad * (x * per_scale(state))
         squared = gradient * gradient
         squares = state.squares + squared
         # √(n + g²) − √n, in a form that does not cancel once n is large.
@@ -63,12 +62,14 @@ class Ftrl(NamedTuple):
 
 class FtrlSpec(OptimizerSpec):
     options = frozenset({"lr", "l2", "l2_sum", "l1", "l1_sum", "patience"})
-    defaults = MappingProxyType({"l1_sum": 2.0})
     sparse = True
     counts_steps = False
 
-    def build(self, options: TrainOptions, rates: Rates, flushed_steps: int) -> Ftrl:
-        return Ftrl(rates.lr, rates.l1, rates.l2, float(flushed_steps))
+    def build(self, options: TrainOptions, rates: Rates, position: Position) -> Ftrl:
+        return Ftrl(rates.lr, rates.l1, rates.l2, float(position.flushed_steps))
+
+    def first_guess(self, rows: Rows) -> Candidate:
+        return {"l1_sum": 2.0}
 
     def before_merge(self, cells: Array) -> None:
         # L1 makes many weights 0, and so hides z. So −w is merged as it is without penalties.

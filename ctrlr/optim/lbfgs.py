@@ -1,7 +1,12 @@
-"""The optimum of a smooth loss with an L2 penalty, by scipy's L-BFGS."""
+"""The optimum of a smooth loss with an L2 penalty, by L-BFGS (Nocedal 1980).
+
+scipy's would take longer to import than small data takes to solve, and the default runs this.
+"""
+
+from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
-from scipy.optimize import OptimizeResult, minimize
 
 from ctrlr.config.train import TrainOptions
 from ctrlr.data.feature_map import BIAS
@@ -11,7 +16,8 @@ from ctrlr.optim.preconditioner import Preconditioner, penalise
 from ctrlr.optim.solver import Goal, Solution, SolverSpec
 from ctrlr.runtime.arrays import Array
 
-_MEMORY = 6  # past steps; more save few passes, and each costs scipy time and two vectors
+_MEMORY = 6  # past steps; more save few passes, and each costs time and two vectors
+_MOST_TRIES = 50  # of shorter steps
 _STRETCH = 5  # steps over which the gain is judged, since a single one may gain little by chance
 
 
@@ -25,8 +31,7 @@ def minimise(objective: Objective, options: TrainOptions, goal: Goal) -> Solutio
         origin[:] = goal.start
     preconditioner = Preconditioner(survey, curvature, goal.penalty, options.bias)
     del survey
-    values: list[float] = []  # at the start, and after each step
-    passes, converged = 0, False
+    passes = 0
 
     def evaluate(point: Array) -> tuple[float, Array]:
         nonlocal passes
@@ -36,41 +41,57 @@ def minimise(objective: Objective, options: TrainOptions, goal: Goal) -> Solutio
         value += penalise(weights, goal.penalty, gradient)
         passes += 1
         goal.on_pass(passes)
-        if not values:
-            values.append(value)
         return value, preconditioner.gradient_by_point(gradient)
 
-    def after_step(
-        intermediate_result: "OptimizeResult",
-    ) -> None:  # scipy goes by the argument's name
-        nonlocal converged
-        values.append(intermediate_result.fun)
+    point = np.zeros(origin.size)
+    value, gradient = evaluate(point)
+    values, converged = [value], False
+    history: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
+    while not converged and passes < goal.most_passes:
+        step = _direction(gradient, history)
+        for _ in range(_MOST_TRIES):
+            if (slope := float(step @ gradient)) >= -1e-16 * value:
+                break
+            new_value, new_gradient = evaluate(point + step)
+            if new_value <= value + 1e-4 * slope:
+                break
+            # To the least of a parabola through what is known, within bounds.
+            step *= max(0.1, min(0.5, -slope / (2 * (new_value - value - slope))))
+        if slope >= -1e-16 * value or not new_value <= value:
+            # No step helps. At the optimum that is so because the gradient is lost in rounding.
+            converged = bool(gradient @ gradient <= 1e-9 * values[0] + 1e-20)
+            break
+        change = new_gradient - gradient
+        if (product := float(step @ change)) > 0:
+            history.append((step, change, product))
+        point += step
+        value, gradient = new_value, new_gradient
+        values.append(value)
         # An objective that can reach 0 never stops gaining in proportion to itself.
-        small = goal.tolerance * max(values[-1], 1e-6 * values[0])
-        converged = len(values) > _STRETCH and values[-1 - _STRETCH] - values[-1] <= small
-        if converged or passes >= goal.most_passes:
-            raise StopIteration
+        small = goal.tolerance * max(value, 1e-6 * values[0])
+        converged = len(values) > _STRETCH and values[-1 - _STRETCH] - value <= small
+    return Solution(origin + preconditioner.weights_at(point), passes, converged)
 
-    limits = {"maxiter": goal.most_passes + 1, "maxfun": 2 * goal.most_passes + 100}
-    result = minimize(
-        evaluate,
-        np.zeros(origin.size),
-        method="L-BFGS-B",
-        jac=True,
-        callback=after_step,
-        options={"maxcor": _MEMORY, "ftol": 0, "gtol": 0, "maxls": 50, **limits},
-    )
-    if not converged and passes < goal.most_passes:
-        # No step helped. At the optimum that is so because the gradient is lost in rounding.
-        converged = bool(result.jac @ result.jac <= 1e-9 * values[0] + 1e-20)
-    return Solution(origin + preconditioner.weights_at(result.x), passes, converged)
+
+def _direction(gradient: Array, history: Sequence[tuple[Array, Array, float]]) -> Array:
+    """The two-loop recursion, from past steps, their changes of gradient, and step · change."""
+    direction, shares = -gradient, []
+    for step, change, product in reversed(history):
+        shares.append(step @ direction / product)
+        direction -= shares[-1] * change
+    if history:
+        _, change, product = history[-1]
+        direction *= product / (change @ change)
+    for step, change, product in history:
+        direction += (shares.pop() - change @ direction / product) * step
+    return direction
 
 
 class LbfgsSpec(SolverSpec):
     tolerance = 1e-10
     # The last digits take most of the passes, and on many rows they hardly move a prediction.
     loose_tolerance = 1e-4
-    bytes_per_weight = 300
+    bytes_per_weight = 220
 
     def takes_loss(self, loss: LossSpec) -> bool:
         return loss.smooth

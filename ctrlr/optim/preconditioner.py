@@ -16,7 +16,12 @@ class Preconditioner:
     """
 
     def __init__(
-        self, survey: Survey, curvature: float, penalty: float, bias: bool, scaled: bool = True
+        self,
+        survey: Survey,
+        curvature: float,
+        penalty: float | Array,
+        bias: bool,
+        scaled: bool = True,
     ) -> None:
         sums, squares = survey.moments.T
         whole = sums[BIAS]
@@ -59,9 +64,9 @@ class Preconditioner:
         return shrunk
 
 
-def penalise(weights: Array, penalty: float, gradient: Array) -> float:
+def penalise(weights: Array, penalty: float | Array, gradient: Array) -> float:
     """Returns penalty/2 · |w|², and adds its gradient. The bias is left out."""
-    pull = penalty * weights
+    pull = np.reshape(penalty, (-1, 1)) * weights
     pull[BIAS] = 0
     gradient += pull
     return float(np.vdot(pull, weights)) / 2

@@ -114,6 +114,24 @@ class Search:
                 break
         return best
 
+    def climb_option(
+        self,
+        start: Candidate,
+        name: str,
+        factor: float,
+        rungs: int,
+        down_gain: float = CLEAR_GAIN,
+        up_gain: float = CLEAR_GAIN,
+    ) -> Candidate:
+        """Divide an option by `factor`, or else multiply it, if the candidate has that option."""
+        if name not in start:
+            return start
+        down, up = (
+            scaled(start, {name}, (factor ** (way * rung) for rung in range(1, rungs + 1)))
+            for way in (-1, 1)
+        )
+        return self.climb(start, Ladder(down, down_gain), Ladder(up, up_gain))
+
     def _run_side_by_side(self, trials: Sequence[Trial], rivals: Sequence[Trial]) -> None:
         running = [(trial, self._objective(trial.candidate)) for trial in trials]
         while running:

@@ -12,6 +12,7 @@ from ctrlr.optim.base import DescentSpec, Rates
 from ctrlr.optim.search import Candidate, rounded
 from ctrlr.optim.state import (
     OptimizerState,
+    RowGradient,
     Step,
     descent_step,
 )
@@ -35,9 +36,6 @@ class Sgd(NamedTuple):
     def observe(self, state: OptimizerState, x: Lanes) -> OptimizerState:
         return OptimizerState(state.weight, state.squares, state.last_step, broadcast(1.0))
 
-    def variance(self, state: OptimizerState, x: Lanes, step: Step) -> Lanes:
-        return broadcast(0.0)
-
     def descend(
         self, state: OptimizerState, squared: Lanes, step: Step
     ) -> tuple[Lanes, Lanes, OptimizerState]:
@@ -47,13 +45,13 @@ class Sgd(NamedTuple):
         return 1.0 - self.shrink * step.penalised, broadcast(self.rate), after
 
     def apply_gradient(
-        self, state: OptimizerState, x: Lanes, grad: float, curvature: float, step: Step
+        self, state: OptimizerState, x: Lanes, row: RowGradient, step: Step
     ) -> OptimizerState:
-        return descent_step(self, state, x, grad, step)
+        return descent_step(self, state, x, row.grad, step)
 
 
 class SgdSpec(DescentSpec):
-    adaptive = False
+    adaptive = caps_outliers = False
     averages_batches = True
 
     def descent(self, lr: float, l2: float, lazy: bool, bias_boost: float = 0.0) -> Sgd:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ctrlr.config.train import TrainOptions
 from ctrlr.errors import ModelError, readable_size
 from ctrlr.optim import adagrad
-from ctrlr.optim.base import OptimizerSpec, Rates
+from ctrlr.optim.base import OptimizerSpec, Position, Rates
 from ctrlr.optim.objective import Objective
 from ctrlr.optim.search import Grid
 from ctrlr.optim.state import Optimizer
@@ -15,7 +15,7 @@ from ctrlr.runtime.memory import memory_limit
 
 
 class Goal(NamedTuple):
-    penalty: float  # λ times the rows
+    penalty: float | Array  # λ times the rows; for lbfgs, perhaps one for each slot
     tolerance: float
     most_passes: int
     start: Array | None = None  # weights near the optimum
@@ -30,16 +30,16 @@ class Solution(NamedTuple):
 
 class SolverSpec(OptimizerSpec):
     options = frozenset({"l2", "l2_sum", "tolerance"})
-    online = False
+    online = caps_outliers = False
     tolerance: float
     bytes_per_weight = 0
 
     def solve(self, objective: Objective, options: TrainOptions, goal: Goal) -> Solution:
         raise NotImplementedError
 
-    def build(self, options: TrainOptions, rates: Rates, flushed_steps: int) -> Optimizer:
-        """Its weights are only read, so it shares the default's compiled scoring."""
-        return adagrad.SPEC.build(options, rates, flushed_steps)
+    def build(self, options: TrainOptions, rates: Rates, position: Position) -> Optimizer:
+        """Its weights are only read, so it shares AdaGrad's compiled scoring."""
+        return adagrad.SPEC.build(options, rates, position)
 
     def grid(self, options: TrainOptions) -> Grid:
         return {"l2_sum": (0.1, 0.5, 2.0, 5.0, 12.0, 30.0, 80.0, 250.0)}

@@ -7,9 +7,10 @@ The adaptive optimizers learn on x / scale, where a feature's scale follows its 
 are still those of the plain x.
 """
 
+import math
 from typing import NamedTuple, Protocol
 
-from ctrlr.runtime.jit import inline
+from ctrlr.runtime.jit import default_methods, f32, inline
 from ctrlr.runtime.lanes import (
     Lanes,
     anywhere,
@@ -28,13 +29,29 @@ _SMALLEST_SCALE = 1e-15
 class OptimizerState(NamedTuple):
     weight: Lanes
     squares: Lanes  # summed squared gradients, or the precision gained
-    last_step: Lanes  # up to which decay is applied. FTRL keeps its z here.
+    last_step: Lanes  # up to which decay is applied. FTRL keeps its z here, Newton its trace.
     scale: Lanes  # 0 until the feature is first learned from
 
 
 class Step(NamedTuple):
     now: Lanes  # steps since decay was last flushed
     penalised: Lanes  # 1, or 0 for the bias
+
+
+class RowSums(NamedTuple):
+    """What an optimizer wants summed over a row before it steps: lanes, and then numbers."""
+
+    reach: Lanes  # how far a unit of gradient moves the margin
+    by_prior: Lanes  # the margin's derivatives by the log of two hyperparameters
+    by_lr: Lanes
+
+
+class RowGradient(NamedTuple):
+    """The weighted loss's derivatives by the margin."""
+
+    grad: float
+    curvature: float
+    trace_grad: float  # the derivative of `grad` by the log of all past step sizes
 
 
 class Optimizer(Protocol):
@@ -46,13 +63,28 @@ class Optimizer(Protocol):
     def observe(self, state: OptimizerState, x: Lanes) -> OptimizerState:
         """Take in the size of the values that are about to be learned from."""
 
-    def variance(self, state: OptimizerState, x: Lanes, step: Step) -> Lanes:
-        """The variance of each term w·x, if the optimizer keeps one."""
-
     def apply_gradient(
-        self, state: OptimizerState, x: Lanes, grad: float, curvature: float, step: Step
+        self, state: OptimizerState, x: Lanes, row: RowGradient, step: Step
     ) -> OptimizerState:
-        """One step on weights that are up to date, given the loss's derivatives by the margin."""
+        """One step on weights that are up to date."""
+
+
+@default_methods
+class SecondOrder:
+    """What an optimizer may also define. These defaults are those of a first-order one."""
+
+    def variance(self, state: OptimizerState, x: Lanes, step: Step) -> Lanes:
+        """The variance of each term w·x."""
+        return broadcast(0.0)
+
+    def row_terms(self, state: OptimizerState, x: Lanes, step: Step) -> RowSums:
+        return RowSums(broadcast(0.0), broadcast(0.0), broadcast(0.0))
+
+    def row_gradient(
+        self, margin: float, grad: float, weight: float, variance: float, sums: RowSums
+    ) -> RowGradient:
+        """From the gradient of the unweighted loss."""
+        return RowGradient(f32(weight * grad), f32(0), f32(0))
 
 
 class DescentOptimizer(Optimizer, Protocol):
@@ -92,3 +124,9 @@ def descent_step(
     keep, rate, after = optimizer.descend(state, gradient * gradient, step)
     weight = keep * state.weight - rate * (unit * gradient)
     return OptimizerState(weight, after.squares, after.last_step, after.scale)
+
+
+@inline
+def confidence(variance: float) -> float:
+    """Averaged over an uncertain margin, the sigmoid is flatter by this much (MacKay 1992)."""
+    return 1.0 if variance == 0 else 1 / math.sqrt(1 + math.pi / 8 * variance)

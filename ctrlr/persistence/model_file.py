@@ -62,6 +62,7 @@ def save_model(model: TrainedModel, path: str | os.PathLike[str]) -> None:
         encoder=encoder,
         checkpoint=checkpoint,
         serving=serving,
+        caps=tuple(sorted(model.caps.items())),
     )
     write_container(os.fspath(path), msgspec.to_builtins(document, enc_hook=float), arrays)
 
@@ -76,7 +77,8 @@ def _stored(parameters: Parameters) -> tuple[schema.StoredState, dict[str, Array
 
 def _state(parameters: Parameters) -> schema.StoredState:
     rates = schema.StoredRates(**vars(parameters.rates))
-    return schema.StoredState(rates, parameters.clock, parameters.flushed_steps)
+    evidence = tuple(parameters.evidence.tolist())
+    return schema.StoredState(rates, parameters.clock, parameters.flushed_steps, evidence)
 
 
 def _is_finite(array: Array) -> bool:
@@ -120,6 +122,8 @@ def _restored(stored: schema.StoredModel, arrays: dict[str, Array]) -> TrainedMo
     )
     if stored.serving is not None:
         model.test_rows = stored.serving.test_rows
+    _require(all(index < 1 << 64 for index, _ in stored.caps), "caps")
+    model.caps = dict(stored.caps)
     if stored.calibration is not None:
         model.calibration = Calibration.from_stored(stored.calibration)
     if stored.encoder is not None:
@@ -146,7 +150,9 @@ def _empty_parameters(
     layout = dataclasses.replace(spec.layout(options), outputs=len(classes) or 1)
     _require(spec.has_embeddings == (layout.vector_size > 0), "factors")
     optimizer_of(options).check_rates(rates)
-    return Parameters(options, layout, 0, rates, state.clock, state.settled_steps, classes)
+    parameters = Parameters(options, layout, 0, rates, state.clock, state.settled_steps, classes)
+    parameters.evidence[:] = state.evidence
+    return parameters
 
 
 def _parameters(

@@ -14,6 +14,7 @@ FORMAT = 2
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Amount = Annotated[float, Meta(ge=0, le=1e308)]
 Rate = Annotated[float, Meta(gt=0, le=1e308)]
+Index = Annotated[int, Meta(ge=0)]
 Label = Annotated[int, Meta(gt=-(1 << 53), lt=1 << 53)]
 
 
@@ -57,6 +58,8 @@ class StoredOptions(Record):
     gamma: float | None
     degree: int
     landmarks: int
+    cap_outliers: bool | None = None
+    factor_init: float | None = None
 
 
 class StoredRates(Record):
@@ -72,6 +75,7 @@ class StoredState(Record):
     rates: StoredRates
     clock: Count
     settled_steps: Count
+    evidence: tuple[float, float, float, float, float, float] = (0.0,) * 6
 
 
 class StoredHistory(Record):
@@ -115,3 +119,4 @@ class StoredModel(Record, omit_defaults=True):
     encoder: dict[str, Any] | None  # it has a version of its own, as it is also stored alone
     checkpoint: StoredCheckpoint | None
     serving: StoredServing | None = None
+    caps: tuple[tuple[Index, Rate], ...] = ()

@@ -30,6 +30,7 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INLINED = {**_OPTIONS, "forceinline": True}
 _TUPLES = cast(Any, numba.types).BaseNamedTuple
 _methods: set[str] = set()
+_defaults: dict[str, Callable[..., Any]] = {}
 
 
 def kernel(function: Function) -> Function:
@@ -64,9 +65,15 @@ def compiled(cls: Class) -> Class:
     return cls
 
 
+def default_methods(cls: Class) -> Class:
+    """These methods serve each `compiled` tuple that has none of their name."""
+    _defaults.update(inspect.getmembers(cls, inspect.isfunction))
+    return compiled(cls)
+
+
 def _register_method(name: str, signature: inspect.Signature) -> None:
     def find(self: Any, *arguments: Any) -> Any:
-        return getattr(self.instance_class, name, None)
+        return getattr(self.instance_class, name, _defaults.get(name))
 
     find.__signature__ = signature  # type: ignore[attr-defined]
     overload_method(_TUPLES, name, jit_options=_INLINED, strict=False)(find)

@@ -9,7 +9,7 @@ from ctrlr.config.options import as_flags
 from ctrlr.config.train import TrainOptions
 from ctrlr.errors import UsageError
 from ctrlr.models.base import model_of
-from ctrlr.models.options import applies, is_open, resolve, with_implied
+from ctrlr.models.options import applies, is_open, preferred_optimizer, resolve, with_implied
 from ctrlr.optim.search import Candidate, Grid
 from ctrlr.registry import LOSSES, MODELS
 
@@ -25,17 +25,20 @@ def candidates_of(lists: Grid) -> list[Candidate]:
 
     Each takes only the options that apply to it: `--model linear,fm --factors 4,8` is three.
     """
+    sound: dict[TrainOptions, Candidate] = {}
+    untuned = []
     if all(len(values) == 1 for values in lists.values()):
-        options = options_for({name: values[0] for name, values in lists.items()})
+        options = options_for(given := {name: values[0] for name, values in lists.items()})
         grid = model_of(options).grid(options)
         lists = lists | {name: values for name, values in grid.items() if is_open(name, options)}
+        # What `train` would do is then no point of the grid, and may beat them all.
+        untuned = [given] if preferred_optimizer(options) else []
     if math.prod(map(len, lists.values())) > limits.CANDIDATES:
         raise UsageError(f"That is more than {limits.CANDIDATES:,} candidates. Give fewer values.")
     _require_comparable(lists)
     combinations = [
         dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())
     ]
-    sound: dict[TrainOptions, Candidate] = {}
     refused = {}
     for candidate in map(_applicable, combinations):
         try:
@@ -49,7 +52,7 @@ def candidates_of(lists: Grid) -> list[Candidate]:
             options_for(combination)
     for cause, candidate in refused.items():
         log.info("Leaving out candidates such as %s: %s", as_flags(candidate), cause)
-    return list(sound.values())
+    return [*(each for each in untuned if each not in sound.values()), *sound.values()]
 
 
 def _applicable(values: Candidate) -> Candidate:

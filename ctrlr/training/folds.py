@@ -9,7 +9,7 @@ import numpy as np
 from ctrlr.config.common import Resources
 from ctrlr.data.feature_map import FIRST_FEATURE
 from ctrlr.data.spool import Spool
-from ctrlr.data.windows import Rows, Window
+from ctrlr.data.windows import Rows, Window, rows_at
 from ctrlr.errors import DataError
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.randomness import permutation
@@ -68,16 +68,4 @@ class Folds:
 
 
 def _rows_where(rows: Rows, kept: Array) -> Rows:
-    if kept.all():
-        return rows
-    lengths, value_counts = np.diff(rows.offsets), np.diff(rows.value_offsets)
-    entries = np.repeat(kept, lengths)
-    return Rows(
-        np.append(0, lengths[kept].cumsum()).astype(np.int32),
-        rows.slots[entries],
-        np.append(0, value_counts[kept].cumsum()).astype(np.int32),
-        rows.values[np.repeat(kept, value_counts)],
-        rows.fields[entries] if len(rows.fields) else rows.fields,
-        rows.labels[kept],
-        rows.weights[kept],
-    )
+    return rows if kept.all() else rows_at(rows, np.flatnonzero(kept))

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ctrlr.data.repeats import merge_repeated_rows
 from ctrlr.data.windows import Rows, Window
 from ctrlr.errors import ModelError
 from ctrlr.losses.base import as_learned
@@ -22,6 +23,9 @@ def take_in(model: TrainedModel, window: Window, name: str) -> None:
     check_fields(parameters.layout, window.rows, name)
     take_in_labels(model, labels, int(np.count_nonzero(labels)), name)
     parameters.add_features(model.features.ids[: window.slot_count])
+    if not history.rows:
+        rows = as_learned(window.rows, model.options, model.classes)
+        model.optimizer.start(model.options, parameters.table, rows)
     history.rows += len(window)
 
 
@@ -45,6 +49,9 @@ class Learner:
 
         `again` is for a window that a checkpoint cut short.
         """
+        self.model.parameters.epoch = len(self.model.history.epochs) + 1
+        if not again:
+            self._adapt()
         model, history, options = self.model, self.model.history, self.model.options
         # λ follows the rows in leaps, since each change costs a pass over the table.
         if history.rows >= 2 * history.penalty_rows:
@@ -53,7 +60,8 @@ class Learner:
         if model.parameters.clock > _LONGEST_CLOCK and not again:
             model.parameters.flush_decay()
         order = learning_order(options, window.rows.labels, history.passes, number)
-        return as_learned(window.rows, options, model.classes), order
+        rows = as_learned(window.rows, options, model.classes)
+        return merge_repeated_rows(rows) if model.optimizer.self_tuning else rows, order
 
     def learn(self, rows: Rows, order: Array, summed: float = 0.0) -> float:
         """Returns `summed` plus the rows' weighted loss."""
@@ -64,5 +72,14 @@ class Learner:
 
     def finish_epoch(self) -> None:
         self._steps.finish_epoch()
+        self._adapt()
         self.model.history.passes += 1
         self.model.history.penalty_rows = self.model.history.rows
+
+    def _adapt(self) -> None:
+        """Only rows that are new to the model can judge its options."""
+        model, parameters = self.model, self.model.parameters
+        if not model.history.epochs:
+            names, table = model.history.picked, parameters.table
+            changed = model.optimizer.adapt(model.options, names, table, parameters.evidence)
+            parameters.options = model.options.replace(**changed)

@@ -1,8 +1,8 @@
 """The back end that trains on this machine."""
 
 import contextlib
+import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 
 from ctrlr.config.common import Resources
@@ -14,12 +14,16 @@ from ctrlr.io.inputs import Input
 from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.threads import in_background
 from ctrlr.training import resuming
-from ctrlr.training.autotune import Sample, log_picked, new_model
+from ctrlr.training.autotune import log_picked, new_model
 from ctrlr.training.callbacks import NO_CALLBACKS, Callbacks
+from ctrlr.training.capping import Capping
+from ctrlr.training.exact_finish import ExactFinish
 from ctrlr.training.job import Job
 from ctrlr.training.learner import Learner
 from ctrlr.training.monitor import TrainingMonitor
 from ctrlr.training.online import OnlineEpochs, WindowStream
+from ctrlr.training.sample import Sample, first_windows
+from ctrlr.training.solving import fit_all_rows
 from ctrlr.training.trainer import Trainer, most_epochs
 from ctrlr.training.validation import Validation
 
@@ -31,23 +35,24 @@ def on_this_machine(job: Job) -> Iterator[tuple[Trainer, TrainingMonitor]]:
     name, threads = data.source.name, resources.thread_count
     monitor = job.begin(name, data.negatives_kept, data.encoder)
     features = FeatureMap() if model is None else model.features
-    stream = windows(data.source.blocks(), features, job.has_checkpoints)
+    capping = Capping(job.options.train, features, model.caps if model else {})
+    stream = capping(windows(data.source.blocks(), features, job.has_checkpoints))
     with open_validation(held_out, resources) as validation, contextlib.ExitStack() as stack:
         if threads > 1:
             stream = stack.enter_context(contextlib.closing(in_background(stream, 2)))
-        first = next(stream)
+        first = first_windows(stream, job.options.train)
         if model is None:
-            sample = Sample(first, features, name, threads, validation)
+            sample = Sample(first, features, name, threads, validation, capping.caps)
             model = new_model(job.options.train, data, sample)
-            log_picked(model, first)
+            log_picked(model, first[0])
             del sample
-        model.encoder = data.encoder
-        stream = _warning_if_learned(itertools.chain([first], stream), model, job.inputs)
-        del first
+        model.encoder, model.caps = data.encoder, capping.caps
+        stream = _warning_if_learned(_drained(first, stream), model, job.inputs)
         spool = stack.enter_context(Spool(resources))
         rows = WindowStream(name, monitor.watching(stream), spool, data.source.fraction_read)
         hogwild = job.options.run.hogwild
         yield local_trainer(model, rows, validation, threads, hogwild, job.callbacks), monitor
+    capping.warn(name, data.encoder)
 
 
 @contextlib.contextmanager
@@ -66,13 +71,25 @@ def local_trainer(
 ) -> Trainer:
     """For a model whose options have nothing left to pick."""
     if not model.optimizer.online:
-        from ctrlr.training.solving import fit_all_rows  # scipy is slow to import
-
         solve = functools.partial(fit_all_rows, model, rows, threads, callbacks.progress)
         return Trainer(model, solve, validation, callbacks)
     repeats = most_epochs(model.options, validation is not None) > 1
-    epochs = OnlineEpochs(Learner(model, threads, hogwild), rows, repeats, callbacks)
-    return Trainer(model, epochs, validation, callbacks)
+    learner = Learner(model, threads, hogwild)
+    if not ExactFinish.suits(model):
+        return Trainer(
+            model, OnlineEpochs(learner, rows, repeats, callbacks), validation, callbacks
+        )
+    finish = ExactFinish(model, validation, threads)
+    rows = dataclasses.replace(rows, windows=finish.keeping(rows.windows))
+    epochs = OnlineEpochs(learner, rows, repeats, callbacks)
+    return Trainer(model, functools.partial(finish.after, epochs), validation, callbacks)
+
+
+def _drained(first: list[Window], rest: Iterator[Window]) -> Iterator[Window]:
+    """Unlike a chain, this lets go of the first windows."""
+    while first:
+        yield first.pop(0)
+    yield from rest
 
 
 def _warning_if_learned(

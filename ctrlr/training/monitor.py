@@ -14,6 +14,8 @@ from ctrlr.errors import DataError, ModelError
 from ctrlr.losses.base import loss_of
 from ctrlr.models.trained import TrainedModel
 from ctrlr.optim.base import optimizer_of
+from ctrlr.training.doubts import ThinnedRows, doubts
+from ctrlr.training.solving import report
 
 log = logging.getLogger(__name__)
 
@@ -66,11 +68,12 @@ class TrainingMonitor:
 
     def __init__(self, options: TrainOptions, name: str) -> None:
         self.seen = LabelStats()
-        self._options, self._name = options, name
+        self._options, self._name, self._thinned = options, name, ThinnedRows()
 
     def watching(self, windows: Iterable[Window]) -> Iterator[Window]:
         for window in windows:
             self.seen.add(LabelStats.of(window))
+            self._thinned.add(window)
             yield window
         self.after_reading()
 
@@ -108,14 +111,17 @@ class TrainingMonitor:
             )
 
     def after_training(self, model: TrainedModel) -> None:
-        """Compare the training loss with that of a model which predicts nothing."""
+        """Compare the model with one that predicts nothing."""
         if not model.optimizer.online:
-            from ctrlr.training.solving import report  # scipy is slow to import
-
             report(model)
+        elif model.history.best.get("converged"):
+            log.info("The data is small, so the model is its exact optimum.")
         seen, loss = self.seen, model.history.best["train_loss"]
         null = model.loss.null_loss(seen.squares / seen.weight, len(model.classes))
         if null and loss > 1000 * null:
             raise ModelError(f"Training diverged: its loss is {loss:.3g}. Lower --lr, or omit it.")
         if null and loss > 2 * null and seen.rows >= 100:
             log.warning("the training loss of %.3g is worse than guessing. Lower --lr.", loss)
+        elif model.loss.log_odds and seen.rows >= 100 and seen.changes:
+            for doubt in doubts(model, seen.squares, seen.weight, self._thinned.parts):
+                log.warning("%s: %s", self._name, doubt)

@@ -11,7 +11,7 @@ from ctrlr.errors import DataError, ModelError, UsageError, quoted
 from ctrlr.features.dataset import is_raw
 from ctrlr.features.encoder import Encoder
 from ctrlr.io.inputs import Input
-from ctrlr.models.options import check
+from ctrlr.models.options import check, names_an_optimizer
 from ctrlr.models.trained import TrainedModel
 
 log = logging.getLogger(__name__)
@@ -42,9 +42,14 @@ def resumed_options(model: TrainedModel, given: TrainOptions) -> TrainOptions:
             "A serving export cannot be resumed: it has no optimizer state. Give --resume the "
             "model that it was exported from."
         )
-    stored = model.options
-    asked = given.explicit()
+    stored, asked = model.options, given.explicit()
+    if _hands_over(model, given):
+        own = dict.fromkeys(model.optimizer.options - {"patience"})
+        own |= model.optimizer.hand_over(stored, model.parameters.table[:0])
+        stored = stored.replace(**own, optimizer=TrainOptions.optimizer)
     anew = {name: value for name, value in asked.items() if value != getattr(stored, name)}
+    if anew.get("cap_outliers") is False and not stored.cap_outliers:
+        del anew["cap_outliers"]
     for name in anew:
         if model.checkpoint is not None or name in _FIXED:
             kind = "model" if model.checkpoint is None else "checkpoint"
@@ -57,6 +62,13 @@ def resumed_options(model: TrainedModel, given: TrainOptions) -> TrainOptions:
     retired -= set(asked)
     kept = {name: value for name, value in stored.changed().items() if name not in retired}
     return check(TrainOptions(**{**kept, **anew}))
+
+
+def _hands_over(model: TrainedModel, given: TrainOptions) -> bool:
+    """A picked optimizer gives way to AdaGrad when options are given that are meant for that."""
+    asked = given.optimizer if "optimizer" in given.given else TrainOptions.optimizer
+    picked = "optimizer" in model.history.picked and model.checkpoint is None
+    return picked and asked == TrainOptions.optimizer and names_an_optimizer(given)
 
 
 def continue_with(model: TrainedModel, options: TrainOptions, validated: bool) -> None:
@@ -74,6 +86,12 @@ def continue_with(model: TrainedModel, options: TrainOptions, validated: bool) -
     if model.calibration is not None:
         log.warning("the calibration is dropped, as it fits the old weights. Calibrate again.")
         model.calibration = None
+    if options.optimizer != model.options.optimizer:
+        log.info("Going on with %s, which these options need.", options.optimizer)
+        model.parameters.flush_decay()
+        model.optimizer.hand_over(model.options, model.parameters.table)
+    if not options.cap_outliers:
+        model.caps = {}
     history = model.history
     history.picked = [
         name for name in history.picked if getattr(options, name) == getattr(model.options, name)

@@ -17,6 +17,7 @@ from ctrlr.metrics.results import Metrics
 from ctrlr.models.base import model_of, new_parameters
 from ctrlr.models.trained import Checkpoint, TrainedModel
 from ctrlr.optim.base import Rates, optimizer_of
+from ctrlr.optim.lbfgs import minimise
 from ctrlr.optim.objective import Objective, SpooledObjective
 from ctrlr.optim.preconditioner import penalise
 from ctrlr.optim.search import Candidate, Ladder, Search, rounded
@@ -133,8 +134,7 @@ def pick_for_solver(
 
 def _pick_penalty(model: TrainedModel, window: Window, name: str) -> Candidate:
     """Fitted on three quarters of the window, and judged on the rest."""
-    from ctrlr.optim.lbfgs import minimise  # quick from a warm start, whichever solver is asked for
-
+    # L-BFGS is quick from a warm start, whichever solver is asked for.
     options, rows = model.options, window.rows
     # The usual penalty would hold down the large weights that tiny values need.
     typical = float(np.square(rows.values, dtype=np.float64).mean()) if len(rows.values) else 1.0

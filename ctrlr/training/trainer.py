@@ -53,6 +53,7 @@ class Trainer:
         while True:
             self._run_epoch(at)
             history.best_epoch, last = at.epoch, at.epoch >= most_epochs(model.options, validated)
+            last |= bool(history.epochs[-1].get("converged"))
             if validated and at.epoch > 1:
                 history.best_epoch, stalled = EarlyStopping.of(model.options, history.epochs)
                 last |= stalled

@@ -53,7 +53,7 @@ class Validation:
 
         def score(window: Window) -> RawScores:
             check_fields(model.parameters.layout, window.rows, self.name)
-            return RawScores.of(model.parameters, window.rows)
+            return RawScores.of(model.parameters, model.capped(window.rows))
 
         threads = min(self._threads, len(spool))
         metrics = metrics_of(model, ordered_map(score, spool, threads), self.name)

@@ -2,16 +2,19 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import math
 import os
 import statistics
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from ctrlr import limits
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.files import format_config
 from ctrlr.config.train import FitOptions
@@ -28,6 +31,7 @@ from ctrlr.runtime.files import atomic_output, check_output
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.training.autotune import log_picked
 from ctrlr.training.candidates import candidates_of, options_for
+from ctrlr.training.capping import Capping
 from ctrlr.training.folds import Folds
 from ctrlr.training.job import Job, resolved
 from ctrlr.training.local import open_validation
@@ -69,7 +73,8 @@ class Entry:
     def winning(self) -> Candidate:
         """The candidate, held to the epochs at which it was best."""
         optimizer = optimizer_of(options_for(self.candidate))
-        repeats = optimizer.online and not optimizer.single_pass
+        solved = any(trial.report.metrics.get("converged") for trial in self.trials)
+        repeats = optimizer.online and not optimizer.single_pass and not solved
         return self.candidate | ({"epochs": self.best_epoch} if repeats else {})
 
 
@@ -101,6 +106,7 @@ def tune(
     each = [options_for(entry.candidate) for entry in entries]
     # The rows are read as the most demanding candidate needs them.
     reader = max(each, key=lambda options: model_of(options).uses_fields)
+    reader = reader.replace(cap_outliers=all(options.cap_outliers for options in each))
     job = Job(inputs, valid, resolved(FitOptions(reader, data_options)))
     metrics = set(map(watched_metric, each))
     metric = "valid_auc" if "valid_auc" in metrics else metrics.pop()
@@ -114,20 +120,29 @@ def tune(
             model = rows.fit(options_for(_rank(entries).winning()), data_options.threads)
             log_picked(model, rows.spool[0])
     model.encoder, model.positive_label = rows.data.encoder, data_options.read.positive_label
+    options = entries[0].winning()
+    if not model.optimizer.self_tuning:  # whose picks are only where it ended
+        options = {name: getattr(model.options, name) for name in model.history.picked} | options
+    if model.options.cap_outliers and not reader.cap_outliers:
+        model.parameters.options = model.options.replace(cap_outliers=False)
+        options["cap_outliers"] = False
     finish(job, model, monitor, output)
-    options = {name: getattr(model.options, name) for name in model.history.picked}
-    options |= entries[0].winning()
     for given in (data_options.sampling, data_options.encode, data_options.read):
         options |= given.explicit()
     options |= {"threads": 1} if model.spec.has_layers else {}
     if path is not None:
         with atomic_output(path) as file:
-            file.write(format_config({"train": options}).encode())
+            file.write(_signed(format_config({"train": options}).encode()))
     return TuneResult(entries, metric, options, path)
 
 
 def _config_path(how: TuneOptions, output: str, inputs: Sequence[Input]) -> str | None:
-    path = how.save_config or (file_of(output) and f"{output}.toml")
+    path = how.save_config
+    if path is None and file_of(output):
+        names = (f"{output}{f'.{number}' * (number > 1)}.toml" for number in itertools.count(1))
+        path = next(name for name in names if _may_replace(name))
+        if path != f"{output}.toml":
+            log.warning("%s.toml is not as tune wrote it, so it stays. Writing %s.", output, path)
     if path is not None:
         check_output(path, paths_of(inputs))
         if os.path.realpath(path) == os.path.realpath(output):
@@ -135,20 +150,35 @@ def _config_path(how: TuneOptions, output: str, inputs: Sequence[Input]) -> str 
     return path
 
 
+def _signed(config: bytes) -> bytes:
+    return config + b"# Written by ctrlr tune: %08x\n" % zlib.crc32(config)
+
+
+def _may_replace(path: str) -> bool:
+    """Unasked, only a config that tune wrote and nobody has changed since."""
+    if not os.path.isfile(path):
+        return True
+    with open(path, "rb") as file:
+        content = file.read(limits.CONFIG_BYTES)
+    return content == _signed(content[: -len(_signed(b""))])
+
+
 @contextlib.contextmanager
 def _read(job: Job, metric: str, progress: Progress) -> Iterator[tuple[TrialData, TrainingMonitor]]:
     (data, held_out), resources = job.open(None), job.options.data.resources
     features, monitor = FeatureMap(), job.begin(data.source.name, data.negatives_kept, None)
+    capping = Capping(job.options.train, features, {})
     with (
         Spool(resources) as spool,
         open_validation(held_out, resources.replace(threads=1)) as valid,
     ):
-        for window in monitor.watching(windows(data.source.blocks(), features)):
+        for window in monitor.watching(capping(windows(data.source.blocks(), features))):
             spool.append(window)
             progress("reading", spool.row_count, data.source.fraction_read())
         if valid is not None:
             valid.read(features)
-        yield TrialData(data, features, spool, valid, metric, resources), monitor
+        capping.warn(data.source.name, data.encoder)
+        yield TrialData(data, features, spool, valid, metric, resources, caps=capping.caps), monitor
 
 
 def _judge(

@@ -1,0 +1,201 @@
+"""An online Newton step for clicks, which tunes its own two hyperparameters as it learns."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrlr.config.train import TrainOptions
+from ctrlr.data.feature_map import BIAS
+from ctrlr.data.windows import Rows
+from ctrlr.losses.base import LossSpec, loss_of
+from ctrlr.optim import adagrad
+from ctrlr.optim.base import DescentSpec, Position, Rates
+from ctrlr.optim.search import Candidate, Grid, rounded
+from ctrlr.optim.state import (
+    LAST_STEP,
+    SCALE,
+    SQUARES,
+    WEIGHT,
+    DescentOptimizer,
+    OptimizerState,
+    RowGradient,
+    RowSums,
+    Step,
+    per_scale,
+    rescaled,
+)
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.jit import compiled, f32, f64, subroutine
+from ctrlr.runtime.lanes import Lanes, maximum, sqrt, where
+
+TRACE = LAST_STEP
+_BIAS_PRECISION = 0.25
+# In the order of the evidence, with their ranges. Near 0 a value's effect could not be measured.
+_ADAPTED = {"prior_variance": (1e-12, 1e4), "lr": (0.004, 2.0)}
+_CERTAIN = 1600.0  # evidence that places a value within 2.5%, and is then forgotten
+_CHUNK = 1 << 16  # rows of the table
+
+
+@compiled
+class Newton(NamedTuple):
+    """w ← w − η·g, with η = (1 + lr·√C) / (1/prior + C), where C sums the loss's curvature.
+
+    So steps are paced by clicks, not rows. A rare feature moves as under a Gaussian prior, and a
+    frequent one as under AdaGrad, which lets it follow drift. g is the gradient after the step,
+    so a row of any weight never overshoots (Karampatziakis and Langford 2011).
+
+    Each weight's trace is its derivative by the log of its past step sizes (Sutton 1992). Rows
+    are scored before they are learned, so `evidence` sums how a held-out loss depends on the
+    prior and on lr: for each, the gradient, the curvature and the gradient's variance.
+    """
+
+    prior_precision: float
+    rate: float
+    share: float  # of a row's weight: 1/k in epoch k, as a row tells less each time it is seen
+    evidence: Array
+
+    def apply_lazy_decay(self, state: OptimizerState, step: Step) -> OptimizerState:
+        return state
+
+    def observe(self, state: OptimizerState, x: Lanes) -> OptimizerState:
+        ratio, after = rescaled(state, x)
+        return OptimizerState(after.weight, after.squares, state.last_step * ratio, after.scale)
+
+    def row_terms(self, state: OptimizerState, x: Lanes, step: Step) -> RowSums:
+        prior = where(step.penalised > 0.0, self.prior_precision, _BIAS_PRECISION)
+        drift, variance = self.rate * sqrt(state.squares), 1.0 / (prior + state.squares)
+        scaled, traced = x * per_scale(state), x * state.last_step
+        return RowSums(
+            (1.0 + drift) * variance * scaled * scaled,
+            traced * prior * variance,
+            traced * drift / (1.0 + drift),
+        )
+
+    def row_gradient(
+        self, margin: float, grad: float, weight: float, variance: float, sums: RowSums
+    ) -> RowGradient:
+        count, reach = weight * self.share, f64(sums.reach)
+        chance = 1 / (1 + math.exp(-margin))
+        curvature = count * chance * (1 - chance)
+        damping = 1 / (1 + curvature * reach)
+        after, curvature = count * grad * damping, curvature * damping
+        if abs(after) * reach > 1:  # too far for a quadratic to hold
+            after, curvature = _implicit_step(margin, chance - grad, count, reach)
+        if self.share == 1:
+            for first, slope in ((0, sums.by_prior), (3, sums.by_lr)):
+                self.evidence[first] += after * slope
+                self.evidence[first + 1] += curvature * slope * slope
+                self.evidence[first + 2] += (after * slope) ** 2
+        return RowGradient(
+            f32(after), f32(curvature), f32(curvature * (sums.by_prior + sums.by_lr))
+        )
+
+    def apply_gradient(
+        self, state: OptimizerState, x: Lanes, row: RowGradient, step: Step
+    ) -> OptimizerState:
+        prior = where(step.penalised > 0.0, self.prior_precision, _BIAS_PRECISION)
+        unit = per_scale(state)
+        scaled = x * unit
+        moved = (1.0 + self.rate * sqrt(state.squares)) / (prior + state.squares) * scaled
+        # A row says less of one weight, the more doubt there is about its others.
+        gained = row.curvature * scaled / maximum(1.0 - row.curvature * moved * scaled, 1e-4)
+        return OptimizerState(
+            state.weight - row.grad * (moved * unit),
+            state.squares + gained * scaled,
+            state.last_step - (row.grad + row.trace_grad) * (moved * unit),
+            state.scale,
+        )
+
+
+@subroutine
+def _implicit_step(margin: float, label: float, count: float, reach: float) -> tuple[float, float]:
+    """Solves shift = −reach · gradient(margin + shift). Returns the derivatives there."""
+    shift, curvature, longest, last = 0.0, 0.0, 2.0, 0.0
+    for _ in range(60):
+        chance = 1 / (1 + math.exp(-margin - shift))
+        curvature = count * chance * (1 - chance)
+        step = -(shift + reach * count * (chance - label)) / (1 + reach * curvature)
+        if step * last < 0:
+            longest /= 2  # or it could swing to and fro for ever
+        last = min(max(step, -longest), longest)
+        shift += last
+        if abs(step) < 1e-3:
+            break
+    return -shift / reach, curvature / (1 + curvature * reach)
+
+
+class NewtonSpec(DescentSpec):
+    options = frozenset({"lr", "prior_variance", "patience"})
+    self_tuning = True
+    counts_steps = distributed = False
+
+    def takes_loss(self, loss: LossSpec) -> bool:
+        return loss.log_odds
+
+    def build(self, options: TrainOptions, rates: Rates, position: Position) -> Newton:
+        prior = options.prior_variance or 1.0
+        return Newton(1 / prior, rates.lr, 1 / position.epoch, position.evidence)
+
+    def descent(
+        self, lr: float, l2: float, lazy: bool, bias_boost: float = 0.0
+    ) -> DescentOptimizer:
+        """Vectors learn by AdaGrad."""
+        return adagrad.SPEC.descent(lr, l2, lazy, bias_boost)
+
+    def first_guess(self, rows: Rows) -> Candidate:
+        """The margins of click logs vary about alike, however many columns they have."""
+        return {"prior_variance": rounded(1.5 / max(len(rows.slots) / len(rows.labels), 1))}
+
+    def initial_lr(self, options: TrainOptions, rows: Rows) -> float:
+        return 0.03
+
+    def grid(self, options: TrainOptions) -> Grid:
+        return {"prior_variance": (0.01, 0.04, 0.16, 0.64), "lr": (0.01, 0.1)}
+
+    def start(self, options: TrainOptions, table: Array, rows: Rows) -> None:
+        """The bias starts at the base rate, or else the first rows' features would take that up."""
+        if options.bias:
+            clicks = float((rows.labels * rows.weights).sum())
+            weight = float(rows.weights.sum(dtype=np.float64))
+            table[BIAS, WEIGHT] = loss_of(options).initial_margin(clicks, weight)
+            table[BIAS, SCALE] = 1
+
+    def adapt(
+        self, options: TrainOptions, names: Collection[str], table: Array, evidence: Array
+    ) -> Candidate:
+        """A Newton step on each hyperparameter whose gradient is beyond chance."""
+        changed = {}
+        for (name, (least, most)), sums in zip(
+            _ADAPTED.items(), evidence.reshape(2, 3), strict=True
+        ):
+            gradient, curvature, noise = sums.tolist()
+            factor = min(max(1 - gradient / (curvature + 1e-30), 0.5), 3.0)
+            if gradient**2 > 4 * noise and abs(factor - 1) > 0.1 and name in names:
+                changed[name] = rounded(min(max(getattr(options, name) * factor, least), most))
+            if name in changed or curvature > _CERTAIN or name not in names:
+                sums[:] = 0
+        changed = {name: new for name, new in changed.items() if new != getattr(options, name)}
+        if changed:
+            _move_weights(table, options, options.replace(**changed))
+        return changed
+
+    def hand_over(self, options: TrainOptions, table: Array) -> Candidate:
+        """The summed curvature is on average the summed squared gradient, so it stays."""
+        table[:, TRACE] = 0
+        return {"lr": rounded(math.sqrt(options.prior_variance or 1.0) / 2), "l2_sum": 2.0}
+
+
+def _move_weights(table: Array, old: TrainOptions, new: TrainOptions) -> None:
+    """To about where they would be, had the new values held from the start."""
+    assert old.lr and new.lr and old.prior_variance and new.prior_variance
+    by_prior, by_lr = math.log(new.prior_variance / old.prior_variance), math.log(new.lr / old.lr)
+    for first in range(BIAS, len(table), _CHUNK):
+        cells = table[first : first + _CHUNK]
+        drift = old.lr * np.sqrt(cells[:, SQUARES])
+        change = by_prior / (1 + old.prior_variance * cells[:, SQUARES])
+        cells[:, WEIGHT] += cells[:, TRACE] * (change + by_lr * drift / (1 + drift))
+
+
+SPEC = NewtonSpec()
