@@ -125,8 +125,9 @@ class Parameters:
         if self.layout.has_vectors:
             optimizers.append(self.vector_optimizer())
         slots, penalised = np.zeros(LANES, np.uint32), np.zeros(LANES, np.float32)
-        kept = float(not optimizer_of(self.options).counts_steps)
+        counting = optimizer_of(self.options).counts_steps
         for cell, optimizer in enumerate(optimizers if len(table) else ()):
+            kept = float(cell < self.layout.outputs and not counting)  # vectors always count
             _flush_column(table, CELL * cell, optimizer, self.clock, kept, slots, penalised)
         return table
 
