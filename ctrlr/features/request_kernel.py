@@ -11,7 +11,7 @@ import numpy as np
 
 from ctrlr.data.murmur import murmur
 from ctrlr.features.indexing import Entries, Indexer, RowBuffers, index_tokens
-from ctrlr.features.tokenize import Plan, clock_words, put_bytes, tokenize_row
+from ctrlr.features.tokenize import Plan, clock_words, put_bytes, same_bytes, tokenize_row
 from ctrlr.features.vocabulary import TokenTable, find_slot, number_in
 from ctrlr.io.msgpack import FLOAT, INTEGER, LIST, MAP, NIL, TEXT, read_item, skip_item
 from ctrlr.io.numerals import decimal
@@ -19,6 +19,7 @@ from ctrlr.io.tables.cells import TextCells
 from ctrlr.io.tables.numbers import LARGEST, parse_cell
 from ctrlr.io.tables.time_patterns import BAD, read_times
 from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.binding import Bound, bound_arguments
 from ctrlr.runtime.jit import f64, i64, inline, kernel, subroutine, u64
 
 DONE, GAVE_UP, OUT_OF_ROOM = range(3)
@@ -58,15 +59,11 @@ class RequestBuffers(NamedTuple):
 
 @kernel
 def encode_request(
-    reading: RequestPlan,
-    plan: Plan,
-    indexer: Indexer,
-    space: RequestBuffers,
-    scratch: RowBuffers,
-    out: Entries,
+    fixed: Bound[tuple[RequestPlan, Plan, Indexer, RequestBuffers, RowBuffers, Entries]],
     request: bytes,
 ) -> int:
     """Row 0 of `out` gets the fields that the context alone decides; each candidate, the rest."""
+    reading, plan, indexer, space, scratch, out = bound_arguments(fixed)
     text, by_column, start = space.text, space.by_column, DIGITS * len(reading.sources)
     for place in range(len(request)):
         text[u64(start + place)] = request[u64(place)]
@@ -118,11 +115,14 @@ def _find_cells(reading: RequestPlan, space: RequestBuffers, position: int) -> i
         kind, size, position = read_item(text, position)
         if kind != MAP:
             return -1
+        name = -1
         for _ in range(size):
             kind, length, position = read_item(text, position)
             if kind != TEXT:
                 return -1
-            name = _number_of(reading.names, text, position, position + length)
+            name += 1  # names mostly come in the model's order, which spares hashing them
+            if not _is_token(reading.names, name, text, position, length):
+                name = _number_of(reading.names, text, position, position + length)
             if name < 0:
                 start, end = _plain(text, position, position + length)
                 name = _number_of(reading.names, text, start, end)
@@ -145,6 +145,14 @@ def _find_cells(reading: RequestPlan, space: RequestBuffers, position: int) -> i
                 return -1
         row += 1
     return count
+
+
+@inline
+def _is_token(table: TokenTable, number: int, text: Array, start: int, length: int) -> bool:
+    if number + 1 >= len(table.ends):
+        return False
+    first, end = table.ends[u64(number)], table.ends[u64(number + 1)]
+    return bool(end - first == length) and same_bytes(table.text, first, end, text, start)
 
 
 @inline
@@ -219,6 +227,10 @@ def _read_source(reading: RequestPlan, space: RequestBuffers, source: int) -> in
             space.numbers[place] = fraction
             return 0
     if kind == INTEGER:
+        is_number = AS_NUMBER <= how <= AS_REAL and len(reading.missing.ends) == 1
+        if is_number and -_EXACT_FLOATS < number < _EXACT_FLOATS:
+            space.numbers[place] = number
+            return 0
         end = DIGITS * (source + 1)
         start = _put_integer(number, text, end)
     elif kind != TEXT and kind != NIL:

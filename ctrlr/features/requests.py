@@ -69,7 +69,7 @@ class RequestEncoder:
         self._hash_slots = encoder.dimensions if vocabulary is None else 0
 
         numbers = {name: number for number, name in enumerate(self.columns)}
-        names = {column_key(name): number for name, number in numbers.items()} | numbers
+        names = numbers | {column_key(name): number for name, number in numbers.items()}
         parts = [part for field in plan.field_numbers for part in encoder.fields[field].parts]
         sources = {
             (numbers[part.column], _READ_AS.get(part.kind, -1), source)

@@ -12,6 +12,7 @@ from ctrlr.data.windows import Rows
 from ctrlr.features.indexing import Entries
 from ctrlr.models.row import RankingModel, Row, Scratch, stage
 from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.binding import Bound, bound_arguments
 from ctrlr.runtime.intrinsics import prefetch
 from ctrlr.runtime.jit import f32, i64, inline, kernel, subroutine, u64
 
@@ -30,10 +31,9 @@ class Lookup(NamedTuple):
 
 
 @kernel
-def make_rows(
-    lookup: Lookup, entries: Entries, slots: Array, rows: Rows, longest: int, count: int
-) -> int:
+def make_rows(fixed: Bound[tuple[Lookup, Entries, Array, Rows, int]], count: int) -> int:
     """Rows by slot for `count` candidates, none above `longest`. `slots` is scratch space."""
+    lookup, entries, slots, rows, longest = bound_arguments(fixed)
     shared, total = entries.offsets[1], entries.offsets[count + 1]
     find_slots(lookup.features, entries.indices[:total], slots)
     apart = lookup.ranks and shared > 0 and count > 1
@@ -89,15 +89,10 @@ def _merge(
 
 @kernel
 def score_candidates(
-    model: RankingModel,
-    rows: Rows,
-    context: Scratch,
-    scratch: Scratch,
-    margins: Array,
-    count: int,
-    made: int,
+    fixed: Bound[tuple[RankingModel, Rows, Scratch, Scratch, Array]], count: int, made: int
 ) -> None:
     """Write the margins, [candidates, outputs], of the rows that `make_rows` made."""
+    model, rows, context, scratch, margins = bound_arguments(fixed)
     apart = i64(made == APART)
     for number in range(count + apart):
         space = context if number < apart else scratch
