@@ -40,6 +40,8 @@ class App:
         self._folder, self._snapshots = folder, Snapshots(folder)
         self._model = self._snapshots.load()
         self._recorder = Recorder(folder, "worker")
+        self._loop = asyncio.get_running_loop()
+        self._waiting: list[tuple[bytes, asyncio.Future[bytes]]] = []
         gc.freeze()  # or a full collection would hold a request up to walk all of numba
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -56,7 +58,7 @@ class App:
                 message = await receive()
                 whole = message.get("more_body") is False
                 request = message["body"] if whole else await _whole_body(message, receive)
-                body = await self._score(request)
+                body = await self._queued(request)
             elif path == "/health":
                 body = _encode({"status": "ok", "model": self._model.digest})
             else:
@@ -75,19 +77,34 @@ class App:
         await send({"type": "http.response.start", "status": status, "headers": headers})
         return await send({"type": "http.response.body", "body": body})
 
-    async def _score(self, request: bytes) -> bytes:
-        start = time.perf_counter()
-        model, recorder = self._model, self._recorder
-        scores = scores_for(request, model.scorer)
-        answer = {"scores": scores, "model": model.digest}
-        if model.classes:
-            answer["classes"] = list(model.classes)
-        else:
-            recorder.scores += scores
-        recorder.seconds.append(time.perf_counter() - start)
-        body = _encode(answer)
-        await asyncio.sleep(0)
-        return body
+    def _queued(self, request: bytes) -> asyncio.Future[bytes]:
+        """Requests that came in one turn of the loop are scored back to back, while that code is
+        in the processor's cache. None waits for a later one."""
+        if not self._waiting:
+            self._loop.call_soon(self._score_waiting, time.perf_counter())
+        answer = self._loop.create_future()
+        self._waiting.append((request, answer))
+        return answer
+
+    def _score_waiting(self, start: float) -> None:
+        waiting, self._waiting = self._waiting, []
+        (digest, scorer, classes), recorder = self._model, self._recorder
+        scored = 0
+        for request, answer in waiting:
+            if answer.cancelled():
+                continue
+            try:
+                scores = scores_for(request, scorer)
+            except Exception as error:
+                answer.set_exception(error)
+                continue
+            if classes:
+                answer.set_result(_encode({"scores": scores, "model": digest, "classes": classes}))
+            else:
+                answer.set_result(_encode({"scores": scores, "model": digest}))
+                recorder.scores += scores
+            scored += 1
+        recorder.seconds += [time.perf_counter() - start] * scored
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
