@@ -81,8 +81,18 @@ class Scorer:
 
     def rank(self, context: Cells | None, rows: Sequence[Cells]) -> Array:
         """Without a context, errors speak of rows and not of candidates."""
+        margins = self._margins(context, rows)[: len(rows)] if rows else self._out[:0]
+        return self._scores(margins, context)
+
+    def plain_scores(self, rows: Sequence[Cells]) -> list[Any] | None:
+        """None unless compiled code can read the rows, where none has a bearing on another."""
         count = len(rows)
-        margins = self._margins(context, rows)[:count] if count else self._out[:0]
+        if not self._encode_compiled(None, rows, count):
+            return None
+        scores: list[Any] = self._scores(self._encoded_margins(count)[:count], None).tolist()
+        return scores
+
+    def _scores(self, margins: Array, context: Cells | None) -> Array:
         if not math.isfinite(margins.sum()):
             raise _overflow(int(np.isfinite(margins).all(axis=1).argmin()), context)
         margins = (margins if self.multiclass else margins[:, 0]) + self._shift
@@ -103,6 +113,9 @@ class Scorer:
             simple = self._encoder.simplified
             if not self._encode_compiled(simple(context), list(map(simple, rows)), count):
                 self._encode_as_batch(context, rows, count)
+        return self._encoded_margins(count)
+
+    def _encoded_margins(self, count: int) -> Array:
         while (made := self._make_rows(count)) == NO_ROOM:
             sizes = np.diff(self._found.offsets[: count + 2])
             whole = sizes[0] + sizes[1:]

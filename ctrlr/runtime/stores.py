@@ -124,6 +124,17 @@ def is_folder(path: str) -> bool:
     return _kind_of(path) == "Directory" if is_remote(path) else os.path.isdir(path)
 
 
+def stamp(path: str) -> tuple[int | None, ...]:
+    """What changes when the file is written or replaced."""
+    if not is_remote(path):
+        found = os.stat(path)
+        return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    with requesting(path):
+        system, inner = locate(path)
+        info = system.get_file_info(inner)
+    return info.size, info.mtime_ns
+
+
 def remove(path: str) -> None:
     """If it is there."""
     if not is_remote(path):

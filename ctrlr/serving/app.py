@@ -41,8 +41,10 @@ class App:
         self._model = self._snapshots.load()
         self._recorder = Recorder(folder, "worker")
         self._loop = asyncio.get_running_loop()
-        self._waiting: list[tuple[bytes, asyncio.Future[bytes]]] = []
+        self._requests: list[bytes] = []
+        self._answers: list[asyncio.Future[bytes]] = []
         gc.freeze()  # or a full collection would hold a request up to walk all of numba
+        gc.set_threshold(20_000)  # past what the open requests hold
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -80,23 +82,21 @@ class App:
     def _queued(self, request: bytes) -> asyncio.Future[bytes]:
         """Requests that came in one turn of the loop are scored back to back, while that code is
         in the processor's cache. None waits for a later one."""
-        if not self._waiting:
-            self._loop.call_soon(self._score_waiting, time.perf_counter())
-        answer = self._loop.create_future()
-        self._waiting.append((request, answer))
+        if not self._requests:
+            self._loop.call_soon(self._score_queue, time.perf_counter())
+        self._requests.append(request)
+        self._answers.append(answer := self._loop.create_future())
         return answer
 
-    def _score_waiting(self, start: float) -> None:
-        waiting, self._waiting = self._waiting, []
+    def _score_queue(self, start: float) -> None:
+        requests, answers, self._requests, self._answers = self._requests, self._answers, [], []
         (digest, scorer, classes), recorder = self._model, self._recorder
         scored = 0
-        for request, answer in waiting:
+        for answer, scores in zip(answers, scores_for(requests, scorer), strict=True):
             if answer.cancelled():
                 continue
-            try:
-                scores = scores_for(request, scorer)
-            except Exception as error:
-                answer.set_exception(error)
+            if isinstance(scores, Exception):
+                answer.set_exception(scores)
                 continue
             if classes:
                 answer.set_result(_encode({"scores": scores, "model": digest, "classes": classes}))

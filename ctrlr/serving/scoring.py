@@ -24,10 +24,37 @@ class _Request(msgspec.Struct, gc=False):
     candidates: list[Any] | None = None
 
 
+class _OneRow(msgspec.Struct, gc=False):
+    rows: tuple[dict[str, Any]]
+    context: None = None
+    candidates: None = None
+
+
 _decode = msgspec.json.Decoder(_Request).decode
+_decode_one = msgspec.json.Decoder(_OneRow).decode
 
 
-def scores_for(body: bytes, scorer: Scorer) -> list[Any]:
+def scores_for(bodies: list[bytes], scorer: Scorer) -> list[list[Any] | Exception]:
+    """For each body its scores, or why it has none. Requests of one row are scored together."""
+    if len(bodies) > 1 and (scores := _together(bodies, scorer)) is not None:
+        return [[score] for score in scores]
+    outcomes: list[list[Any] | Exception] = []
+    for body in bodies:
+        try:
+            outcomes.append(_alone(body, scorer))
+        except Exception as error:
+            outcomes.append(error)
+    return outcomes
+
+
+def _together(bodies: list[bytes], scorer: Scorer) -> list[Any] | None:
+    try:
+        return scorer.plain_scores([_decode_one(body).rows[0] for body in bodies])
+    except (msgspec.DecodeError, DataError, UnicodeError, RecursionError):
+        return None
+
+
+def _alone(body: bytes, scorer: Scorer) -> list[Any]:
     try:
         request = _decode(body.removeprefix(codecs.BOM_UTF8))
     except msgspec.ValidationError as error:

@@ -6,10 +6,11 @@ It scores no request itself, so reading, checking and compiling for a new model 
 import contextlib
 import functools
 import logging
-import os
+import math
 import socket
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,16 @@ from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
 from ctrlr.config.serve import ServeOptions
-from ctrlr.errors import CtrlrError
+from ctrlr.errors import CtrlrError, ModelError
+from ctrlr.runtime import stores
 from ctrlr.runtime.files import writing_temporary
 from ctrlr.serving.app import TICK_SECONDS, App
 from ctrlr.serving.monitoring import Recorder, workers_started
 from ctrlr.serving.snapshots import Snapshots
 
 log = logging.getLogger(__name__)
+
+_STORE_PAUSE_SECONDS, _RETRY_SECONDS = 2, 60
 
 SETTINGS: dict[str, Any] = {
     "loop": "uvloop",
@@ -64,7 +68,7 @@ def serve(path: str, options: ServeOptions, announce: Callable[[str, str], None]
                     if supervisor.should_exit.wait(TICK_SECONDS):
                         return
                 announce(url, watcher.digest)
-                while not supervisor.should_exit.wait(TICK_SECONDS):
+                while not supervisor.should_exit.wait(watcher.pause):
                     watcher.look()
 
             threading.Thread(target=watch, daemon=True).start()
@@ -86,21 +90,26 @@ class _Watcher:
     def __init__(self, path: str, folder: Path) -> None:
         self._path, self._folder, self._snapshots = path, folder, Snapshots(folder)
         self._recorder = Recorder(folder, "supervisor")
+        self.pause = _STORE_PAUSE_SECONDS if stores.is_remote(path) else TICK_SECONDS
         self._tried = self._seen = self._stamp()
+        self._retry_at = math.inf
         self.digest, self._columns = self._snapshots.publish(path)
 
     def look(self) -> None:
         """Take a changed file once it has stayed the same between two looks."""
         before, self._seen = self._seen, self._stamp()
-        if self._seen != before or self._seen == self._tried:
+        is_due = self._seen != self._tried or time.monotonic() > self._retry_at
+        if self._seen != before or not is_due:
             return
-        self._tried = self._seen
+        self._tried, self._retry_at = self._seen, math.inf
         try:
             self._switch()
         except Exception as error:  # whatever the file holds, the next one must get its turn
             cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) else error
             log.warning("%s The model %s stays.", cause, self.digest)
             self._recorder.count("swaps", "refused")
+            if not isinstance(error, ModelError):  # a full disk or a lost network may mend
+                self._retry_at = time.monotonic() + _RETRY_SECONDS
         with contextlib.suppress(OSError):
             self._recorder.flush()
 
@@ -114,12 +123,11 @@ class _Watcher:
             log.warning("the new model reads %s, which requests must now have.", ", ".join(added))
         self.digest, self._columns = digest, columns
 
-    def _stamp(self) -> tuple[int, ...]:
+    def _stamp(self) -> tuple[int | None, ...]:
         try:
-            found = os.stat(self._path)
+            return stores.stamp(self._path)
         except OSError:
             return ()
-        return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 def _listen(host: str, port: int) -> socket.socket:

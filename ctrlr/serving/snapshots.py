@@ -14,6 +14,7 @@ from ctrlr.inference.scorer import Scorer
 from ctrlr.persistence.container import require_file
 from ctrlr.persistence.model_file import load_model, save_model
 from ctrlr.runtime.files import writing_temporary
+from ctrlr.runtime.objects import open_local
 
 _DIGEST_LETTERS = 16
 
@@ -70,10 +71,11 @@ class Snapshots:
         require_file(path)
         digest = hashlib.sha256()
         with (
-            open(path, "rb") as source,
+            open_local(path) as source,
             writing_temporary(str(self._folder.parent)),
             open(copy, "wb") as target,
         ):
+            source.seek(0)
             while piece := source.read(1 << 20):
                 digest.update(piece)
                 target.write(piece)

@@ -5,6 +5,7 @@ import hashlib
 import http.client
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -29,8 +30,9 @@ def wait_until(holds):
 class Server:
     def __init__(self, folder, model, *flags):
         self.model, self._log = folder / "served.ctrlr", folder / "server.log"
-        self.model.write_bytes(Path(model).read_bytes())
-        line = [sys.executable, "-m", "ctrlr", "serve", self.model, "--port", 0, *flags]
+        if "://" not in str(model):
+            model = shutil.copy(model, self.model)
+        line = [sys.executable, "-m", "ctrlr", "serve", model, "--port", 0, *flags]
         with open(self._log, "w") as errors:
             self.process = subprocess.Popen(
                 list(map(str, [*line, "--temp-dir", folder])),

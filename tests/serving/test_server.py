@@ -14,6 +14,10 @@ import pytest
 import ctrlr as api
 from ctrlr import limits
 from ctrlr.cli.main import run
+from ctrlr.inference.scorer import Scorer
+from ctrlr.persistence.model_file import load_model
+from ctrlr.serving.scoring import scores_for
+from tests.s3 import s3  # noqa: F401
 from tests.serving.cases import as_text, random_rows, train
 from tests.serving.client import Server, digest_of, wait_until
 
@@ -133,6 +137,26 @@ def test_no_request_fails_while_files_good_and_bad_replace_the_model(models, tmp
         assert server.metrics()["ctrlr_model_swaps_total loaded"] == 4
     for cause in ("cut short", "checksum", "No such file"):
         assert any(cause in line and "served.ctrlr" in line for line in server.log.splitlines())
+
+
+def test_a_model_in_an_object_store_is_watched_too(models, tmp_path, s3):  # noqa: F811
+    with Server(tmp_path, s3.put("live", models[0].read_bytes())) as server:
+        assert server.score({"rows": [ROW]})["model"] == digest_of(models[0])
+        s3.put("live", models[1].read_bytes())
+        wait_until(lambda: server.score({"rows": [ROW]})["model"] == digest_of(models[1]))
+
+
+def test_requests_that_come_together_each_get_their_own_answer(models):
+    scorer, model = Scorer(load_model(models[1])), api.load(models[0].with_name("sampled"))
+    plain = [{"rows": [row]} for row in ROWS]
+    others = [{"rows": [ROW | {"ad": True}]}, {"rows": ROWS}, {"rows": [ROW | {"bid": "?"}]}, {}]
+    for other, status in zip([plain[0], *others], [200, 200, 200, 422, 400], strict=True):
+        *found, last = scores_for([json.dumps(each).encode() for each in (*plain, other)], scorer)
+        assert found == [[pytest.approx(model.score(row))] for row in ROWS]
+        if status == 200:
+            assert last == pytest.approx(model.rank({}, other["rows"]))
+        else:
+            assert last.status == status
 
 
 def test_sigterm_lets_an_open_request_finish(models, tmp_path):
