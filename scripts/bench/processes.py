@@ -63,6 +63,7 @@ def run(command: Command, feeder: Command | None = None) -> Run:
     """Run to the end, reading the output of `feeder` if there is one. Only `command` is counted."""
     words = list(map(str, command))
     environment = {"USER": "benchmark", **os.environ}  # xLearn crashes without it
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         start = time.perf_counter()
         source = feeder and subprocess.Popen(list(map(str, feeder)), stdout=subprocess.PIPE)
