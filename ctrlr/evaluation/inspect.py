@@ -51,7 +51,11 @@ def describe_model(model: TrainedModel) -> dict[str, Any]:
 
 
 def strongest_weights(
-    model: TrainedModel, count: int, logs: Any = None, options: DataOptions = DataOptions()
+    model: TrainedModel,
+    count: int,
+    logs: Any = None,
+    options: DataOptions = DataOptions(),
+    thorough: bool = True,
 ) -> list[dict[str, Any]]:
     """The largest linear weights by size, each with its `index`, `name` and perhaps `class`.
 
@@ -62,7 +66,7 @@ def strongest_weights(
     weights = model.parameters.weights()[FIRST_FEATURE:]
     features, outputs = np.divmod(largest(weights.reshape(-1), count), weights.shape[1])
     indices = model.features.ids[FIRST_FEATURE + features].tolist()
-    names = feature_names(model, indices, logs, options)
+    names = feature_names(model, indices, logs, options, thorough)
     return [
         {"index": index, "name": names.get(index), "weight": float(weights[feature, output])}
         | ({"class": model.classes[output]} if model.classes else {})
@@ -76,7 +80,7 @@ def strongest_features(
     """`strongest_weights` as names to show, with their weights."""
     return [
         (shown_name(each), each["weight"])
-        for each in strongest_weights(model, count, logs, options)
+        for each in strongest_weights(model, count, logs, options, thorough=False)
     ]
 
 
@@ -86,7 +90,11 @@ def shown_name(feature: Mapping[str, Any]) -> str:
 
 
 def feature_names(
-    model: TrainedModel, indices: Iterable[int], logs: Any, options: DataOptions
+    model: TrainedModel,
+    indices: Iterable[int],
+    logs: Any,
+    options: DataOptions,
+    thorough: bool = True,
 ) -> dict[int, str]:
     if model.encoder is None:
         if logs is not None:
@@ -96,7 +104,7 @@ def feature_names(
         return model.encoder.names(indices)
     from ctrlr.features.naming import name_features
 
-    return name_features(model.encoder, indices, logs, options)
+    return name_features(model.encoder, indices, logs, options, thorough)
 
 
 def largest(numbers: Array, count: int) -> Array:

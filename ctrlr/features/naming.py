@@ -1,5 +1,6 @@
 """Features by name: for people who inspect a model, and for scorers in other languages."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +18,7 @@ from ctrlr.io.tables.batch import text_array
 from ctrlr.io.tables.cells import word_cells
 
 _MOST_NAMES = 3
+_LEAST_TOKENS = 4_000_000
 _QUIETLY = Needs(Labels.IGNORED, quiet=True)
 _RULES = {
     **{kind.name: kind.rule for kind in COLUMN_KINDS},
@@ -43,26 +45,34 @@ def name_features(
     indices: Iterable[int],
     tables: Tables | None = None,
     options: DataOptions | None = None,
+    thorough: bool = True,
 ) -> dict[int, str]:
     """Names such as `site=abc`, for the indices that have one.
 
     Hashed indices are named after the tokens in `tables` (inputs or a pyarrow Table) that reach
-    them, joined by " | " where several do.
+    them, joined by " | " where several do. Unless `thorough`, a long log is read only until each
+    index has a name, which may miss a rare token that shares one.
     """
     if encoder.vocabulary is not None or tables is None:
         return encoder.names(indices)
-    wanted = np.fromiter((index for index in indices if index <= encoder.dimensions), np.int64)
+    wanted = np.fromiter({index for index in indices if index <= encoder.dimensions}, np.int64)
     found: dict[int, list[str]] = {}
     source = LogSource(tables, options or DataOptions(), _QUIETLY, encoder)
+    left: float = math.inf if thorough else _LEAST_TOKENS
     for tokens, count in source.tokens():
         digests = tokens.digests[:count]
         slots = np.asarray(hashed_index(digests, encoder.dimensions))  # type: ignore[arg-type]
         hits = np.flatnonzero(np.isin(slots, wanted))
         for token in np.sort(hits[np.unique(digests[hits], return_index=True)[1]]).tolist():
+            if token >= left and len(found) == len(wanted):
+                break
             name = tokens.text[tokens.ends[token] : tokens.ends[token + 1]].tobytes().decode()
             names = found.setdefault(int(slots[token]), [])
             if name not in names and len(names) <= _MOST_NAMES:
                 names.append(name)
+        left -= count
+        if left <= 0 and len(found) == len(wanted):
+            break
     return {
         index: " | ".join(names[:_MOST_NAMES] + ["…"] * (len(names) > _MOST_NAMES))
         for index, names in found.items()

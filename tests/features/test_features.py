@@ -302,6 +302,16 @@ def test_hashed_features_are_named_from_a_log(write):
     assert name_features(encoder, [832046]) == {}
 
 
+def test_names_for_a_report_come_from_no_more_rows_than_they_need(write, monkeypatch):
+    monkeypatch.setattr("ctrlr.features.naming._LEAST_TOKENS", 10)
+    early = write("early.csv", "click,C1\n" + "0,x\n" * 50 + "1,68fd1e64\n")
+    inputs = [Input(early), Input(write("late.csv", "click,C1\n1,2,3\n"))]
+    encoder = fitted(early, hash_bits=20).encoder
+    assert name_features(encoder, [832046], inputs, thorough=False) == {832046: "C1=68fd1e64"}
+    with pytest.raises(DataError, match=r"late\.csv"):
+        name_features(encoder, [832046], inputs)
+
+
 def test_the_description_has_true_test_vectors(write):
     vectors = describe(fitted(write("log.csv", "click,x\n1,a\n")).encoder)["test_vectors"]
     assert vectors["buckets"] == {cell: naive_bucket(float(cell)) for cell in vectors["buckets"]}
