@@ -73,8 +73,11 @@ class OutlierFilter:
 
 
 def capped(rows: Rows, slots: Array, limits: Array) -> Rows:
-    """With the values of those slots held within ± their limits."""
-    large = np.flatnonzero(np.abs(rows.values) > limits.min())
+    """With the values of those slots held within ± their limits.
+
+    A value of 1 stays, since a row of ones stores no values, and must score as any other would.
+    """
+    large = np.flatnonzero((np.abs(rows.values) > limits.min()) & (rows.values != 1))
     row = rows.value_offsets.searchsorted(large, side="right") - 1
     owners = rows.slots[rows.offsets[row] + large - rows.value_offsets[row]]
     order = slots.argsort()

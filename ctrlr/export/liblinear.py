@@ -7,6 +7,7 @@ import numpy as np
 from ctrlr import limits
 from ctrlr.data.block import Labels
 from ctrlr.errors import ModelError
+from ctrlr.export.description import caps_among
 from ctrlr.export.folding import folded
 from ctrlr.export.formats import ExportSpec
 from ctrlr.inference.coefficients import Coefficients
@@ -28,6 +29,13 @@ def write(model: TrainedModel, path: str) -> int:
         raise ModelError(f"--format liblinear cannot express {lacking}. Use --format onnx or tsv.")
     if len(model.classes) > 2:
         log.warning("LIBLINEAR has no softmax: it will give classes and margins, no probabilities.")
+    if caps := caps_among(model, numbers.indices):
+        named = ", ".join(f"feature {index} at {caps[index]:g}" for index in list(caps)[:3])
+        log.warning(
+            "LIBLINEAR cannot cap values, and the model caps %s. Rows past a cap will not score as "
+            "in ctrlr. Use --format onnx or tsv, or train with --no-cap-outliers.",
+            named + f" and {len(caps) - 3:,} more" * (len(caps) > 3),
+        )
     indices, step = numbers.indices.astype(np.int64), _NUMBERS_AT_ONCE // len(numbers.bias)
     with atomic_output(path) as file:
         file.write(f"{_solver(model)}\nnr_feature {highest}\nbias 1\nw\n".encode())

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ctrlr.export.description import description
+from ctrlr.export.description import caps_among, description
 from ctrlr.export.formats import ExportSpec
 from ctrlr.inference.coefficients import Coefficients
 from ctrlr.losses.links import GraphBuilder
@@ -53,7 +53,10 @@ class _Parts:
         self._layout = model.parameters.layout
         indices = graph.input("indices", _INT64, _ENTRIES)
         self._places = graph.place_among(numbers.indices.view(np.int64), indices)
-        self._x = graph("Unsqueeze", graph.input("values", _FLOAT, _ENTRIES), [2])
+        values = graph.input("values", _FLOAT, _ENTRIES)
+        if caps := caps_among(model, numbers.indices):
+            values = _capped(graph, indices, values, caps)
+        self._x = graph("Unsqueeze", values, [2])
         self.in_field = self._field_marks() if self._layout.field_count else None
 
     def embedded(self) -> str:
@@ -88,6 +91,13 @@ class _Parts:
         variance = graph("Add", graph.sum(doubts, 1), numbers.bias_variance)
         flattening = graph("Sqrt", graph("Add", graph("Mul", variance, math.pi / 8), 1.0))
         return graph("Div", margin, flattening)
+
+
+def _capped(graph: "Graph", indices: str, values: str, caps: dict[int, float]) -> str:
+    places = graph.place_among(np.array(list(caps), np.uint64).view(np.int64), indices)
+    cap = graph("Gather", [*caps.values(), math.inf], places)
+    held = graph("Max", graph("Min", values, cap), graph("Neg", cap))
+    return graph("Where", graph("Equal", values, 1.0), values, held)
 
 
 def _calibrated(graph: "Graph", margin: str, calibration: Calibration) -> str:

@@ -26,6 +26,8 @@ class Lookup(NamedTuple):
     with_fields: bool  # or entries of one index add up, whatever their fields
     ranks: bool  # whether the model can take the context apart
     rare: Array  # for each field, the index of values outside its vocabulary, or 0
+    capped: Array  # ascending slots
+    caps: Array  # for each of these, the largest |x| that counts
     values_by_field: Array  # counts, which only grow
     unseen_by_field: Array
 
@@ -58,6 +60,11 @@ def make_rows(fixed: Bound[tuple[Lookup, Entries, Array, Rows, int]], count: int
         rows.offsets[row + 1] = _merge(
             entries, slots, 0 if apart else shared, own, lookup.with_fields, rows, rows.offsets[row]
         )
+    for entry in range(rows.offsets[count + apart] if len(lookup.caps) else 0):
+        if (value := rows.values[entry]) != 1:
+            place = place_among(lookup.capped, 0, len(lookup.capped), rows.slots[entry])
+            if place >= 0:
+                rows.values[entry] = max(-lookup.caps[place], min(value, lookup.caps[place]))
     return APART if apart else WHOLE
 
 

@@ -44,11 +44,14 @@ class Scorer:
         self.field_columns = ["&".join(part.column for part in field.parts) for field in fields]
         rare = [(one_hot and not field.is_real) * number for number, field in enumerate(fields, 1)]
         self._counts = np.zeros((2, len(fields)), np.int64)
+        capped = model.features.find(np.array(list(model.caps), np.uint64))
         self._lookup = Lookup(
             model.features.table,
             model.spec.uses_fields,
             model.spec.ranks,
             np.array(rare, np.uint64),
+            np.sort(capped),
+            np.array(list(model.caps.values()), np.float32)[capped.argsort()],
             *self._counts,
         )
         self._shift, self._calibration = model.sampling_shift, model.calibration
