@@ -43,6 +43,7 @@ MODELS = Registry(
     "ffm",
     "dnn",
     "deepfm",
+    "dcn",
     "kernel",
 )
 OPTIMIZERS = Registry(

@@ -1,4 +1,4 @@
-"""Train all five models on the same rows, and print their AUC, log loss, time and memory.
+"""Train each kind of model on the same rows, and print their AUC, log loss, time and memory.
 
 Each learns with its defaults, stops early on the validation part, and is judged on the test part.
 
@@ -15,7 +15,7 @@ from bench.processes import Failed, ctrlr, run
 from bench.results import environment, markdown_table, megabytes
 from bench.workspace import Workspace
 
-MODELS = ("linear", "fm", "ffm", "dnn", "deepfm")
+MODELS = ("linear", "fm", "ffm", "dnn", "deepfm", "dcn")
 
 
 def prepared(work: Workspace, logs: list[str], config: str) -> list[Path]:
@@ -51,7 +51,7 @@ def main() -> int:
     source.add_argument("--parts", nargs=3, type=Path, metavar=("TRAIN", "VALID", "TEST"))
     source.add_argument("--synth", type=int, metavar="ROWS", help="synthetic training rows")
     parser.add_argument("--hash-bits", type=int, default=22, help="for --synth; default: 22")
-    parser.add_argument("--models", default=",".join(MODELS), help="default: all five")
+    parser.add_argument("--models", default=",".join(MODELS), help="default: all")
     parser.add_argument("--work", type=Path, default=Path("bench"), help="default: bench")
     arguments = parser.parse_args()
     if bool(arguments.logs) != bool(arguments.config):

@@ -121,6 +121,12 @@ class TrainOptions(Options):
     dropout: float = option(
         0.0, number(least=0, below=1), "The share of hidden units to drop.", "Networks"
     )
+    cross_layers: int = option(
+        2, integer(1, 16), "For dcn: N layers make products of up to N + 1 fields.", "Networks"
+    )
+    cross_rank: int = option(
+        32, integer(1, 4096), "For dcn: the rank of each cross layer's matrix.", "Networks"
+    )
 
     kernel: str = option(
         "rbf",

@@ -27,9 +27,8 @@ _SPECS: dict[str, Mapping[str, Any]] = {
 _DECIDES = {
     "optimizer": "lr lr_decay l2 l2_sum l2_mode l1 l1_sum prior_variance forget batch_size "
     "tolerance patience",
-    "model": "tolerance epochs bias factors factor_init factor_lr factor_l2_sum fields "
-    "hidden layer_lr "
-    "activation dropout kernel gamma degree landmarks",
+    "model": "tolerance epochs bias factors factor_init factor_lr factor_l2_sum fields hidden "
+    "layer_lr activation dropout cross_layers cross_rank kernel gamma degree landmarks",
     "loss": "positive_weight metric",
     "kernel": "gamma degree",
 }

@@ -59,6 +59,8 @@ class StoredOptions(Record):
     degree: int
     landmarks: int
     cap_outliers: bool | None = None
+    cross_layers: int = 2
+    cross_rank: int = 32
     factor_init: float | None = None
 
 

@@ -49,6 +49,7 @@ def assert_matches_predict(ctrlr, session, rows, padding=0):
         ("--loss softmax", None),
         ("--model fm --factors 5 --lr 0.3 --l2 0 --epochs 5", None),
         ("--model dnn --factors 5 --hidden 7,3 --batch-size 16 --epochs 5", ISOTONIC),
+        ("--model dcn --factors 5 --cross-layers 3 --l2 0 --batch-size 16 --epochs 5", None),
         (
             "--model deepfm --l2 0 --activation sigmoid --dropout 0.2 --batch-size 16 --epochs 5",
             None,
@@ -60,7 +61,9 @@ def test_onnxruntime_agrees_with_predict(ctrlr, flags, calibration):
     assert_matches_predict(ctrlr, exported(ctrlr), rows)
 
 
-@pytest.mark.parametrize("model", ["ffm", "dnn --batch-size 16", "deepfm --batch-size 16"])
+@pytest.mark.parametrize(
+    "model", ["ffm", *(f"{name} --batch-size 16" for name in ("dnn", "deepfm", "dcn"))]
+)
 def test_models_with_fields_agree_and_refuse_a_field_that_they_lack(ctrlr, model):
     rows = train(ctrlr, f"--model {model} --factors 3 --lr 0.2 --l2 0 --epochs 5", fielded=True)
     session = exported(ctrlr)

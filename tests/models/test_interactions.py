@@ -1,5 +1,6 @@
 """FM, FFM and the networks against their definitions, finite differences and PyTorch."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -19,6 +20,8 @@ SHAPES = [
     ({"model": "dnn", "factors": 9, "hidden": (6,), "activation": "sigmoid"}, False),
     ({"model": "deepfm", "factors": 3, "hidden": (5,), "activation": "sigmoid"}, True),
     ({"model": "deepfm", "factors": 8, "hidden": (5, 3)}, False),
+    ({"model": "dcn", "factors": 3, "hidden": (5,), "cross_layers": 3, "cross_rank": 2}, True),
+    ({"model": "dcn", "factors": 8, "hidden": (4, 3), "cross_layers": 1}, False),
 ]
 
 
@@ -54,6 +57,7 @@ def by_definition(model, numbers, row):
     margin = 0.0
     if model.options.model != "dnn":
         margin = numbers["bias"][0] + sum(numbers["weights"][i] * x for _, i, x in row)
+    if model.options.model not in ("dnn", "dcn"):
         for (f, i, x), (g, j, z) in itertools.combinations(row, 2):
             f, g = (f, g) if model.options.model == "ffm" else (0, 0)
             margin += vectors[i, g] @ vectors[j, f] * x * z
@@ -62,7 +66,13 @@ def by_definition(model, numbers, row):
         for f, i, x in row:
             units[f if layout.field_count else 0, : layout.factors] += x * vectors[i, 0]
         *hidden, last = layers_in(numbers["dense"], layout)
-        units = units.ravel()
+        units = crossed = units.ravel()
+        if model.options.model == "dcn":
+            for _ in range(model.options.cross_layers):
+                (v, c), (u, b), *hidden = hidden
+                crossed = units * ((crossed @ v + c) @ u + b) + crossed
+            readout, *hidden = hidden
+            margin += (crossed @ readout.weights + readout.biases)[0]
         for layer in hidden:
             units = units @ layer.weights + layer.biases
             relu = model.options.activation == "relu"
@@ -105,7 +115,36 @@ def test_a_step_follows_the_gradient_by_finite_differences(options, with_fields)
 @pytest.mark.parametrize("activation", ["relu", "sigmoid"])
 def test_a_batch_matches_pytorch_forward_and_backward(activation):
     torch = pytest.importorskip("torch")
+
+    def perceptron(units, layers):
+        for depth, layer in enumerate(layers):
+            units = torch.addmm(
+                layer.biases, getattr(torch, activation)(units) if depth else units, layer.weights
+            )
+        return units
+
     options = {"model": "dnn", "factors": 8, "hidden": (16, 8), "activation": activation}
+    assert_matches_pytorch(torch, options, perceptron)
+
+
+def test_a_batch_of_dcn_matches_pytorch_forward_and_backward():
+    torch = pytest.importorskip("torch")
+
+    def deep_and_cross(first, layers):
+        *crosses, readout, hidden, last = [
+            functools.partial(torch.nn.functional.linear, weight=weights.T, bias=biases)
+            for weights, biases in layers
+        ]
+        crossed = first
+        for down, up in zip(crosses[::2], crosses[1::2], strict=True):
+            crossed = torch.addcmul(crossed, first, up(down(crossed)))
+        return readout(crossed) + last(hidden(first).relu())
+
+    options = {"model": "dcn", "factors": 8, "hidden": (16,), "cross_rank": 5}
+    assert_matches_pytorch(torch, options, deep_and_cross)
+
+
+def assert_matches_pytorch(torch, options, network):
     model, path, labels, rows = shaken(options, with_fields=True)
     layout, before = model.parameters.layout, numbers_of(model)
     vectors, dense = (torch.tensor(before[n], requires_grad=True) for n in ("vectors", "dense"))
@@ -113,15 +152,13 @@ def test_a_batch_matches_pytorch_forward_and_backward(activation):
     for place, row in enumerate(rows):
         for field, index, value in row:
             pooling[place, field, index] = value
-    units = (torch.tensor(pooling) @ vectors[:, 0]).reshape(len(rows), -1)
-    for depth, layer in enumerate(layers_in(dense, layout)):
-        units = (
-            getattr(torch, activation)(units) if depth else units
-        ) @ layer.weights + layer.biases
-    assert margins(model, path) == pytest.approx(units.detach().numpy()[:, 0], abs=2e-5)
+    inputs = (torch.tensor(pooling) @ vectors[:, 0]).reshape(len(rows), -1)
+    linear = torch.tensor(pooling.sum(1) @ before["weights"] + before["bias"])
+    scores = linear + network(inputs, layers_in(dense, layout))[:, 0]
+    assert margins(model, path) == pytest.approx(scores.detach().numpy(), abs=2e-5)
     targets = torch.tensor(labels, dtype=torch.float64)
     loss = torch.nn.functional.binary_cross_entropy_with_logits
-    loss(units[:, 0], targets, reduction="sum").backward()
+    loss(scores, targets, reduction="sum").backward()
     after = numbers_of(fit(path, resumed=model, lr=0.1, layer_lr=0.1))
     for name, tensor in (("vectors", vectors), ("dense", dense)):
         assert (before[name] - after[name]) / 0.1 == pytest.approx(tensor.grad.numpy(), abs=1e-4)
@@ -143,6 +180,8 @@ def test_lazy_decay_reaches_idle_vectors(write):
         {"model": "dnn"},
         {"model": "dnn", "dropout": 0.2},
         {"model": "deepfm"},
+        {"model": "dcn"},
+        {"model": "dcn", "dropout": 0.2, "threads": 2},
         {"model": "fm", "hogwild": True, "threads": 2},
         {"model": "ffm", "hogwild": True, "threads": 2},
     ],

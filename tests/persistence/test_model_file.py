@@ -22,7 +22,7 @@ def saved():
     return Path("m").read_bytes()
 
 
-@pytest.mark.parametrize("model", ["linear", "fm", "ffm", "dnn", "deepfm"])
+@pytest.mark.parametrize("model", ["linear", "fm", "ffm", "dnn", "deepfm", "dcn"])
 def test_a_model_scores_alike_and_saves_alike_after_loading(model):
     path = write_rows("rows", *click_rows(200, real=True), with_fields=True)
     trained = fit(path, model=model)

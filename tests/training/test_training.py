@@ -44,6 +44,7 @@ def test_a_network_repeats_itself_at_a_given_thread_count(ctrlr):
         "--lr 0.3 --l2 0.01 --model fm",
         "--lr 0.3 --l2 0.01 --model ffm",
         "--lr 0.1 --l2 0.01 --model deepfm --batch-size 5",
+        "--lr 0.1 --l2 0.01 --model dcn --cross-layers 3 --cross-rank 4 --batch-size 5",
     ],
 )
 def test_resuming_equals_one_run_and_takes_in_new_features(ctrlr, flags):
@@ -155,7 +156,7 @@ def test_the_defaults_learn_features_on_wild_scales(options, scales):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"optimizer": "sgd"}, {"model": "fm"}, {"model": "dnn"}], ids=str
+    "options", [{}, {"optimizer": "sgd"}, *({"model": m} for m in ("fm", "dnn", "dcn"))], ids=str
 )
 def test_the_defaults_learn_large_real_labels(options):
     _, rows = click_rows(8000)
