@@ -22,6 +22,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import bench.formats  # noqa: F401
 from bench.comparisons import COMPARISONS, Comparison, LineUp
 from bench.contestants import Contestant, from_checkout, other_vw
 from bench.processes import Failed, run, seconds_to_read

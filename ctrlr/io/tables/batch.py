@@ -125,6 +125,20 @@ def take(column: Any, rows: Array) -> Any:
     return column.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, buffer]))
 
 
+def filled(column: Any, missing: Any) -> Array:
+    """A pyarrow array's numbers, which are of the type of `missing`, with that for each null."""
+    size = missing.itemsize
+    values = np.frombuffer(
+        column.buffers()[1] or b"", missing.dtype, len(column), size * column.offset
+    )
+    if not column.null_count:
+        return values
+    bits = np.unpackbits(np.frombuffer(column.buffers()[0], np.uint8), bitorder="little")
+    return np.where(
+        bits[column.offset : column.offset + len(column)].view(np.bool_), values, missing
+    )
+
+
 def places_among(column: Any, words: Sequence[str]) -> Array:
     """Which of the lowercase words each cell is, whatever its case and padding; else -1."""
     plain = compute().utf8_lower(compute().utf8_trim_whitespace(column))

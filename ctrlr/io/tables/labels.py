@@ -27,12 +27,16 @@ def read_labels(batch: Batch, name: str, kind: Labels, positive_label: str | Non
     labels: Array = read_numbers(batch, [name])[0]
     empty, words = np.isnan(labels), np.isinf(labels)
     if positive_label is not None and kind is Labels.BINARY:
+        word = positive_label.strip().lower()
         try:
-            clicks = (labels == float(positive_label)) & ~words
+            number = _NO_AND_YES.index(word, 0, 2) if word.isalpha() else float(word)
         except ValueError:
-            clicks = np.zeros(batch.rows, bool)
+            number = np.nan
+        clicks = (labels == number) & ~words
         if words.any():
-            clicks |= places_among(batch.columns[name], [positive_label.strip().lower()]) == 0
+            # true and 1 are one label, as a column changes its type between formats.
+            same = _NO_AND_YES[int(number)] if number in (0, 1) else word
+            clicks |= places_among(batch.columns[name], [word, same]) >= 0
         return np.where(empty, np.nan, clicks)
     if words.any():
         places = places_among(batch.columns[name], _NO_AND_YES)[words]

@@ -3,12 +3,14 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ctrlr.errors import quoted
+from ctrlr.io import arrow as pa
 from ctrlr.io.numerals import decimal, short_integer
-from ctrlr.io.tables.batch import Batch
+from ctrlr.io.tables.batch import Batch, filled
 from ctrlr.io.tables.cells import TILE, TextCells, cell_span
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import load_u32
@@ -42,9 +44,36 @@ def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
 def read_numbers(batch: Batch, names: Sequence[str]) -> Array:
     """float64 [columns, rows]: NaN for an empty cell, and infinity for one that is no number."""
     numbers = np.empty((len(names), batch.rows))
-    mark = _MARKS.get(batch.decimal, -1)
-    _parse_cells(batch.cells(names), mark, numbers, np.empty(_LONGEST, np.uint8))
+    typed = [
+        name in batch.typed and not pa.types.is_temporal(batch.typed[name].type) for name in names
+    ]
+    if not any(typed):
+        mark = _MARKS.get(batch.decimal, -1)
+        _parse_cells(batch.cells(names), mark, numbers, np.empty(_LONGEST, np.uint8))
+        return numbers
+    for place, name in enumerate(names):
+        if typed[place]:
+            numbers[place] = filled(
+                batch.typed[name].cast(pa.float64(), safe=False), np.float64("nan")
+            )
+        else:
+            numbers[place] = read_numbers(batch, [name])[0]
     return numbers
+
+
+def read_counts(batch: Batch, name: str) -> Array:
+    """As `read_numbers`. A count is whole, so where the mark is in doubt, 1,400 is no fraction."""
+    counts: Array = read_numbers(batch, [name])[0]
+    doubtful = np.isinf(counts)
+    if doubtful.any() and batch.decimal not in ("point", "comma"):
+        readings = [
+            read_numbers(replace(batch, decimal=mark), [name]) for mark in ("point", "comma")
+        ]
+        grouped = np.where(np.isinf(readings), -np.inf, readings).max(axis=0)[0]
+        return np.where(
+            doubtful & (grouped > -np.inf) & (grouped == np.floor(grouped)), grouped, counts
+        )
+    return counts
 
 
 def explain_number(name: str, cell: str) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from ctrlr.errors import DataError, UsageError, quoted
 from ctrlr.io import arrow as pa
 from ctrlr.io.numerals import decimal
-from ctrlr.io.tables.batch import compute, joined, text_array
+from ctrlr.io.tables.batch import Batch, compute, filled, joined, text_array
 from ctrlr.io.tables.cells import TextCells, cell_span, word_cells
 from ctrlr.io.tables.time_patterns import (
     ANY_TIME,
@@ -47,6 +47,7 @@ _ASCENDING_DIGITS = (
 )  # fmt: skip
 _DIGITS = (*_ASCENDING_DIGITS, "%d%m%Y", "%m%d%Y")
 _MICROSECONDS_IN = {"epoch-s": 1e6, "%s": 1e6, "epoch-ms": 1e3, "epoch-us": 1.0, "epoch-ns": 1e-3}
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _NUMBERS = ("number", "epoch", *_MICROSECONDS_IN)
 # Digits are taken for a date only in these years, and a number for an epoch only from 1973 on.
 _LIKELY = np.array(["1980", "2069"], "datetime64[us]").view(np.int64)
@@ -72,6 +73,14 @@ class TimeReader:
     def microseconds(self) -> float:
         """In the unit of times that are numbers, or 0 where their size tells it."""
         return _MICROSECONDS_IN.get(self.format or "", 0.0)
+
+    def cells_of(self, batch: Batch) -> Any:
+        """Its column, as it is typed if that needs no parsing."""
+        typed = batch.typed.get(self._column)
+        if typed is None or self.format is None:
+            return batch.cells([self._column])
+        ready = pa.types.is_timestamp(typed.type) or (self.steps is None and _is_number(typed.type))
+        return typed if ready else batch.cells([self._column])
 
     def settle(self, cells: Any) -> None:
         """Decide the form, if it is still open and a cell is not empty."""
@@ -111,6 +120,13 @@ class TimeReader:
 
     def _read(self, cells: Any) -> tuple[Array, Array]:
         self.settle(cells)
+        if not isinstance(cells, TextCells) and isinstance(cells, pa.Array):
+            if pa.types.is_timestamp(cells.type):
+                return _from_timestamps(cells)
+            if self.steps is None and _is_number(cells.type):
+                numbers = filled(cells.cast(pa.float64(), safe=False), np.float64("nan"))
+                times = _from_numbers(numbers, self.format or "number")
+                return np.where(np.isnan(numbers), MISSING, times), np.full(len(times), NO_ZONE)
         texts = _Texts(cells)
         if self.steps is not None:
             times, zones = texts.dates(self.steps)
@@ -187,6 +203,29 @@ def _from_numbers(numbers: Array, form: str) -> Array:
     )
     valid = size < _FURTHEST / unit
     return np.where(valid, np.rint(np.where(valid, numbers, 0) * unit).astype(np.int64), BAD)
+
+
+def _is_number(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def _from_timestamps(column: Any) -> tuple[Array, Array]:
+    """Each one's clock and zone, as its text would give them."""
+
+    def microseconds(times: Any) -> Array:
+        ticks, unit = filled(times.cast(pa.int64()), np.int64(0)), _PER_SECOND[times.type.unit]
+        inside = np.abs(ticks / unit) < _FURTHEST / 1e6
+        scaled = ticks // (unit // 10**6) if unit > 10**6 else ticks * (10**6 // unit)
+        return np.where(inside, scaled, BAD)
+
+    clocks = instants = microseconds(column)
+    zones = np.full(len(column), NO_ZONE if column.type.tz is None else 0)
+    if column.type.tz not in (None, "UTC"):
+        clocks = np.where(instants == BAD, BAD, microseconds(compute().local_timestamp(column)))
+        zones = (clocks - instants) // 10**6
+    if column.null_count:
+        clocks[np.from_dlpack(column.is_null().cast(pa.uint8())) == 1] = MISSING
+    return clocks, zones
 
 
 def _sortable(bits: Array) -> Array:

@@ -109,7 +109,7 @@ class KeyedReader(TableReader):
         batch, times = self._run(job), self.times
         if times is None:
             return batch, None
-        instants = times.instants(batch.cells([self._column]))
+        instants = times.instants(times.cells_of(batch))
         bad, cell = np.flatnonzero(instants <= BAD), batch.cell
         batch = batch.without(bad, lambda row: times.explain(cell(self._column, row)))
         return batch, np.delete(instants, bad)
