@@ -58,8 +58,9 @@ class EncodeOptions(Options):
     drop: tuple[str, ...] = option((), COLUMNS, "Columns that are no features.")
     numeric: tuple[str, ...] = option((), COLUMNS, "Numbers to put in log-scale buckets.")
     real: tuple[str, ...] = option((), COLUMNS, "Numbers to use as they are.")
+    whole: tuple[str, ...] = option((), COLUMNS, "Categories in which 3.0 is 3, and True is true.")
     missing: tuple[str, ...] = option(
-        (), listed(text("WORD"), "WORD,…"), "Words for a missing number, such as NA,null."
+        (), listed(text("WORD"), "WORD,…"), "Words for a missing number or time, such as NA,null."
     )
     multi: tuple[str, ...] = option((), COLUMNS, "Lists of tags, such as a;b;c.")
     weighted_tags: tuple[str, ...] = option((), COLUMNS, "Lists such as a:0.5;b:2, with weights.")
@@ -93,6 +94,9 @@ class EncodeOptions(Options):
                 raise UsageError(
                     f"{quoted(name)} is named by both {flag_of(other)} and {flag_of(role)}."
                 )
+        for name in self.whole:
+            if (role := roles.get(column_key(name), "drop")) != "drop":
+                raise UsageError(f"{quoted(name)} is named by both --whole and {flag_of(role)}.")
         for names in self.cross:
             keys = [column_key(name) for name in names]
             if len(set(keys)) < max(2, len(keys)):
@@ -114,7 +118,7 @@ class EncodeOptions(Options):
     def named(self) -> list[str]:
         """The columns that the log must have."""
         needed = [name for name, role in self.roles() if role != "drop"]
-        return needed + [name for names in self.cross for name in names]
+        return needed + [*self.whole] + [name for names in self.cross for name in names]
 
     def roles(self) -> list[tuple[str, str]]:
         """Each column that is not categorical, with the option that says so."""

@@ -59,7 +59,8 @@ TAGS = ColumnKind(
     "tags",
     "multi",
     "tags",
-    "name=tag for each different tag, without the spaces around it. No tag gives name=.",
+    "name=tag for each different tag, without the spaces around it. No tag gives name=. With "
+    "spelling 2, the tags of a cell such as ['a', 'b'], [\"a\"] or [a, b] are its items.",
 )
 WEIGHTED_TAGS = ColumnKind(
     7,

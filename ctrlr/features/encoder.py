@@ -14,6 +14,7 @@ from ctrlr.config.encode import EncodeOptions, column_key
 from ctrlr.errors import ModelError, quoted
 from ctrlr.features.fields import Field, plan_fields
 from ctrlr.features.schema import VERSION, StoredEncodeOptions, StoredEncoder, validated
+from ctrlr.io.tables.columns import SPELLING
 from ctrlr.runtime.arrays import Array
 
 
@@ -56,6 +57,9 @@ class Encoder:
     positive_label: str | None = None
     vocabulary: Vocabulary | None = None
     time_format_seen: str | None = None  # tried first on later logs, whose dates may be ambiguous
+    spelling: int = SPELLING  # of typed values and lists: see `io.tables.columnar`
+    decimal: str | None = None  # as it was given, for later logs that leave doubt
+    notations: dict[str, list[str]] | None = None  # of its columns: see `notations`
 
     @functools.cached_property
     def fields(self) -> tuple[Field, ...]:
@@ -113,6 +117,10 @@ class Encoder:
             other.options.tag_separators
         ):
             return "they separate tags differently"
+        if odd_names := set(map(column_key, self.options.whole)).symmetric_difference(
+            map(column_key, other.options.whole)
+        ):
+            return f"only one has --whole for {quoted(min(odd_names))}"
         if (with_fields or self.options.one_hot) and self.fields != other.fields:
             return "their columns are in another order"
         if other.vocabulary is None or self.vocabulary is None:
@@ -124,7 +132,14 @@ class Encoder:
     def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
         options = msgspec.convert(self.options.as_dict(), StoredEncodeOptions)
         stored = StoredEncoder(
-            VERSION, list(self.columns), options, self.positive_label, self.time_format_seen
+            VERSION,
+            list(self.columns),
+            options,
+            self.positive_label,
+            self.time_format_seen,
+            self.spelling,
+            self.decimal,
+            self.notations,
         )
         settings = msgspec.to_builtins(stored)
         if self.vocabulary is None:
@@ -155,6 +170,9 @@ class Encoder:
             stored.positive_label,
             vocabulary,
             stored.time_format_seen,
+            stored.spelling,
+            stored.decimal,
+            stored.notations,
         )
         _require(
             encoder.dimensions <= limits.DISTINCT_FEATURES and encoder.fields, "it is too large"

@@ -2,18 +2,21 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctrlr import limits
+from ctrlr.config.encode import column_key
 from ctrlr.data.block import Block, Labels, Needs
 from ctrlr.errors import DataError, quoted, readable_size
 from ctrlr.features.column_kinds import WEIGHTED_TAGS, Tokenizer
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.fields import FieldPart
 from ctrlr.features.indexing import Entries, Indexer, index_rows, new_row_buffers
+from ctrlr.features.notations import WITH_OFFSET
 from ctrlr.features.plain_rows import MOST_FIELDS, index_plain_rows
+from ctrlr.features.respelling import AS_IT_IS, AS_LIST, AS_WHOLE, respelled
 from ctrlr.features.tags import count_tags
 from ctrlr.features.tokenize import (
     Tokens,
@@ -29,11 +32,11 @@ from ctrlr.features.tokenize import (
 )
 from ctrlr.features.vocabulary import TokenTable
 from ctrlr.io.tables import labels as labelling
-from ctrlr.io.tables.batch import Batch, places_among, take
+from ctrlr.io.tables.batch import Batch, blanked, places_among, take
 from ctrlr.io.tables.cells import TextCells
 from ctrlr.io.tables.columns import Wanted
-from ctrlr.io.tables.numbers import LARGEST, explain_number, read_numbers
-from ctrlr.io.tables.times import BAD, MISSING, TimeReader
+from ctrlr.io.tables.numbers import LARGEST, explain_number, read_counts, read_numbers
+from ctrlr.io.tables.times import BAD, EPOCHS, MISSING, TimeReader
 from ctrlr.runtime.arrays import Array
 
 _NO_DIGESTS = np.empty((0, 0), np.uint32)
@@ -63,8 +66,7 @@ class _Checker:
             self.batch.reject(rows, lambda row: explain(name, self.batch.cell(name, row)))
             self.bad |= bad
 
-    def amounts(self, name: str) -> Array:
-        amounts: Array = read_numbers(self.batch, [name])[0]
+    def amounts(self, name: str, amounts: Array) -> Array:
         self.refuse(~((amounts >= 0) & (amounts < LARGEST)), name, labelling.explain_amount)
         return amounts
 
@@ -101,6 +103,12 @@ class Featurizer:
         self._reals = len(read_as("real"))
         self._time = times[0].column if times else ""
         self.times = TimeReader(time_format or options.time_format, self._time)
+        # Hours are those of the clock that the model learned from.
+        self._local_clock = WITH_OFFSET in (encoder.notations or {}).get(self._time, ())
+        self._utc_clock = encoder.spelling > 1 and encoder.time_format_seen in EPOCHS
+        ways = dict.fromkeys(map(column_key, self._tags * (encoder.spelling > 1)), AS_LIST)
+        ways |= dict.fromkeys(map(column_key, options.whole), AS_WHOLE)
+        self._ways = np.array([ways.get(column_key(name), AS_IT_IS) for name in self._texts], int)
 
         outcomes = list(filter(None, (options.label, options.weight, options.impressions)))
         labelled = needs.labels is not Labels.IGNORED
@@ -110,18 +118,23 @@ class Featurizer:
             numbers=self._numbers + outcomes,
             layout=encoder.columns,
             advice={outcomes[0]: " A log without labels is for predict, or encode --no-labels."},
+            spelling=encoder.spelling,
             tag_separator=options.tag_separators[0],
+            decimal=encoder.decimal,
+            counts=bool(options.impressions),
         )
 
     def settle(self, batch: Batch) -> bool:
         """Find how times are written."""
         if self._time:
             try:
-                self.times.settle(batch.cells([self._time]))
+                self.times.settle(self._time_cells(batch))
             except DataError as error:
                 if self._encoder.time_format_seen is None:
                     raise DataError(error.cause, batch.file) from None
                 self.times = TimeReader(self._encoder.time_format_seen, self._time)
+        if self._local_clock and self.times.format in EPOCHS:
+            raise DataError(_explain_epoch(self._time), batch.file)
         return not self._time or self.times.format is not None
 
     def check(self, batch: Batch) -> Checked:
@@ -135,7 +148,7 @@ class Featurizer:
             checker.refuse(
                 np.asarray(size) > limits.TAG_BYTES_PER_ROW, self._tags[0], lambda *_: cause
             )
-        cells = batch.cells(self._texts)
+        cells = respelled(batch.cells(self._texts), self._ways)
         room = self._tag_room(checker, cells) if self.counted_tags else _NO_ROOM
         outcomes = self._read_outcomes(checker)
         return Checked(np.flatnonzero(~checker.bad), outcomes, cells, numbers, room)
@@ -218,8 +231,16 @@ class Featurizer:
             checker.refuse(bad, name, _explain_feature)
         return numbers
 
+    def _time_cells(self, batch: Batch) -> Any:
+        missing = [word.lower() for word in self._encoder.options.missing]
+        if missing and self._time not in batch.typed:
+            column = batch.columns[self._time]
+            return blanked(column, places_among(column, missing) >= 0)
+        return self.times.cells_of(batch)
+
     def _read_clock(self, checker: _Checker) -> Array:
-        clock = self.times.clock(checker.batch.cells([self._time]))
+        read = self.times.instants if self._utc_clock else self.times.clock
+        clock = read(self._time_cells(checker.batch))
         checker.refuse(clock == BAD, self._time, lambda _, cell: self.times.explain(cell))
         return np.where(clock == MISSING, 0.0, np.stack(clock_words(clock)))
 
@@ -229,15 +250,22 @@ class Featurizer:
         if kind is Labels.IGNORED:
             rows = np.flatnonzero(~checker.bad)
             return labelling.Outcomes(rows, np.zeros(len(rows)), None)
-        weights = checker.amounts(options.weight) if options.weight else np.ones(checker.batch.rows)
+        batch, weights = checker.batch, np.ones(checker.batch.rows)
+        if options.weight:
+            weights = checker.amounts(options.weight, read_numbers(batch, [options.weight])[0])
         if options.impressions:
-            labels, shown = checker.amounts(name), checker.amounts(options.impressions)
+            labels, shown = read_counts(batch, name), read_counts(batch, options.impressions)
+            labels[np.isnan(labels)] = 0  # reports leave out a count of no clicks
+            labels, shown = (
+                checker.amounts(name, labels),
+                checker.amounts(options.impressions, shown),
+            )
             checker.refuse(labels > shown, name, _explain_excess)
             with np.errstate(invalid="ignore", over="ignore"):
                 checker.refuse(shown * weights >= LARGEST, options.impressions, explain_number)
             rows = np.flatnonzero(~checker.bad)
             return labelling.per_impression(rows, labels[rows], shown[rows], weights[rows])
-        labels = labelling.read_labels(checker.batch, name, kind, self._positive_label)
+        labels = labelling.read_labels(batch, name, kind, self._positive_label)
         checker.refuse(
             np.isnan(labels), name, functools.partial(labelling.explain_label, kind=kind)
         )
@@ -258,4 +286,14 @@ def _explain_tag_weight(name: str, cell: str) -> str:
 
 
 def _explain_excess(name: str, cell: str) -> str:
-    return f"the {quoted(cell)} clicks in {quoted(name)} are more than the row's impressions."
+    return (
+        f"the {quoted(cell)} clicks in {quoted(name)} are more than the row's impressions. "
+        "--skip-bad-rows N leaves out up to N such rows."
+    )
+
+
+def _explain_epoch(name: str) -> str:
+    return (
+        f"the column {quoted(name)} has epoch times, but the model learned the hours of times with "
+        "an offset from UTC. Write these with their offset too, or train on epoch times."
+    )

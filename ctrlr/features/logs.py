@@ -12,6 +12,7 @@ from ctrlr.features.checks import DataChecks
 from ctrlr.features.encoder import Encoder, Vocabulary
 from ctrlr.features.featurizer import Checked, Featurizer
 from ctrlr.features.hashing import new_sketch
+from ctrlr.features.notations import NotationCheck
 from ctrlr.features.tokenize import Tokens
 from ctrlr.features.vocabulary import TokenCounter, empty_table
 from ctrlr.io.formats.detection import table_format
@@ -60,9 +61,10 @@ class LogSource:
             return featurizer.block(batch, checked, table, sketch), sketch, batch, checked
 
         self._reader.bad_rows = self.bad_rows
-        rows = 0
+        rows, notations = 0, NotationCheck(self.encoder, self.fitting, self._quiet)
         for block, sketch, batch, checked in self._reader.map(encode, featurizer.settle):
             np.maximum(self.sketch, sketch, out=self.sketch)
+            notations.see(batch)
             if self.fitting:
                 self.encoder.time_format_seen = featurizer.times.format
             if checks is not None and not checks.done:
@@ -132,4 +134,4 @@ def _new_encoder(tables: Tables, options: DataOptions, quiet: bool) -> Encoder:
     if not encoding.one_hot:
         encoding = dataclasses.replace(encoding, hash_bits=encoding.hash_bits or DEFAULT_HASH_BITS)
     vocabulary = Vocabulary.of([]) if encoding.one_hot else None
-    return Encoder(encoding, names, positive_label, vocabulary)
+    return Encoder(encoding, names, positive_label, vocabulary, decimal=options.read.decimal)

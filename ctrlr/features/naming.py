@@ -25,6 +25,8 @@ _RULES = {
     "cross": "the parts' names joined by &, then =, then their values joined by &. An & or a "
     "backslash in a value gets a backslash before it. There is a token for each tag of a part, "
     "whose value is the product of the tags' values.",
+    "whole": "In these columns a whole number is written in plain digits, 3 for 3.0, and true and "
+    "false are in lower case.",
     "row": "Every token has the value 1, but for real ones and weighted tags. "
     "Tokens that share an index add up.",
 }
@@ -101,6 +103,8 @@ def describe(encoder: Encoder) -> dict[str, Any]:
             for field in encoder.fields
         ],
         "tag_separators": options.tag_separators,
+        "whole_columns": list(options.whole),
+        "spelling": encoder.spelling,
         "missing_numbers": list(options.missing),
         "rules": {**_RULES, "index": _HASH_RULE if hashed else _VOCABULARY_RULE},
         "test_vectors": vectors,

@@ -11,19 +11,21 @@ import numpy as np
 
 from ctrlr.data.murmur import murmur
 from ctrlr.features.indexing import Entries, Indexer, RowBuffers, index_tokens
-from ctrlr.features.tokenize import Plan, clock_words, put_bytes, same_bytes, tokenize_row
+from ctrlr.features.tokenize import Plan, clock_words, same_bytes, tokenize_row
 from ctrlr.features.vocabulary import TokenTable, find_slot, number_in
 from ctrlr.io.msgpack import FLOAT, INTEGER, LIST, MAP, NIL, TEXT, read_item, skip_item
 from ctrlr.io.numerals import decimal
-from ctrlr.io.tables.cells import TextCells
+from ctrlr.io.tables.cells import TextCells, put_bytes
+from ctrlr.io.tables.lists import put_items
 from ctrlr.io.tables.numbers import LARGEST, parse_cell
 from ctrlr.io.tables.time_patterns import BAD, read_times
+from ctrlr.io.tables.whole import put_whole
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.binding import Bound, bound_arguments
 from ctrlr.runtime.jit import f64, i64, inline, kernel, subroutine, u64
 
 DONE, GAVE_UP, OUT_OF_ROOM = range(3)
-AS_TEXT, AS_TAGS, AS_NUMBER, AS_REAL, AS_HOUR, AS_WEEKDAY = range(6)
+AS_TEXT, AS_WHOLE, AS_TAGS, AS_NUMBER, AS_REAL, AS_HOUR, AS_WEEKDAY = range(7)
 LONGEST_TEXT, LONGEST_TAGS = 4096, 1024  # in bytes
 DIGITS = 24  # room for an integer's text
 # With two rows of TextCells, of which only the first is used, each cell has a start and an end
@@ -41,6 +43,8 @@ class RequestPlan(NamedTuple):
     part_columns: Array  # for each part of the plan
     missing: TokenTable  # lowercase words for a missing number
     takes_fractions: bool  # or one of those words is a fraction, so that its spelling matters
+    takes_lists: bool  # whether a cell of tags may be a list in brackets
+    decimal_mark: int  # of numbers that come as text
     time_steps: Array  # empty if times are numbers
     microseconds: float  # in the unit of those numbers, or 0 to go by their size
 
@@ -237,13 +241,17 @@ def _read_source(reading: RequestPlan, space: RequestBuffers, source: int) -> in
         return -1
     if end - start > (LONGEST_TAGS if how == AS_TAGS else LONGEST_TEXT):
         return -1
+    if kind == TEXT and (how == AS_WHOLE or (how == AS_TAGS and reading.takes_lists)):
+        end = _respell(text, start, end, how, space.word)
+        if end < 0:
+            return -1
     if how <= AS_TAGS:
         space.ends[place], space.ends[place + u64(1)] = start, end
         return end - start
     if len(reading.missing.ends) > 1 and _is_among(reading.missing, text, start, end, space.word):
         end = start
     if how <= AS_REAL:
-        value = parse_cell(text, start, end, i64(0), space.word)
+        value = parse_cell(text, start, end, reading.decimal_mark, space.word)
         space.numbers[place] = value
         return -1 if math.isinf(value) or (how == AS_REAL and abs(value) >= LARGEST) else 0
     start, end = _trimmed(text, start, end)
@@ -255,6 +263,23 @@ def _read_source(reading: RequestPlan, space: RequestBuffers, source: int) -> in
         hour, weekday = clock_words(clock)
         space.numbers[place] = hour if how == AS_HOUR else weekday
     return 0
+
+
+@subroutine
+def _respell(text: Array, start: int, end: int, how: int, word: Array) -> int:
+    """In place, so that it reads the same a second time. Returns its end, or −1 if it cannot be."""
+    if how == AS_TAGS:
+        after = put_items(text, start, end, text, start)
+        for place in range(end if after < 0 else after, end):
+            text[place] = _SPACE
+        return end
+    size = put_whole(text, start, end, word, i64(0))
+    if size == end - start:
+        for place in range(size):
+            text[start + place] = word[place]
+    return (
+        start + size if size <= end - start and same_bytes(word, i64(0), size, text, start) else -1
+    )
 
 
 @inline

@@ -1,9 +1,11 @@
 """Rows given as dicts, as entries. A candidate is its context with its own columns laid over it."""
 
 import copy
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -24,6 +26,7 @@ from ctrlr.features.tokenize import new_tag_table, new_tokens, room_needed
 from ctrlr.features.vocabulary import IndexedVocabulary, TokenTable
 from ctrlr.io.tables.batch import Batch, text_array
 from ctrlr.io.tables.columnar import typed_batch
+from ctrlr.io.tables.numbers import MARKS
 from ctrlr.io.tables.time_patterns import TimePart
 from ctrlr.io.tables.times import TimeReader
 from ctrlr.runtime.binding import bind
@@ -64,15 +67,18 @@ class RequestEncoder:
         self._keys = {column_key(name): name for name in self.columns}
         vocabulary, options = encoder.vocabulary, encoder.options
         self._tags = {self._keys[column_key(name)] for name in options.tag_columns}
-        self._separator = options.tag_separators[0]
+        self._separator, self._takes_lists = options.tag_separators[0], encoder.spelling > 1
+        self._decimal = encoder.decimal
+        self._with_commas = set(self._featurizer.wanted.numbers if self._decimal == "comma" else ())
         self._table = IndexedVocabulary.built(vocabulary or Vocabulary.of([])).table
         self._hash_slots = encoder.dimensions if vocabulary is None else 0
 
         numbers = {name: number for number, name in enumerate(self.columns)}
         names = numbers | {column_key(name): number for name, number in numbers.items()}
         parts = [part for field in plan.field_numbers for part in encoder.fields[field].parts]
+        whole = {self._keys.get(column_key(name)): compiled.AS_WHOLE for name in options.whole}
         sources = {
-            (numbers[part.column], _READ_AS.get(part.kind, -1), source)
+            (numbers[part.column], whole.get(part.column, _READ_AS.get(part.kind, -1)), source)
             for part, source in zip(parts, plan.sources.tolist(), strict=True)
         }
         self.is_compiled = all(how >= 0 for _, how, _ in sources)
@@ -85,6 +91,8 @@ class RequestEncoder:
             part_columns=np.array([numbers[part.column] for part in parts], np.int64),
             missing=_table_of(list({word.lower() for word in options.missing} - {""})),
             takes_fractions=not any(re.search(r"\d[.e]", word.lower()) for word in options.missing),
+            takes_lists=self._takes_lists,
+            decimal_mark=MARKS[self._decimal],
             time_steps=np.zeros((0, 5), np.int64) if times.steps is None else times.steps,
             microseconds=times.microseconds,
         )
@@ -125,10 +133,13 @@ class RequestEncoder:
         kind = type(value)
         if kind is bool:
             return "true" if value else "false"
+        if name in self._with_commas and isinstance(value, float | np.floating | Decimal):
+            return str(value).replace(".", ",") if value == value else None
         if kind is float and 1e-4 <= abs(value) < compiled.PLAIN_FLOATS and value % 1:
             return repr(value)
         if kind is list and name in self._tags and all(type(tag) in (str, int) for tag in value):
-            return self._separator.join(map(str, value))
+            tags = list(map(str, value))
+            return json.dumps(tags) if self._takes_lists else self._separator.join(tags)
         return value
 
     def block(self, context: Cells | None, rows: Sequence[Cells]) -> Block:
@@ -170,7 +181,9 @@ class RequestEncoder:
         columns = {
             name: self._texts(name, [row[name] for row in whole], context) for name in self.columns
         }
-        return Batch("the request", len(whole), columns, int, has_lines=False)
+        return Batch(
+            "the request", len(whole), columns, int, has_lines=False, decimal=self._decimal
+        )
 
     def _texts(self, name: str, values: list[Any], context: Cells | None) -> Any:
         """Values of each type become the text that they would in a table of that type."""

@@ -12,7 +12,7 @@ from msgspec import Meta
 from ctrlr import limits
 from ctrlr.errors import ModelError
 
-VERSION: Final = 1
+VERSION: Final = 2
 
 
 class _Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -38,14 +38,18 @@ class StoredEncodeOptions(_Strict, frozen=True, omit_defaults=True):
     weight: str | None
     impressions: str | None
     weighted_tags: tuple[str, ...] = ()
+    whole: tuple[str, ...] = ()
 
 
 class StoredEncoder(_Strict, frozen=True):
-    version: Literal[1]
+    version: Literal[1, 2]
     columns: Annotated[list[str], Meta(max_length=limits.COLUMNS)]
     options: StoredEncodeOptions
     positive_label: str | None
     time_format_seen: str | None
+    spelling: Annotated[int, Meta(ge=1, le=2)] = 1
+    decimal: Annotated[str, Meta(pattern="^(point|comma)$")] | None = None
+    notations: dict[str, list[str]] | None = None
 
 
 class EncodedRows(_Strict, frozen=True):
@@ -62,7 +66,7 @@ class EncodedRows(_Strict, frozen=True):
 
 class StoredSidecar(_Strict, frozen=True):
     format: Literal["ctrlr-encoder"]
-    version: Literal[1]
+    version: Literal[1, 2]
     checksum: str
     data: EncodedRows
     encoder: dict[str, Any]  # a StoredEncoder, which has a version of its own

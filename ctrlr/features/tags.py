@@ -4,6 +4,7 @@ import numpy as np
 
 from ctrlr.io.numerals import decimal
 from ctrlr.io.tables.cells import TextCells, cell_span
+from ctrlr.io.tables.lists import BEFORE_ITEM
 from ctrlr.io.tables.numbers import LARGEST
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.jit import inline, kernel, subroutine, u64
@@ -14,13 +15,16 @@ _SPACE, _COLON = b" :"
 @inline
 def next_tag(separates: Array, text: Array, following: int, last: int) -> tuple[int, int, int]:
     """The first tag from `following` on, and where to look for the next. None is left if it is
-    empty."""
+    empty. Only their marks separate the items of a list."""
     start = end = last
+    listed = following < last and text[u64(following)] == BEFORE_ITEM
     while following < last and start == end:
-        start = end = following
-        while end < last and not separates[text[u64(end)]]:
+        start = end = following + listed
+        while end < last and (
+            text[u64(end)] != BEFORE_ITEM if listed else not separates[text[u64(end)]]
+        ):
             end += 1
-        following = end + 1
+        following = end + 1 - listed
         start, end = _trimmed(text, start, end)
     return start, end, following
 

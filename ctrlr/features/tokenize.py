@@ -11,7 +11,7 @@ from ctrlr.data.murmur import Begun, absorb, begin, finish, hash_short, murmur
 from ctrlr.features.column_kinds import WEIGHTED_TAGS
 from ctrlr.features.fields import Field, FieldPart
 from ctrlr.features.tags import next_tag, split_weight
-from ctrlr.io.tables.cells import TILE, TextCells, cell_span, word_cells
+from ctrlr.io.tables.cells import TILE, TextCells, cell_span, put_bytes, word_cells
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import load_u64, store_u64
 from ctrlr.runtime.jit import i64, inline, kernel, subroutine, u32, u64
@@ -248,17 +248,6 @@ def tokenize_row(
 def _put_word(plan: Plan, word: int, text: Array, position: int) -> int:
     start, end = i64(plan.words.ends[u64(word)]), i64(plan.words.ends[u64(word + 1)])
     return put_bytes(plan.words.text, start, end, text, position)
-
-
-@inline
-def put_bytes(source: Array, start: int, end: int, text: Array, position: int) -> int:
-    """Copies whole words, so up to 8 bytes too many."""
-    done = 0
-    while True:
-        store_u64(text, position + done, load_u64(source, start + done))
-        done += 8
-        if done >= end - start:
-            return position + end - start
 
 
 @inline

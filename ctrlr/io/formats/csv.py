@@ -72,6 +72,8 @@ class Csv(Format):
             (cells[place] for cells in self._dialect.sample for place in numbers),
             self._dialect.delimiter,
         )
+        if decimal in (None, "unclear") and self.wanted.decimal:
+            decimal = self.wanted.decimal
         # With no label to tell, a row of empty cells may be a real one that must be scored.
         labelled = all(name in places for name in self.wanted.optional)
         parser = self._parser(places, labelled)

@@ -17,9 +17,9 @@ from ctrlr.io.jsonl import parser
 from ctrlr.io.jsonl.faults import explain_line, explain_list, keys_in, loaded
 from ctrlr.io.tables.batch import Batch, Overlay
 from ctrlr.io.tables.cell_grid import CellGrid
+from ctrlr.io.tables.cells import row_cells
 from ctrlr.io.tables.columns import Wanted
 from ctrlr.io.tables.text_records import with_ending
-from ctrlr.io.tables.whole import row_cells
 
 _START = re.compile(
     rb'\s*(?:\{\s*"[^\n]*[}\[{],?|\{\s*\}|\[?\s*\{|\[\s*\{\s*"[^\n]*)[ \t]*(?:[\r\n]|\Z)'

@@ -23,8 +23,9 @@ from ctrlr.io.jsonl.syntax import (
     past_nested,
     past_string,
 )
+from ctrlr.io.tables.cells import put_bytes
 from ctrlr.io.tables.lists import next_item, put_unescaped
-from ctrlr.io.tables.whole import put_bytes, put_whole
+from ctrlr.io.tables.whole import put_whole
 from ctrlr.limits import JSON_DEPTH
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.jit import i64, inline, kernel, subroutine, u64

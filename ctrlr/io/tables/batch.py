@@ -125,6 +125,12 @@ def take(column: Any, rows: Array) -> Any:
     return column.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, buffer]))
 
 
+def blanked(column: Any, rows: Array) -> Any:
+    """A column of text, with the cells of the marked rows empty."""
+    places = np.where(rows, len(column), np.arange(len(column)))
+    return take(pa.concat_arrays([column, text_array([""])]), places)
+
+
 def filled(column: Any, missing: Any) -> Array:
     """A pyarrow array's numbers, which are of the type of `missing`, with that for each null."""
     size = missing.itemsize

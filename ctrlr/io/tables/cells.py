@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.intrinsics import load_u64, store_u64
 from ctrlr.runtime.jit import i64, inline, kernel, u64
 
 # Kernels read text a word at a time, and so up to this far past the last cell.
@@ -62,6 +63,12 @@ def word_cells(words: Sequence[str]) -> TextCells:
     return TextCells(text, read_only(ends, np.int32), np.zeros(1, np.int64), len(words), 1, 0)
 
 
+def row_cells(text: Array, ends: Array, rows: int, width: int) -> TextCells:
+    """Cells that lie end to end, row by row."""
+    firsts = np.arange(width, dtype=np.int64)
+    return TextCells(read_only(text, np.uint8), read_only(ends, np.int32), firsts, rows, width, 0)
+
+
 def read_only(buffer: object, dtype: type) -> Array:
     """All cells are read-only, as Arrow's are, so that each kernel is compiled once."""
     view = memoryview(buffer).toreadonly()  # type: ignore[arg-type]
@@ -72,6 +79,17 @@ def read_only(buffer: object, dtype: type) -> Array:
 def cell_span(cells: TextCells, column: int, row: int) -> tuple[int, int]:
     cell = cells.firsts[u64(column)] + row * cells.step
     return i64(cells.ends[u64(cell)]) + cells.gap, i64(cells.ends[u64(cell + 1)])
+
+
+@inline
+def put_bytes(source: Array, start: int, end: int, text: Array, position: int) -> int:
+    """Copies whole words, so up to 8 bytes too many."""
+    done = 0
+    while True:
+        store_u64(text, position + done, load_u64(source, start + done))
+        done += 8
+        if done >= end - start:
+            return position + end - start
 
 
 @kernel

@@ -57,7 +57,7 @@ def typed_batch(
     batch.typed = {name: each for name, each in arrays.items() if _is_ready(each.type, wanted)}
     # Other numbers are written with a point, whatever the text beside them has.
     if all(_is_text(arrays[name].type) for name in {*wanted.numbers} & {*arrays} - {*batch.typed}):
-        batch.decimal = decimal
+        batch.decimal = decimal or wanted.decimal
     return batch
 
 

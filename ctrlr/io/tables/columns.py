@@ -12,6 +12,8 @@ from ctrlr.errors import DataError, quoted
 
 log = logging.getLogger(__name__)
 
+SPELLING = 2  # of new encoders
+
 
 @dataclass(frozen=True)
 class Wanted:
@@ -25,7 +27,7 @@ class Wanted:
     layout: Sequence[str] = ()
     advice: Mapping[str, str] = field(default_factory=dict)  # for a file that lacks that column
     # How typed values are written as text. Models freeze it: see `columnar`.
-    spelling: int = 1
+    spelling: int = SPELLING
     tag_separator: str = ","  # joins the items of a list, in spelling 1
     decimal: str | None = None  # the mark in training, for a file that leaves doubt
     counts: bool = False  # whether rows count impressions, as those of a report with totals do

@@ -8,13 +8,12 @@ _OPEN, _CLOSE, _COMMA, _SPACE, _BACKSLASH, _QUOTE, _APOSTROPHE, _U = b"[], \\\"'
 _NULL, _NONE = (u64(int.from_bytes(word, "little")) for word in (b"null", b"None"))
 _ESCAPED, _MEANT = tuple(b"bfnrt"), tuple(b"\b\f\n\r\t")
 _REPLACEMENT = 0xFFFD
+BEFORE_ITEM = 0xFF  # no UTF-8 text has this byte
 
 
 @subroutine
-def list_span(text: Array, start: int, end: int) -> tuple[int, int]:
+def _list_span(text: Array, start: int, end: int) -> tuple[int, int]:
     """What lies between the cell's brackets, or (−1, −1) if it is no list, like `[a] b [c]`."""
-    while start < end and text[start] <= _SPACE:
-        start += 1
     while start < end and text[end - 1] <= _SPACE:
         end -= 1
     if end - start < 2 or text[start] != _OPEN or text[end - 1] != _CLOSE:
@@ -48,6 +47,25 @@ def next_item(text: Array, position: int, last: int) -> tuple[int, int, bool, in
     if end - start == 4 and load_u32(text, start) in (_NULL, _NONE):
         end = start
     return start, end, False, following
+
+
+@subroutine
+def put_items(source: Array, start: int, end: int, text: Array, position: int) -> int:
+    """Copy a list as its items, each after BEFORE_ITEM, and return where it ends, or −1 if it is no
+    list. It never grows, so it may stay put."""
+    following, last = _list_span(source, start, end)
+    if following < 0:
+        return -1
+    while following < last:
+        start, end, in_quotes, following = next_item(source, following, last)
+        text[position] = BEFORE_ITEM
+        if in_quotes:
+            position = put_unescaped(source, start, end, text, position + 1)
+            continue
+        for place in range(start, end):
+            text[position + 1 + place - start] = source[place]
+        position += 1 + end - start
+    return position
 
 
 @subroutine

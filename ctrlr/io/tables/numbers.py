@@ -22,7 +22,7 @@ _ZERO, _POINT, _COMMA, _MINUS, _SPACE, _TAB = b"0.,- \t"
 _TRUE_MINUS, _NARROW_SPACE, _FIXED_SPACE = (
     u64(int.from_bytes(sign.encode(), "little")) for sign in "\u2212\u202f\xa0"
 )
-_MARKS = {None: 0, "point": _POINT, "comma": _COMMA}
+MARKS = {None: 0, "point": _POINT, "comma": _COMMA}
 _LONGEST = 400
 _HUGE = re.compile(r"[-+.\deE]+")
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -48,7 +48,7 @@ def read_numbers(batch: Batch, names: Sequence[str]) -> Array:
         name in batch.typed and not pa.types.is_temporal(batch.typed[name].type) for name in names
     ]
     if not any(typed):
-        mark = _MARKS.get(batch.decimal, -1)
+        mark = MARKS.get(batch.decimal, -1)
         _parse_cells(batch.cells(names), mark, numbers, np.empty(_LONGEST, np.uint8))
         return numbers
     for place, name in enumerate(names):

@@ -26,7 +26,7 @@ from ctrlr.io.tables.time_patterns import (
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.jit import i64, inline, kernel, u64
 
-__all__ = ["BAD", "MISSING", "TimeReader"]
+__all__ = ["BAD", "EPOCHS", "MISSING", "TimeReader"]
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,8 @@ _ASCENDING_DIGITS = (
 _DIGITS = (*_ASCENDING_DIGITS, "%d%m%Y", "%m%d%Y")
 _MICROSECONDS_IN = {"epoch-s": 1e6, "%s": 1e6, "epoch-ms": 1e3, "epoch-us": 1.0, "epoch-ns": 1e-3}
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-_NUMBERS = ("number", "epoch", *_MICROSECONDS_IN)
+EPOCHS = ("epoch", *_MICROSECONDS_IN)
+_NUMBERS = ("number", *EPOCHS)
 # Digits are taken for a date only in these years, and a number for an epoch only from 1973 on.
 _LIKELY = np.array(["1980", "2069"], "datetime64[us]").view(np.int64)
 _LEAST_EPOCH = 1e8

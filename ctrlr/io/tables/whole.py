@@ -1,58 +1,15 @@
 """One spelling for whole numbers and truth values: 3 for 3.0, and true for True."""
 
-import numpy as np
-
 from ctrlr.io.numerals import decimal
-from ctrlr.io.tables.cells import PADDING, TextCells, cell_span, read_only
 from ctrlr.runtime.arrays import Array
-from ctrlr.runtime.intrinsics import load_u64, store_u64
-from ctrlr.runtime.jit import i64, inline, kernel, subroutine, u64
+from ctrlr.runtime.intrinsics import load_u64
+from ctrlr.runtime.jit import i64, inline, subroutine, u64
 
 MOST_GROWTH = 16  # in bytes, from 1e+15 to its digits
 
 _ZERO, _POINT, _MINUS, _PLUS, _E = b"0.-+e"
 _TRUE, _FALSE = (u64(int.from_bytes(word, "little")) for word in (b"true", b"false"))
 _EXACT = 2.0**53
-
-
-def as_whole(cells: TextCells, columns: Array) -> TextCells:
-    """The same cells, with those of the columns that are marked in that spelling."""
-    count = len(columns) * cells.rows
-    room = cells.sizes()[0].sum() + MOST_GROWTH * columns.sum() * cells.rows + len(PADDING)
-    text, ends = np.empty(room, np.uint8), np.zeros(count + 1, np.int32)
-    _respell(cells, columns, text, ends)
-    return row_cells(text, ends, cells.rows, len(columns))
-
-
-def row_cells(text: Array, ends: Array, rows: int, width: int) -> TextCells:
-    """Cells that lie end to end, row by row."""
-    firsts = np.arange(width, dtype=np.int64)
-    return TextCells(read_only(text, np.uint8), read_only(ends, np.int32), firsts, rows, width, 0)
-
-
-@kernel
-def _respell(cells: TextCells, columns: Array, text: Array, ends: Array) -> None:
-    cell = position = 0
-    for row in range(cells.rows):
-        for column in range(len(columns)):
-            start, end = cell_span(cells, column, row)
-            if columns[column]:
-                position = put_whole(cells.text, start, end, text, position)
-            else:
-                position = put_bytes(cells.text, start, end, text, position)
-            cell += 1
-            ends[u64(cell)] = position
-
-
-@inline
-def put_bytes(source: Array, start: int, end: int, text: Array, position: int) -> int:
-    """Copies whole words, so up to 8 bytes too many."""
-    done = 0
-    while True:
-        store_u64(text, position + done, load_u64(source, start + done))
-        done += 8
-        if done >= end - start:
-            return position + end - start
 
 
 @subroutine
