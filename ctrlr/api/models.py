@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ctrlr.api.arguments import Path, data_of, parsed
+from ctrlr.config.check import CheckOptions
 from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import CalibrateOptions, CompareOptions, EvalOptions
 from ctrlr.config.export import ExportOptions
 from ctrlr.config.inspect import InspectOptions
+from ctrlr.config.schema import SchemaOptions
 from ctrlr.config.train import FitOptions, RunOptions, TrainOptions
 from ctrlr.errors import UsageError
 from ctrlr.evaluation.calibrate import calibrate_model
@@ -161,7 +163,9 @@ def fit(
     where a matrix comes as `(matrix, labels)` or `(matrix, labels, weights)`. A model given as
     `resume` is left as it is.
     """
-    fitting = parsed(FitOptions, options, TrainOptions, DataOptions, RunOptions)
+    fitting = parsed(
+        FitOptions, options, TrainOptions, DataOptions, RunOptions, SchemaOptions, CheckOptions
+    )
     if fitting.run.checkpoint_every is not None:
         raise UsageError("Checkpoints are for the command line: use `ctrlr train`.")
     held_out = None

@@ -7,9 +7,11 @@ import click
 
 from ctrlr.cli.command import Call, command, data_argument, output_option
 from ctrlr.cli.console import Console
+from ctrlr.config.check import CheckOptions
 from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import EncodeOptions, SamplingOptions
+from ctrlr.config.schema import SchemaOptions
 from ctrlr.config.train import FitOptions, RunOptions, TrainOptions
 from ctrlr.training.callbacks import Callback
 
@@ -37,12 +39,14 @@ METRIC_NAMES = {
     TrainOptions,
     SamplingOptions,
     EncodeOptions,
+    SchemaOptions,
+    CheckOptions,
     ReadOptions,
     Resources,
     RunOptions,
     ClusterOptions,
     without=("no_labels",),
-    also_reads=("encode",),
+    also_reads=("encode", "check"),
     examples="""
         ctrlr train train.svm --valid valid.svm -o model.ctrlr
         ctrlr train clicks.csv.gz --label click --drop id --model fm -o model.ctrlr

@@ -17,7 +17,7 @@ from ctrlr.errors import UsageError, quoted, readable_size
 
 COMMANDS = (
     "run", "init", "split", "encode", "train", "tune", "eval", "predict", "compare", "calibrate",
-    "inspect", "export", "serve", "synth",
+    "check", "backtest", "inspect", "export", "serve", "synth",
 )  # fmt: skip
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ctrlr import limits
+from ctrlr.config.check import CheckOptions
 from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.common import DEFAULT_SEED
 from ctrlr.config.encode import DataOptions
@@ -19,11 +20,13 @@ from ctrlr.config.options import (
     number,
     option,
 )
+from ctrlr.config.schema import SchemaOptions
 from ctrlr.errors import quoted
 from ctrlr.registry import LOSSES, MODELS, OPTIMIZERS
 
 _RATE = number(above=0, most=1e30)
 _PENALTY = number(least=0, most=1e30)
+_UPKEEP = "A model that is resumed every day"
 _BATCH = Kind("N|all", lambda value: "all" if value == "all" else integer(1).parse(value))
 
 
@@ -87,6 +90,15 @@ class TrainOptions(Options):
     )
     metric: str = option("log_loss", choice("log_loss", "auc"), "What --valid watches.", "Stopping")
     patience: int = option(2, integer(1), "Stop after N epochs with no gain.", "Stopping")
+    max_features: int | None = option(
+        None, integer(0), "After each run, keep the N that matter most. 0 lifts it.", _UPKEEP
+    )
+    expire_after: int | None = option(
+        None, integer(0, 60_000), "Drop features that N runs in a row lacked. 0 lifts it.", _UPKEEP
+    )
+    profile: bool = option(
+        True, SWITCH, "Keep summaries of the logs, with some raw values, for check.", _UPKEEP
+    )
     factors: int | None = option(
         None,
         integer(1, 4096, "K"),
@@ -187,3 +199,5 @@ class FitOptions(Options):
     data: DataOptions = DataOptions()
     run: RunOptions = RunOptions()
     cluster: ClusterOptions = ClusterOptions()
+    check: CheckOptions = CheckOptions()  # for the warnings of a run that resumes
+    schema: SchemaOptions = SchemaOptions()

@@ -2,12 +2,13 @@
 
 import enum
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
+from ctrlr.data.row_sample import RowSample
 from ctrlr.errors import DataError, NoRowsError
 from ctrlr.runtime.arrays import Array
 
@@ -38,6 +39,8 @@ class Needs:
     quiet: bool = False  # no notes or warnings, for data that is read a second time
     # For rows that name their fields: the name of each. Any other name takes the next number.
     namespaces: tuple[str, ...] = ()
+    sample: RowSample | None = None  # to be filled with some rows of a raw log
+    watch: Callable[["Block"], None] | None = None  # sees training rows before any are sampled out
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,20 @@ class Block:
     @property
     def rows(self) -> int:
         return len(self.labels)
+
+    def only(self, kept: Array) -> "Block":
+        """The rows that the mask keeps, without `columns`."""
+        lengths = np.diff(self.offsets)
+        entries = np.repeat(kept, lengths)
+        return Block(
+            offsets=np.concatenate(([0], np.cumsum(lengths[kept]))),
+            indices=self.indices[entries],
+            labels=self.labels[kept],
+            values=None if self.values is None else self.values[entries],
+            weights=None if self.weights is None else self.weights[kept],
+            fields=None if self.fields is None else self.fields[entries],
+            groups=None if self.groups is None else self.groups[kept],
+        )
 
 
 NO_GROUP = (1 << 64) - 1

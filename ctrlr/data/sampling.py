@@ -1,6 +1,6 @@
 """Down-sampling of non-clicks, by row number and seed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class SampledSource:
             self.rows_read += block.rows
             if kept.any():
                 rows_kept += int(kept.sum())
-                yield _rows_of(block, kept)
+                yield block.only(kept)
         if not rows_kept:
             raise NoRowsError("no row is left after sampling. Raise --keep-negatives.", self.name)
 
@@ -41,15 +41,14 @@ class SampledSource:
         return np.asarray(bits * 2.0**-64)
 
 
-def _rows_of(block: Block, kept: Array) -> Block:
-    lengths = np.diff(block.offsets)
-    entries = np.repeat(kept, lengths)
-    return Block(
-        offsets=np.concatenate(([0], np.cumsum(lengths[kept]))),
-        indices=block.indices[entries],
-        labels=block.labels[kept],
-        values=None if block.values is None else block.values[entries],
-        weights=None if block.weights is None else block.weights[kept],
-        fields=None if block.fields is None else block.fields[entries],
-        groups=None if block.groups is None else block.groups[kept],
-    )
+class WatchedSource:
+    """Shows each block to a function on its way."""
+
+    def __init__(self, source: Source, watch: Callable[[Block], None]) -> None:
+        self.name, self.fraction_read = source.name, source.fraction_read
+        self._source, self._watch = source, watch
+
+    def blocks(self) -> Iterator[Block]:
+        for block in self._source.blocks():
+            self._watch(block)
+            yield block

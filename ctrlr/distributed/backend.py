@@ -53,6 +53,8 @@ def on_a_cluster(job: Job) -> Iterator[tuple[Trainer, TrainingMonitor]]:
         data = _read(cluster, job, model, count, notes)
         validation = _read_valid(cluster, job, model, count, notes) if valid else None
         monitor.seen = data.seen
+        while data.records:
+            job.record.merge(data.records.pop(0))
         monitor.after_reading()
         if saved is None:
             take_in_labels(model, data.classes, data.seen.clicks, data.name)
@@ -159,7 +161,9 @@ def _read(cluster: Cluster, job: Job, model: TrainedModel, count: int, notes: No
         )
     rate, solving = data.sampling.keep_negatives, None if model.optimizer.online else options
     specs = [
-        ShardSpec(shard, data, needs_of(options), model.encoder, rate, options.seed + n, solving)
+        ShardSpec(
+            shard, data, needs_of(options), model.encoder, rate, options.seed + n, solving, options
+        )
         for n, shard in enumerate(shards)
     ]
     return ShardedData(cluster, specs, name, notes)

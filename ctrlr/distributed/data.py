@@ -53,7 +53,7 @@ class ShardedData:
         }
         self.digest = crc32(np.array([each.digest for each in found], "<u4"))
         self.classes = np.concatenate([each.classes for each in found])
-        self.seen = LabelStats()
+        self.seen, self.records = LabelStats(), [each.record for each in found]
         for each in found:
             self.seen.add(each.seen)
 

@@ -26,6 +26,7 @@ from ctrlr.features.encoder import Encoder
 from ctrlr.optim.objective import SpooledObjective
 from ctrlr.runtime.arrays import Array
 from ctrlr.training.monitor import LabelStats
+from ctrlr.training.record import RunRecord
 
 Note = tuple[int, str]  # a log message and its level
 
@@ -41,6 +42,7 @@ class ShardSpec:
     keep_negatives: float = 1.0
     seed: int = 0
     solving: TrainOptions | None = None  # if the rows are for a solver
+    recording: TrainOptions | None = None  # if they are for training
     digest: int | None = None  # of the rows, once they have been read
 
 
@@ -49,6 +51,7 @@ class Findings:
     """What the client needs to know of a shard."""
 
     seen: LabelStats = field(default_factory=LabelStats)
+    record: RunRecord = field(default_factory=RunRecord)
     digest: int = 0
     classes: Array = field(default_factory=lambda: np.empty(0))
     bad_rows: list[DataError] = field(default_factory=list)  # a sample of them
@@ -151,12 +154,17 @@ class _Content:
         if spec.solving is not None:
             self.objective = SpooledObjective(spec.solving, self.spool, resources.thread_count)
             keep = self.objective.append
+        if spec.recording is not None:
+            spec = dataclasses.replace(spec, needs=found.record.needs(spec.needs, spec.recording))
         source: Source = _ShardSource(spec, found)
         if spec.keep_negatives < 1:
             source = SampledSource(source, spec.keep_negatives, spec.seed)
+        stream = windows(source.blocks(), features, digests=True)
+        if spec.recording is not None:
+            stream = found.record.watching(stream, features, spec.recording)
         try:
             with collected_notes(spec.shard) as found.notes:
-                for window in windows(source.blocks(), features, digests=True):
+                for window in stream:
                     keep(window)
                     self.starts.append(self.spool.row_count)
                     found.seen.add(LabelStats.of(window))

@@ -8,6 +8,7 @@ import numpy as np
 from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.config.eval import EvalOptions
 from ctrlr.data.block import NO_GROUP, Block
+from ctrlr.data.row_marks import MarkFinder
 from ctrlr.errors import DataError, UsageError, quoted
 from ctrlr.evaluation.score_tables import ScoredRows
 from ctrlr.features.dataset import Data, is_raw
@@ -58,6 +59,7 @@ class ModelScores:
         self._stream = Predictor(model).stream(data, options, columns=carried)
         self.negatives_kept = self._stream.data.negatives_kept  # by the data, not by the model
         self.name, self.rows = self._stream.data.source.name, 0
+        self.marks: MarkFinder | None = None  # set it to look for rows that the model learned
         self.skipped: list[Array] = []  # for each bad row, the good rows before it
 
     @property
@@ -68,6 +70,8 @@ class ModelScores:
         for block, margins in self._stream:
             if len(block.skipped):
                 self.skipped.append(block.skipped + self.rows)
+            if self.marks is not None:
+                self.marks.see(block)
             self.rows += block.rows
             self._progress(self._stage, self.rows, self._stream.data.source.fraction_read())
             if block.rows:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import EvalOptions
+from ctrlr.data.row_marks import MarkFinder
 from ctrlr.errors import DataError
 from ctrlr.evaluation.kept_rows import KeptRows, Keys, segments
 from ctrlr.evaluation.model_scores import ModelScores, accumulator_for
@@ -64,14 +65,14 @@ def pair_rows(
         columns = list(keys) if role == "baseline" else []
         scores = ModelScores(model, data, options, columns, progress=progress, stage=role)
         accumulator, kept = accumulator_for(model, EvalOptions()), KeptRows(model.loss.binary)
+        marks = scores.marks = MarkFinder(model.profile)
         for batch in scores:
             kept.add(batch.labels, accumulator.outcomes(batch.labels, batch.scores), batch.weights)
             for column in columns:
                 keys[column].add(batch.keys[column])
         sides.append(kept.arrays())
-        if isinstance(data, Sequence) and {each.fingerprint for each in data} & set(
-            model.history.inputs
-        ):
+        files = {each.fingerprint for each in data} if isinstance(data, Sequence) else set()
+        if marks.found or files.intersection(model.history.inputs):
             learners.append(role)
         skipped = np.concatenate([np.empty(0, np.int64), *scores.skipped])
         readable.append(np.insert(np.ones(len(kept), np.bool_), skipped, False))

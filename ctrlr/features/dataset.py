@@ -11,7 +11,7 @@ from ctrlr.config.common import DEFAULT_SEED, ReadOptions
 from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.config.options import as_flags, flag_of
 from ctrlr.data.block import Block, FileSource, Labels, Needs, Source, notes
-from ctrlr.data.sampling import SampledSource
+from ctrlr.data.sampling import SampledSource, WatchedSource
 from ctrlr.errors import DataError, UsageError, quoted
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.sidecar import Sidecar, find_sidecar
@@ -130,7 +130,7 @@ def sampled(data: Dataset, options: DataOptions, needs: Needs, seed: int) -> Dat
             f"{data.negatives_kept:g} were kept. Leave it out: the rate is known."
         )
     before = declared or data.negatives_kept
-    source = data.source
+    source = WatchedSource(data.source, needs.watch) if needs.watch else data.source
     if rate < 1:
         source = SampledSource(source, rate, seed)
         if before < 1:
@@ -149,7 +149,8 @@ def check_options(encoder: Encoder, options: DataOptions) -> None:
             was = as_flags({name: stored}) if stored else f"no {flag_of(name)}"
             raise UsageError(
                 f"{as_flags({name: value})} would be a different encoding: the encoder in use has "
-                f"{was}. Leave the option out, or start afresh from the raw log."
+                f"{was}. Leave the option out, or start afresh from the raw log. On --resume, "
+                "--add-column, --drop-column, --add-cross and --drop-cross change the columns."
             )
 
 

@@ -76,6 +76,11 @@ class Encoder:
             return 1 << (self.options.hash_bits or 0)
         return len(self.fields) + len(self.vocabulary)
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether training leaves it as it is."""
+        return self.vocabulary is None
+
     def summary(self) -> str:
         if self.vocabulary is None:
             return f"{len(self.fields):,} fields hashed into 2^{self.options.hash_bits} slots"

@@ -91,6 +91,7 @@ class Featurizer:
         }
         self.plan = make_plan(encoder.fields, sources, options.tag_separators)
         self._word_digests = new_word_digests(self.plan)
+        self.columns = list(dict.fromkeys(part.column for part in parts))
         self._texts = [part.column for part in texts]
         self._numbers = [part.column for part in numbers]
         self._tags = [part.column for part in read_as("tags")]

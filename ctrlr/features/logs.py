@@ -5,17 +5,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ctrlr.config.encode import DEFAULT_HASH_BITS, DataOptions
-from ctrlr.data.block import BadRows, Block, Needs, notes
+from ctrlr.config.encode import DEFAULT_HASH_BITS, DataOptions, column_key
+from ctrlr.data.block import BadRows, Block, Labels, Needs, notes
 from ctrlr.errors import NoRowsError, UsageError
 from ctrlr.features.checks import DataChecks
 from ctrlr.features.encoder import Encoder, Vocabulary
 from ctrlr.features.featurizer import Checked, Featurizer
 from ctrlr.features.hashing import new_sketch
 from ctrlr.features.notations import NotationCheck
+from ctrlr.features.summaries import add_to_sample
 from ctrlr.features.tokenize import Tokens
 from ctrlr.features.vocabulary import TokenCounter, empty_table
 from ctrlr.io.formats.detection import table_format
+from ctrlr.io.inputs import Input
 from ctrlr.io.labels import require_labels
 from ctrlr.io.reader import TableReader, Tables
 from ctrlr.io.replay import Replay
@@ -32,7 +34,7 @@ class LogSource:
         require_labels(reading, needs)
         if reading.weighted:
             raise UsageError("--weighted is for LibSVM. Name a log's weights with --weight.")
-        self.encoder, self._quiet = encoder, needs.quiet
+        self.encoder, self._quiet, self._sample = encoder, needs.quiet, needs.sample
         self.fitting = False  # whether to warn about columns, and to note how times are written
         self.sketch: Array = np.zeros(0, np.uint8)
         self._featurizer = Featurizer(
@@ -69,6 +71,8 @@ class LogSource:
                 self.encoder.time_format_seen = featurizer.times.format
             if checks is not None and not checks.done:
                 checks.see(batch, checked)
+            if self._sample is not None:
+                add_to_sample(self._sample, batch, checked.good, featurizer)
             rows += block.rows
             if block.rows or len(block.skipped):
                 yield block
@@ -95,13 +99,7 @@ def fit(
     """
     encoding = start.options if start else options.encode
     if isinstance(tables, Sequence):
-        folder, named = options.resources.temp_dir, options.read.input_format
-        tables = [
-            Replay(each, folder)
-            if each.size is None and (encoding.one_hot or table_format(each, named).seeks)
-            else each
-            for each in tables
-        ]
+        tables = [rereadable(each, options, encoding.one_hot) for each in tables]
     encoder = dataclasses.replace(start) if start else _new_encoder(tables, options, needs.quiet)
     source = LogSource(tables, options, needs, encoder)
     source.fitting = True
@@ -113,6 +111,21 @@ def fit(
             counter.add(tokens, count)
         encoder.vocabulary = counter.vocabulary(encoding.min_count)
     return source
+
+
+def rereadable(source: Input, options: DataOptions, twice: bool = False) -> Input:
+    """One whose columns can be looked at before it is read, or that can be read `twice`."""
+    if source.size is None and (twice or table_format(source, options.read.input_format).seeks):
+        return Replay(source, options.resources.temp_dir)
+    return source
+
+
+def absent_columns(tables: Tables, options: DataOptions, encoder: Encoder) -> list[str]:
+    """Those of the encoder's features, and its label, that the first file lacks."""
+    wanted = Featurizer(encoder, Needs(Labels.IGNORED), None, None).wanted
+    present = set(map(column_key, TableReader(tables, options, wanted, True).first_columns()[1]))
+    needed = dict.fromkeys([*wanted.columns, encoder.options.label or ""])
+    return [name for name in needed if column_key(name) not in present]
 
 
 def _new_encoder(tables: Tables, options: DataOptions, quiet: bool) -> Encoder:

@@ -45,5 +45,11 @@ def frozen(model: TrainedModel) -> TrainedModel:
             encoder, vocabulary=IndexedVocabulary.built(encoder.vocabulary)
         )
     return dataclasses.replace(
-        model, parameters=parameters, features=features, encoder=encoder, checkpoint=None
+        model,
+        parameters=parameters,
+        features=features,
+        encoder=encoder,
+        checkpoint=None,
+        profile=(),
+        usage=None,
     )

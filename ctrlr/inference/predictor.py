@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -11,9 +11,11 @@ import numpy as np
 from ctrlr.config.encode import DataOptions
 from ctrlr.data.block import Block
 from ctrlr.data.feature_map import UNSEEN
+from ctrlr.data.row_sample import RowSample
 from ctrlr.data.windows import Rows, rows_of
 from ctrlr.errors import DataError
 from ctrlr.features.dataset import Data, Dataset, open_for_scoring
+from ctrlr.inference.column_use import warn_of_unseen_columns
 from ctrlr.io.inputs import Matrix
 from ctrlr.models.base import check_fields, needs_of
 from ctrlr.models.trained import TrainedModel
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+
+_SAMPLED_ROWS = 512  # enough to tell that a column is largely unseen
 
 
 @dataclass(frozen=True)
@@ -92,9 +96,10 @@ class Predictor:
         """The data, read as the model's own training data was unless `options` say otherwise."""
         model, read = self.model, options.read
         read = read.replace(positive_label=read.positive_label or model.positive_label)
-        needs = needs_of(model.options, labelled, tuple(columns))
+        sample = RowSample(_SAMPLED_ROWS)
+        needs = replace(needs_of(model.options, labelled, tuple(columns)), sample=sample)
         opened = open_for_scoring(data, options.replace(read=read), needs, model.encoder)
-        return ScoredStream(self, opened, options.threads, isinstance(data, Matrix))
+        return ScoredStream(self, opened, options.threads, isinstance(data, Matrix), sample)
 
 
 @dataclass
@@ -105,6 +110,7 @@ class ScoredStream:
     data: Dataset
     threads: int
     is_matrix: bool
+    sample: RowSample
     rows: int = 0
     entries: int = 0
     unseen: int = 0  # entries whose index was never seen in training
@@ -126,6 +132,8 @@ class ScoredStream:
             yield result
         if self.unseen > 0.9 * self.entries:
             self._warn_of_unseen()
+        else:
+            warn_of_unseen_columns(self.predictor.model, self.sample, self.data.source.name)
 
     def _warn_of_unseen(self) -> None:
         if self.is_matrix and self.predictor.model.encoder is not None:

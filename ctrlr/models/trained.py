@@ -3,13 +3,14 @@
 import copy
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctrlr.config.train import TrainOptions
 from ctrlr.data.feature_map import FIRST_FEATURE, FeatureMap
 from ctrlr.data.outliers import capped
+from ctrlr.data.profile import Profile
 from ctrlr.data.windows import Rows
 from ctrlr.features.encoder import Encoder
 from ctrlr.losses.base import LossSpec, loss_of
@@ -19,6 +20,7 @@ from ctrlr.models.base import ModelSpec, model_of
 from ctrlr.models.frozen import FrozenParameters
 from ctrlr.models.parameters import Parameters
 from ctrlr.optim.base import OptimizerSpec, optimizer_of
+from ctrlr.runtime.arrays import Array
 
 
 @dataclass
@@ -33,6 +35,7 @@ class History:
     picked: list[str] = field(default_factory=list)  # the options that the user did not give
     epochs: list[dict[str, Any]] = field(default_factory=list)  # the metrics of the last run
     best_epoch: int = 0
+    features_before: int = 0  # those that the last run started with
 
     @property
     def best(self) -> dict[str, Any]:
@@ -60,6 +63,13 @@ class Checkpoint:
         return self.loss / (self.weight or 1)
 
 
+class Usage(NamedTuple):
+    """For each feature, in the order of the slots. Those added since the last run have none."""
+
+    counts: Array  # Σ x², in which earlier runs count less
+    idle: Array  # the runs since it last occurred
+
+
 @dataclass
 class TrainedModel:
     parameters: Parameters
@@ -70,6 +80,8 @@ class TrainedModel:
     encoder: Encoder | None = None
     calibration: Calibration | None = None
     checkpoint: Checkpoint | None = None
+    profile: Profile = ()
+    usage: Usage | None = None  # only where features are to be dropped
     test_rows: tuple[dict[str, Any], ...] = ()  # a serving export's test vectors
     caps: dict[int, float] = field(default_factory=dict)  # by index: the largest |x| that counts
 

@@ -10,13 +10,14 @@ from msgspec.structs import asdict
 
 from ctrlr.config.train import TrainOptions
 from ctrlr.data.feature_map import BIAS, FIRST_FEATURE, FeatureMap
+from ctrlr.data.profile import Profile
 from ctrlr.errors import CtrlrError, ModelError, quoted
 from ctrlr.losses.base import loss_of
 from ctrlr.metrics.calibration import Calibration
 from ctrlr.models.base import model_of
 from ctrlr.models.options import check
 from ctrlr.models.parameters import Parameters
-from ctrlr.models.trained import Checkpoint, History, TrainedModel
+from ctrlr.models.trained import Checkpoint, History, TrainedModel, Usage
 from ctrlr.optim.base import Rates, optimizer_of
 from ctrlr.persistence import schema
 from ctrlr.persistence.container import read_container, write_container
@@ -29,7 +30,7 @@ from ctrlr.persistence.frozen_arrays import (
 from ctrlr.registry import LOSSES, MODELS, OPTIMIZERS
 from ctrlr.runtime.arrays import Array
 
-_ENCODER, _BEST = "encoder.", "best."
+_ENCODER, _BEST, _USAGE = "encoder.", "best.", "usage."
 _UPGRADE = "It is from a newer version, so upgrade ctrlr."
 
 
@@ -43,6 +44,8 @@ def save_model(model: TrainedModel, path: str | os.PathLike[str]) -> None:
         ids = model.features.ids[FIRST_FEATURE : model.parameters.slot_count]
         state, arrays = _stored(model.parameters)
         arrays["ids"] = ids if ids.max(initial=0) >> 32 else ids.astype(np.uint32)
+    if model.usage is not None:
+        arrays |= {_USAGE + "counts": model.usage.counts, _USAGE + "idle": model.usage.idle}
     if model.encoder is not None:
         encoder, vocabulary = model.encoder.stored()
         arrays = {_ENCODER + name: array for name, array in vocabulary.items()} | arrays
@@ -63,6 +66,9 @@ def save_model(model: TrainedModel, path: str | os.PathLike[str]) -> None:
         checkpoint=checkpoint,
         serving=serving,
         caps=tuple(sorted(model.caps.items())),
+        profile=msgspec.convert(
+            model.profile, tuple[schema.StoredPeriod, ...], from_attributes=True
+        ),
     )
     write_container(os.fspath(path), msgspec.to_builtins(document, enc_hook=float), arrays)
 
@@ -102,6 +108,7 @@ def _restored(stored: schema.StoredModel, arrays: dict[str, Array]) -> TrainedMo
     _require(bool(stored.classes) == loss_of(options).multiclass, "classes")
     _require(set(stored.history.picked) <= set(options.as_dict()), "history")
     vocabulary, best = _taken(arrays, _ENCODER), _taken(arrays, _BEST)
+    usage = _usage(_taken(arrays, _USAGE), len(ids))
     features: FeatureMap
     if stored.serving is None:
         features = FeatureMap(arrays.pop("ids"))
@@ -123,7 +130,9 @@ def _restored(stored: schema.StoredModel, arrays: dict[str, Array]) -> TrainedMo
     if stored.serving is not None:
         model.test_rows = stored.serving.test_rows
     _require(all(index < 1 << 64 for index, _ in stored.caps), "caps")
-    model.caps = dict(stored.caps)
+    model.caps, model.usage = dict(stored.caps), usage
+    model.profile = msgspec.convert(stored.profile, Profile, from_attributes=True)
+    _require(all(each.sampled or not each.columns for each in model.profile), "profile")
     if stored.calibration is not None:
         model.calibration = Calibration.from_stored(stored.calibration)
     if stored.encoder is not None:
@@ -133,6 +142,15 @@ def _restored(stored: schema.StoredModel, arrays: dict[str, Array]) -> TrainedMo
         if at.best is not None:
             model.checkpoint.best = _parameters(options, stored.classes, len(ids), at.best, best)
     return model
+
+
+def _usage(arrays: dict[str, Array], most: int) -> Usage | None:
+    if not arrays:
+        return None
+    counts, idle = arrays["counts"], arrays["idle"]
+    _require(counts.dtype == np.float32 and idle.dtype == np.uint16, "usage")
+    _require(counts.ndim == 1 and counts.shape == idle.shape and len(idle) <= most, "usage")
+    return Usage(counts.copy(), idle.copy())
 
 
 def _options(stored: schema.StoredOptions) -> TrainOptions:

@@ -3,7 +3,7 @@
 To store more, add a field whose default means what older files meant, and raise `FORMAT`.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -14,6 +14,7 @@ FORMAT = 2
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Amount = Annotated[float, Meta(ge=0, le=1e308)]
 Rate = Annotated[float, Meta(gt=0, le=1e308)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 Index = Annotated[int, Meta(ge=0)]
 Label = Annotated[int, Meta(gt=-(1 << 53), lt=1 << 53)]
 
@@ -62,6 +63,9 @@ class StoredOptions(Record):
     cross_layers: int = 2
     cross_rank: int = 32
     factor_init: float | None = None
+    max_features: int | None = None
+    expire_after: int | None = None
+    profile: bool = True
 
 
 class StoredRates(Record):
@@ -89,6 +93,7 @@ class StoredHistory(Record):
     picked: list[str]
     epochs: list[dict[str, bool | int | float | None]]
     best_epoch: Count
+    features_before: Count = 0
 
 
 class StoredCheckpoint(Record):
@@ -102,6 +107,32 @@ class StoredCheckpoint(Record):
     validated: bool
     shards: Count
     best: StoredState | None
+
+
+class StoredColumn(Record, omit_defaults=True):
+    name: str
+    kind: Literal["text", "number", "real", "time"]
+    empty: Share
+    values: tuple[tuple[str, Share], ...] = ()
+    rest: Share = 0.0
+    distinct: Count = 0
+    zero: Share = 0.0
+    quantiles: tuple[float, ...] = ()
+    late_shift: Amount = 0.0
+    unseen: Share = 0.0
+    reliance: Share = 0.0
+
+
+class StoredPeriod(Record):
+    rows: Rate
+    files: Annotated[int, Meta(ge=1)]
+    mean_label: float | None
+    mean_error: Amount
+    last_mean: float | None
+    sampled: Count
+    columns: tuple[StoredColumn, ...]
+    run_marks: tuple[Count, ...]
+    row_marks: tuple[Count, ...]
 
 
 class StoredServing(Record):
@@ -122,3 +153,4 @@ class StoredModel(Record, omit_defaults=True):
     checkpoint: StoredCheckpoint | None
     serving: StoredServing | None = None
     caps: tuple[tuple[Index, Rate], ...] = ()
+    profile: tuple[StoredPeriod, ...] = ()

@@ -12,7 +12,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from ctrlr.evaluation import wording
 from ctrlr.metrics.results import Metrics
@@ -79,6 +79,39 @@ def draw(series: Sequence[Series]) -> list[Chart]:
             with _new_axes() as axes:
                 charts.append(Chart(*plot(axes, shown), _data_url(axes)))
     return charts
+
+
+def over_time(
+    name: str,
+    caption: str,
+    lines: Mapping[str, Sequence[float | None]],
+    percent: bool = False,
+    floor: float | None = None,
+    guide: float | None = None,
+) -> Chart:
+    """One or two lines, with a value or a gap for each period."""
+    with _new_axes() as axes:
+        if guide is not None:
+            axes.axhline(guide, **_GUIDE)
+        for (label, values), colour in zip(lines.items(), (BLUE, ORANGE), strict=False):
+            style: dict[str, Any] = {"color": colour, "markersize": 5 if len(values) < 60 else 0}
+            axes.plot(
+                np.arange(len(values)) + 1, np.array(values, float), "o-", label=label, **style
+            )
+        axes.set(xlabel="period", ylabel=name, xlim=(0.5, len(values) + 0.5))
+        if floor is not None and axes.dataLim.ymin >= floor < axes.dataLim.ymax:
+            axes.set_ylim(floor, 1.15 * axes.dataLim.ymax)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_formatter(
+            _PERCENT
+            if percent
+            else EngFormatter(sep="")
+            if axes.dataLim.ymax >= 1000
+            else "{x:.4g}"
+        )
+        if any(lines):
+            axes.legend()
+        return Chart(name[0].upper() + name[1:], caption, _data_url(axes))
 
 
 @contextlib.contextmanager

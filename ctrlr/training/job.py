@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from ctrlr.config.options import as_flags
+from ctrlr.config.options import as_flags, flag_of
 from ctrlr.config.train import FitOptions
+from ctrlr.data.block import Block
 from ctrlr.errors import UsageError
 from ctrlr.features.dataset import Data, Dataset, open_for_scoring, open_for_training
 from ctrlr.features.encoder import Encoder
@@ -20,6 +21,8 @@ from ctrlr.runtime.files import temporary_file
 from ctrlr.training import resuming
 from ctrlr.training.callbacks import NO_CALLBACKS, Callbacks
 from ctrlr.training.monitor import TrainingMonitor
+from ctrlr.training.pruning import prunes
+from ctrlr.training.record import RunRecord
 from ctrlr.training.trainer import Trainer
 
 
@@ -31,6 +34,8 @@ class Job:
     resumed: TrainedModel | None = None  # it is changed in place
     model_file: str | None = None  # the output, if a checkpoint can go beside it
     callbacks: Callbacks = NO_CALLBACKS
+    watch: Callable[[Block], None] | None = None  # sees every training row once, in order
+    record: RunRecord = field(default_factory=RunRecord)
 
     @property
     def inputs(self) -> Sequence[Input]:
@@ -44,7 +49,8 @@ class Job:
     def open(self, encoder: Encoder | None) -> tuple[Dataset, Dataset | None]:
         """The training rows and the held-out ones."""
         options, needs = self.options, needs_of(self.options.train)
-        data = open_for_training(self.data, options.data, needs, encoder, options.train.seed)
+        own = replace(self.record.needs(needs, options.train), watch=self.watch)
+        data = open_for_training(self.data, options.data, own, encoder, options.train.seed)
         if self.valid is None:
             return data, None
         return data, open_for_scoring(self.valid, options.data, needs, data.encoder)
@@ -94,6 +100,10 @@ def _refusals(options: FitOptions, resumes: bool) -> Iterable[str]:
     row_by_row = online and not spec.in_batches(train)
     if resumes and spec.fits_itself:
         yield f"A {train.model} model cannot --resume. Train it anew, on all the rows."
+    if prunes(train) and spec.fits_itself:
+        yield f"A {train.model} model cannot drop features. Use --hash-bits or --min-count."
+    for name in options.schema.changed() if not resumes else ():
+        yield f"{flag_of(name)} changes a model on --resume. A new one takes --drop and --cross."
     if options.data.read.positive_label is not None and not loss_of(train).binary:
         yield (
             f"--positive-label does not go with --loss {train.loss}, which learns labels as they "

@@ -37,6 +37,7 @@ def on_this_machine(job: Job) -> Iterator[tuple[Trainer, TrainingMonitor]]:
     features = FeatureMap() if model is None else model.features
     capping = Capping(job.options.train, features, model.caps if model else {})
     stream = capping(windows(data.source.blocks(), features, job.has_checkpoints))
+    stream = job.record.watching(stream, features, job.options.train)
     with open_validation(held_out, resources) as validation, contextlib.ExitStack() as stack:
         if threads > 1:
             stream = stack.enter_context(contextlib.closing(in_background(stream, 2)))

@@ -96,7 +96,9 @@ def continue_with(model: TrainedModel, options: TrainOptions, validated: bool) -
     history.picked = [
         name for name in history.picked if getattr(options, name) == getattr(model.options, name)
     ]
-    model.history = dataclasses.replace(history, epochs=[], best_epoch=0)
+    model.history = dataclasses.replace(
+        history, epochs=[], best_epoch=0, features_before=model.feature_count
+    )
     model.parameters.options = options
     model.optimizer.on_resume(options, model.parameters.table)
 

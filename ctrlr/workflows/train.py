@@ -1,10 +1,11 @@
 """`train`: from options and data to a saved model, on one machine or on a cluster."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.train import FitOptions
+from ctrlr.data.block import Block
 from ctrlr.errors import UsageError
 from ctrlr.features.dataset import Data
 from ctrlr.io.inputs import paths_of
@@ -18,6 +19,8 @@ from ctrlr.training.checkpoints import Checkpoints, discard_checkpoint
 from ctrlr.training.job import Backend, Job, inputs_in, resolved
 from ctrlr.training.local import on_this_machine
 from ctrlr.training.monitor import TrainingMonitor
+from ctrlr.training.schema_change import change_schema
+from ctrlr.workflows.upkeep import after_run
 
 _REMEMBERED_INPUTS = 10_000
 
@@ -30,6 +33,7 @@ def train(
     output: str | None = None,
     callbacks: Sequence[Callback] = (),
     progress: Progress = silent,
+    watch: Callable[[Block], None] | None = None,
 ) -> TrainedModel:
     """Saves the model if `output` is given. One that is resumed is changed in place."""
     check_paths(data, valid, output)
@@ -37,12 +41,14 @@ def train(
     if resumed is not None:
         _check_place(resumed.checkpoint, options.cluster)
         resuming.continue_with(resumed, options.train, valid is not None)
+        if options.schema.changed():
+            options = change_schema(resumed, options)
         resuming.warn_if_relabelled(resumed, asked.data.read.positive_label)
         for first in inputs_in(data)[:1]:
             resuming.check_format(resumed, first, options.data)
     checkpoints = _checkpoints(options, file_of(output), resumed)
     hooks = Callbacks([*callbacks, *filter(None, [checkpoints])], progress)
-    job = Job(data, valid, options, resumed, file_of(output), hooks)
+    job = Job(data, valid, options, resumed, file_of(output), hooks, watch)
     # A lost cluster leaves a checkpoint unasked.
     leaves_checkpoint = job.has_checkpoints or options.cluster.wanted
     with contextlib.ExitStack() as until_saved:
@@ -61,6 +67,7 @@ def train(
 
 def finish(job: Job, model: TrainedModel, monitor: TrainingMonitor, output: str | None) -> None:
     monitor.after_training(model)
+    after_run(model, job)
     read = [each.fingerprint for each in job.inputs if each.fingerprint is not None]
     model.history.inputs = list(dict.fromkeys([*model.history.inputs, *read]))[-_REMEMBERED_INPUTS:]
     if output is not None:

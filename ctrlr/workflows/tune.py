@@ -172,7 +172,8 @@ def _read(job: Job, metric: str, progress: Progress) -> Iterator[tuple[TrialData
         Spool(resources) as spool,
         open_validation(held_out, resources.replace(threads=1)) as valid,
     ):
-        for window in monitor.watching(capping(windows(data.source.blocks(), features))):
+        stream = monitor.watching(capping(windows(data.source.blocks(), features)))
+        for window in job.record.watching(stream, features, job.options.train):
             spool.append(window)
             progress("reading", spool.row_count, data.source.fraction_read())
         if valid is not None:

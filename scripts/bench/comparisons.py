@@ -165,6 +165,26 @@ def predict(work: Workspace, rows: int) -> LineUp:
     ]
 
 
+@comparison("check", "Check a raw log; predict on it", 2_000_000, 5, by_default=False)
+def check(work: Workspace, rows: int) -> LineUp:
+    log, model = work.synth(rows, "criteo"), work.scratch / "model.ctrlr"
+    run(ctrlr("train", log, "--config", "criteo", "-o", model))
+    return log, [
+        Contestant("ctrlr check", [ctrlr("check", model, log)]),
+        Contestant("ctrlr predict", [ctrlr("predict", model, log, "-o", work.scratch / "scores")]),
+    ]
+
+
+@comparison("profile", "Train on a raw log; without a profile", 2_000_000, 7, by_default=False)
+def profile(work: Workspace, rows: int) -> LineUp:
+    log = work.synth(rows, "criteo")
+    line = ("train", log, "--config", "criteo", "-o", work.scratch / "model.ctrlr")
+    return log, [
+        Contestant("ctrlr", [ctrlr(*line)]),
+        Contestant("ctrlr --no-profile", [ctrlr(*line, "--no-profile")]),
+    ]
+
+
 @comparison("csr", "LibSVM to a CSR matrix, imports included", 4_000_000, 2)
 def csr(work: Workspace, rows: int) -> LineUp:
     data = work.synth(rows)

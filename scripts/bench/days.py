@@ -12,7 +12,7 @@ Log = dict[str, np.ndarray]
 
 VALUES = {"site": 1500, "ad": 6000, "campaign": 250, "city": 300, "device": 30, "slot": 10}
 FLAGS = ("--label", "click", "--numeric", "price")
-_EFFECT, _DAILY_DRIFT = 0.45, 0.04  # standard deviations, in log odds
+_EFFECT = 0.45  # a standard deviation, in log odds, as is `drift`
 _NEW_ADS = 0.02  # the share that is replaced each day
 
 
@@ -23,7 +23,8 @@ class Market:
     With `users` each row has one of that many, so that most features are rare.
     """
 
-    def __init__(self, seed: int, rows: int = 100_000, users: int = 0) -> None:
+    def __init__(self, seed: int, rows: int = 100_000, users: int = 0, drift: float = 0.04) -> None:
+        self._drift = drift
         self._random, self._rows, self.days = np.random.default_rng(seed), rows, 0
         sizes = VALUES | ({"user": users} if users else {})
         self._effects = {name: self._random.normal(0, _EFFECT, n) for name, n in sizes.items()}
@@ -33,7 +34,7 @@ class Market:
         random, weekend = self._random, self.days % 7 >= 5
         self.days += 1
         for effects in self._effects.values():
-            effects += random.normal(0, _DAILY_DRIFT, len(effects))
+            effects += random.normal(0, self._drift, len(effects))
         replaced = np.flatnonzero(random.random(len(self._ads)) < _NEW_ADS)
         self._ads[replaced] += len(self._ads)
         self._effects["ad"][replaced] = random.normal(0, _EFFECT, len(replaced))
@@ -60,7 +61,7 @@ def _prefixed(prefix: str, values: np.ndarray) -> np.ndarray:
     return pc.binary_join_element_wise(prefix, pa.array(values).cast("string"), "")
 
 
-# For each fault: the words of which a finding must have one, and the log that has it.
+# For each fault: the words that a finding must have, and the log that has it.
 FAULTS: dict[str, tuple[tuple[str, ...], Callable[[Log], Log]]] = {
     "empty column": (
         ("'city' is empty",),

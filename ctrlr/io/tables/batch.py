@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ctrlr.data.row_sample import Spans
 from ctrlr.errors import DataError
 from ctrlr.io import arrow as pa
 from ctrlr.io.tables.cell_grid import CellGrid
@@ -67,12 +68,28 @@ class Batch:
         return str(self.columns[name][row].as_py())
 
     def cells(self, names: Iterable[str]) -> TextCells:
-        names, columns = list(names), self.columns
-        while isinstance(columns, Overlay) and not columns.over.keys() & names:
-            columns = columns.under
-        if isinstance(columns, CellGrid):
+        names = list(names)
+        if isinstance(columns := self._holding(names), CellGrid):
             return columns.cells(names)
         return joined([columns[name] for name in names])._replace(rows=self.rows)
+
+    def spans(self, names: Sequence[str], rows: Array) -> Spans:
+        """The cells of a few rows."""
+        if isinstance(columns := self._holding(names), CellGrid):
+            cells = columns.cells(names)
+        else:
+            cells, rows = (
+                joined([take(columns[name], rows) for name in names]),
+                np.arange(len(rows)),
+            )
+        places = cells.firsts[:, None] + rows * cells.step
+        return Spans(cells.text, cells.ends[places] + cells.gap, cells.ends[places + 1])
+
+    def _holding(self, names: Sequence[str]) -> Mapping[str, Any]:
+        columns = self.columns
+        while isinstance(columns, Overlay) and not columns.over.keys() & names:
+            columns = columns.under
+        return columns
 
 
 class Overlay(Mapping[str, Any]):

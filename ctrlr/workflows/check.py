@@ -1,0 +1,95 @@
+"""`check`: a new log, held against the profile of those that a model learned from."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from ctrlr.config.check import CheckOptions
+from ctrlr.config.encode import DataOptions, column_key
+from ctrlr.config.options import suggestion
+from ctrlr.data.block import Needs
+from ctrlr.data.profile import LabelTotals, Period
+from ctrlr.data.row_sample import RowSample
+from ctrlr.errors import ModelError, UsageError, quoted
+from ctrlr.evaluation.findings import CheckResult, Finding, find_changes, period_of
+from ctrlr.evaluation.model_scores import weights_are_counts
+from ctrlr.features.dataset import is_raw, open_for_scoring, sampled
+from ctrlr.features.logs import absent_columns, rereadable
+from ctrlr.features.sidecar import find_sidecar
+from ctrlr.features.summaries import sampled_rows, summarize
+from ctrlr.inference.column_use import unseen_shares
+from ctrlr.io.inputs import Input
+from ctrlr.models.base import needs_of
+from ctrlr.models.trained import TrainedModel
+from ctrlr.runtime.progress import Progress, silent
+
+_NO_PROFILE = (
+    "The model has no profile to hold a log against. It gains one at its next "
+    "`ctrlr train --resume`, unless it has --no-profile."
+)
+_EXPORTED = "A serving export has no profile. Give the model that it was exported from."
+
+
+def check_log(
+    model: TrainedModel,
+    inputs: Sequence[Input],
+    options: CheckOptions,
+    data_options: DataOptions,
+    progress: Progress = silent,
+) -> CheckResult:
+    if not model.profile:
+        raise ModelError(_EXPORTED if model.is_frozen else _NO_PROFILE)
+    _check_names(model, options)
+    read, files = data_options.read, len(inputs)
+    labelled, missing = not read.no_labels, list[str]()
+    if model.encoder is not None and is_raw(inputs[0], data_options):
+        inputs = [rereadable(each, data_options) for each in inputs]
+        absent = absent_columns(inputs, data_options, model.encoder)
+        missing = [name for name in absent if name != model.encoder.options.label]
+        labelled = labelled and absent == missing
+    elif sidecar := find_sidecar(inputs[0]):
+        labelled = sidecar.data.labelled
+    if missing:
+        found = [Finding("missing", name, f"{quoted(name)} is missing.", 10) for name in missing]
+        return CheckResult(None, found, [], ["Nothing else was checked."])
+
+    read = read.replace(positive_label=read.positive_label or model.positive_label)
+    data_options, sample = data_options.replace(read=read), RowSample()
+    needs = Needs(needs_of(model.options, labelled).labels, sample=sample)
+    data = open_for_scoring(inputs, data_options, needs, model.encoder)
+    if labelled:
+        data = sampled(data, data_options, needs, seed=0)  # for --negatives-kept
+    totals, rows = LabelTotals(), 0
+    for block in data.source.blocks():
+        totals.add(block.labels, block.weights)
+        rows += block.rows
+        progress("checking", rows, data.source.fraction_read())
+    period = period_of(totals, model, files, data.negatives_kept if labelled else 1, labelled)
+    if model.encoder is not None and sample.rows_seen:
+        batch, block = sampled_rows(sample, model.encoder)
+        columns = tuple(summarize(batch, model.encoder))
+        period = dataclasses.replace(period, sampled=batch.rows, columns=columns)
+        period = period.with_unseen(unseen_shares(model, block))
+    return _judged(period, model, options, labelled)
+
+
+def _judged(
+    period: Period, model: TrainedModel, options: CheckOptions, labelled: bool
+) -> CheckResult:
+    found, unchecked = find_changes(period, model, options), []
+    if not labelled:
+        unchecked.append("It has no labels, so they were not checked.")
+    if not labelled and weights_are_counts(model):
+        found = [each for each in found if each.check != "rows"]
+        unchecked.append("Nor was its size, which is counted in impressions.")
+    if not (period.columns and any(each.columns for each in model.profile)):
+        unchecked.append("Columns were not checked: that needs raw logs, in training and here.")
+    failing = [each for each in found if each.fails]
+    return CheckResult(period, failing, found[len(failing) :], unchecked)
+
+
+def _check_names(model: TrainedModel, options: CheckOptions) -> None:
+    columns = model.encoder.columns if model.encoder else ()
+    for name in options.unchecked:
+        if column_key(name) not in map(column_key, columns):
+            hint = suggestion(name, columns)
+            raise UsageError(f"--unchecked: the model has no column {quoted(name)}.{hint}")
