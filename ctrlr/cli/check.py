@@ -6,12 +6,14 @@ from ctrlr.cli.command import Call, command, data_argument
 from ctrlr.cli.compare import FAILED
 from ctrlr.cli.eval import READING, report_option
 from ctrlr.config.check import CheckOptions
+from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.encode import DataOptions
 
 
 @command(
     "check",
     CheckOptions,
+    ClusterOptions,
     *READING,
     without=("memory",),
     examples="""
@@ -34,8 +36,9 @@ def main(call: Call, model_path: str, data: tuple[str, ...], report: str | None)
 
         check_report(report, [model_path, *paths_of(inputs)])
     model = load_model(model_path)
+    reading, cluster = call.options(DataOptions), call.options(ClusterOptions)
     with call.console.progress() as progress:
-        checked = check_log(model, inputs, options, call.options(DataOptions), progress)
+        checked = check_log(model, inputs, options, reading, cluster, progress)
     if report:
         from ctrlr.report.nightly import write_check_report
 

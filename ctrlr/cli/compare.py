@@ -5,6 +5,7 @@ import click
 from ctrlr.cli.command import Call, command, data_argument
 from ctrlr.cli.console import table
 from ctrlr.cli.eval import READING, SHOWN_SEGMENTS, UNUSED, report_option
+from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import CompareOptions
 
@@ -14,6 +15,7 @@ FAILED = 3
 @command(
     "compare",
     CompareOptions,
+    ClusterOptions,
     *READING,
     without=UNUSED,
     examples="""
@@ -36,11 +38,17 @@ def main(
     from ctrlr.report.pages import check_report, write_compare_report
 
     options, inputs = call.options(CompareOptions), find_inputs(data)
+    reading, cluster = call.options(DataOptions), call.options(ClusterOptions)
     if report:
         check_report(report, [baseline, candidate, *(each.path for each in inputs)])
     models = load_model(baseline), load_model(candidate)
-    with call.console.progress() as progress:
-        comparison = compare_models(*models, inputs, options, call.options(DataOptions), progress)
+    if cluster.wanted:
+        from ctrlr.distributed.scoring import compare_on_cluster
+
+        comparison = compare_on_cluster(models, inputs, options, reading, cluster)
+    else:
+        with call.console.progress() as progress:
+            comparison = compare_models(*models, inputs, options, reading, progress)
     if report:
         write_compare_report(report, comparison, name_of(inputs), models, (baseline, candidate))
 

@@ -7,6 +7,7 @@ import click
 
 from ctrlr.cli.command import Call, command
 from ctrlr.cli.console import table
+from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.eval import EvalOptions, ScoreOptions
@@ -27,6 +28,7 @@ report_option: Callable[[Any], Any] = click.option(
     "eval",
     EvalOptions,
     ScoreOptions,
+    ClusterOptions,
     *READING,
     without=UNUSED,
     examples="""
@@ -63,6 +65,8 @@ def main(
     if not scores and (stray := scoring.explicit()):
         flag = flag_of(next(iter(stray)))
         raise UsageError(f"{flag} goes with --scores. A model knows how to read its data.")
+    if (cluster := call.options(ClusterOptions)).wanted and scores:
+        raise UsageError(f"--scores does not go with {cluster.flag}. Judge them on one machine.")
 
     from ctrlr.evaluation.evaluate import evaluate_model, evaluate_score_files
     from ctrlr.io.inputs import find_inputs, name_of
@@ -76,6 +80,10 @@ def main(
     with call.console.progress() as progress:
         if loaded is None:
             evaluation = evaluate_score_files(inputs, scoring, options, reading, progress)
+        elif cluster.wanted:
+            from ctrlr.distributed.scoring import evaluate_on_cluster
+
+            evaluation = evaluate_on_cluster(loaded, inputs, options, reading, cluster)
         else:
             evaluation = evaluate_model(loaded, inputs, options, reading, progress, bool(report))
     if report:

@@ -4,6 +4,7 @@ import click
 
 from ctrlr.cli.command import Call, command, data_argument, output_option
 from ctrlr.cli.console import log
+from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.predict import PredictOptions
@@ -15,6 +16,7 @@ from ctrlr.errors import UsageError
     PredictOptions,
     ReadOptions,
     Resources,
+    ClusterOptions,
     without=("positive_label", "memory", "temp_dir"),
     examples="""
         ctrlr predict model.ctrlr test.svm -o scores.txt
@@ -26,30 +28,31 @@ from ctrlr.errors import UsageError
 @output_option("FILE", "Where the lines go. Default: standard output.", default="-")
 def main(call: Call, model_path: str, data: tuple[str, ...], output: str) -> None:
     """Write a score for each row, in order."""
-    options = call.options(PredictOptions)
+    options, reading = call.options(PredictOptions), call.options(DataOptions)
+    cluster = call.options(ClusterOptions)
     if call.console.as_json and output == "-":
         raise UsageError("--json prints a summary, so the scores need a file: add -o FILE.")
 
-    from ctrlr.evaluation.predict import check_request, prediction_lines
-    from ctrlr.inference.predictor import Predictor
+    from ctrlr.evaluation.predict import check_request, predict
     from ctrlr.io.inputs import find_inputs, paths_of
     from ctrlr.persistence.model_file import load_model
     from ctrlr.runtime.files import atomic_output, check_output
+    from ctrlr.runtime.progress import silent
 
     inputs = find_inputs(data)
     check_output(output, [model_path, *paths_of(inputs)])
     model = load_model(model_path)
     check_request(model, options)
-    stream = Predictor(model).stream(
-        inputs, call.options(DataOptions), labelled=False, columns=options.keep
-    )
     with call.console.progress() as progress, atomic_output(output) as file:
-        for lines in prediction_lines(stream, options):
-            file.write(lines)
-            if not file.isatty():
-                progress("scoring", stream.rows, stream.data.source.fraction_read())
+        shown = silent if file.isatty() else progress
+        if cluster.wanted:
+            from ctrlr.distributed import scoring
+
+            counts = scoring.predict(model, inputs, options, reading, cluster, file.write, shown)
+        else:
+            counts = predict(model, inputs, options, reading, file.write, shown)
     log.info(
-        f"Scored {stream.rows:,} rows. {stream.unseen:,} of their {stream.entries:,} entries "
+        f"Scored {counts.rows:,} rows. {counts.unseen:,} of their {counts.entries:,} entries "
         "were features unseen in training."
     )
-    call.console.json({"rows": stream.rows, "entries": stream.entries, "unseen": stream.unseen})
+    call.console.json(counts._asdict())

@@ -1,4 +1,4 @@
-"""The options of training on Dask."""
+"""The options of working on Dask."""
 
 from dataclasses import dataclass
 
@@ -13,10 +13,10 @@ class ClusterOptions(Options):
     GROUP = "Many machines"
 
     workers: int | None = option(
-        None, integer(1, 256), "Train on N Dask worker processes, started on this machine."
+        None, integer(1, 256), "Use N Dask worker processes, started on this machine."
     )
     scheduler: str | None = option(
-        None, text("ADDRESS"), "Train on the Dask cluster there, as in tcp://10.0.0.5:8786."
+        None, text("ADDRESS"), "Use the Dask cluster there, as in tcp://10.0.0.5:8786."
     )
     shards: int | None = option(
         None, integer(1, 4096), "Cut the data into N parts. Default: one for each worker."

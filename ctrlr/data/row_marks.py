@@ -50,7 +50,7 @@ class Marker:
 
 
 class MarkFinder:
-    """Looks for a profile's marks in blocks that come in order."""
+    """Looks for a profile's marks in the `click_hashes` of blocks that come in order."""
 
     def __init__(self, profile: Profile) -> None:
         self._profile, self._run_found = profile, False
@@ -59,13 +59,9 @@ class MarkFinder:
         self._counts = np.zeros(len(self._rows), np.int64)
         self._held = np.empty(0, np.uint64)  # the last clicks of the blocks before
 
-    def see(self, block: Block) -> None:
+    def see(self, own: Array) -> None:
         if self._run_found or not len(self._runs):
             return
-        clicks = np.flatnonzero(block.labels != 0)
-        entries, ends = _entries(block.offsets, clicks)
-        weights = np.ones(len(clicks)) if block.weights is None else block.weights[clicks]
-        own = _row_hashes(block.indices[entries], ends, block.labels[clicks], weights)
         np.add.at(self._counts, _places(self._rows, _short(own)), 1)
         hashes = np.concatenate([self._held, own])
         self._held = hashes[1 - _RUN :]
@@ -80,6 +76,13 @@ class MarkFinder:
         return self._run_found or any(
             len(own) >= _FEWEST_ROWS and own.mean() > _FOUND_ONCE for own in once
         )
+
+
+def click_hashes(block: Block) -> Array:
+    clicks = np.flatnonzero(block.labels != 0)
+    entries, ends = _entries(block.offsets, clicks)
+    weights = np.ones(len(clicks)) if block.weights is None else block.weights[clicks]
+    return _row_hashes(block.indices[entries], ends, block.labels[clicks], weights)
 
 
 def _sorted(marks: Sequence[Sequence[int]]) -> Array:

@@ -1,1 +1,1 @@
-"""Training on a Dask cluster. docs/scale.md says how it works."""
+"""Training and scoring on a Dask cluster. docs/scale.md says how it works."""

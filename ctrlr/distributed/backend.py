@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ctrlr.config.train import FitOptions, TrainOptions
-from ctrlr.data.feature_map import FeatureMap
+from ctrlr.data.feature_map import BIAS, FIRST_FEATURE, FeatureMap
 from ctrlr.data.windows import windows
-from ctrlr.distributed.cluster import Cluster, ClusterLostError, connect
-from ctrlr.distributed.data import Notes, ShardedData
+from ctrlr.distributed.cluster import Cluster, ClusterLostError
+from ctrlr.distributed.connection import connect
+from ctrlr.distributed.data import Notes, ShardedData, cut
 from ctrlr.distributed.gradient import ShardedSolver
 from ctrlr.distributed.online import Rounds
 from ctrlr.distributed.reading import Note, ShardSpec, collected_notes, with_own_threads
-from ctrlr.distributed.shards import FilePart, plan_shards
+from ctrlr.distributed.shards import FilePart, Reading, open_parts
 from ctrlr.distributed.validation import ShardedValidation
 from ctrlr.errors import UsageError
 from ctrlr.features.dataset import is_raw
@@ -24,11 +25,13 @@ from ctrlr.models.trained import Checkpoint, TrainedModel
 from ctrlr.optim.base import optimizer_of
 from ctrlr.persistence.model_file import save_model
 from ctrlr.registry import MODELS
+from ctrlr.runtime.arrays import Array
 from ctrlr.training import resuming
 from ctrlr.training.autotune import log_picked, new_model
+from ctrlr.training.capping import Capping
 from ctrlr.training.checkpoints import checkpoint_path
 from ctrlr.training.job import Job, inputs_in
-from ctrlr.training.learner import take_in_labels
+from ctrlr.training.learner import take_in, take_in_labels
 from ctrlr.training.local import open_validation
 from ctrlr.training.monitor import TrainingMonitor
 from ctrlr.training.sample import Sample, first_windows
@@ -51,6 +54,7 @@ def on_a_cluster(job: Job) -> Iterator[tuple[Trainer, TrainingMonitor]]:
         saved = model.checkpoint
         count = saved.shards if saved else job.options.cluster.shards or len(cluster.workers)
         data = _read(cluster, job, model, count, notes)
+        model.caps |= {x: max(cap, model.caps.get(x, 0)) for x, cap in data.caps.items()}
         validation = _read_valid(cluster, job, model, count, notes) if valid else None
         monitor.seen = data.seen
         while data.records:
@@ -62,7 +66,11 @@ def on_a_cluster(job: Job) -> Iterator[tuple[Trainer, TrainingMonitor]]:
         else:
             resuming.check_rows(saved.digest == data.digest, data.name)
         model.parameters.flush_decay()
-        epochs = (Rounds if model.optimizer.online else ShardedSolver)(model, data, job.callbacks)
+        epochs: Rounds | ShardedSolver
+        if model.optimizer.online:
+            epochs = Rounds(model, data, job.callbacks, job.options.data.resources.temp_dir)
+        else:
+            epochs = ShardedSolver(model, data, job.callbacks)
         try:
             yield Trainer(model, epochs, validation, job.callbacks), monitor
         except ClusterLostError as error:
@@ -84,8 +92,6 @@ def _check(job: Job) -> None:
         raise refuse(f"--model {train.model}", f"use {others}")
     if not optimizer_of(train).distributed:
         raise refuse(f"--optimizer {train.optimizer}", "use adagrad or lbfgs")
-    if train.cap_outliers:
-        raise refuse("--cap-outliers")
     if train.batch_size not in (None, 1):
         raise refuse("--batch-size")
     if job.options.run.hogwild:
@@ -106,6 +112,7 @@ class _Opening(NamedTuple):
     picked: list[str]
     encoder: Encoder | None
     negatives_kept: float
+    bias: Array | None  # its state at the start
     notes: list[Note]
 
 
@@ -118,18 +125,23 @@ def open_data(
 ) -> _Opening:
     """On a worker: check the data and pick the open options, just as one machine would."""
     options = options.replace(data=with_own_threads(options.data))
-    train, picked, features = options.train, [], FeatureMap()
+    train, picked, bias, features = options.train, [], None, FeatureMap()
     with collected_notes([*files, *valid]) as notes:
-        job = Job([each.open() for each in files], [each.open() for each in valid] or None, options)
+        job = Job(open_parts(files), open_parts(valid) or None, options)
         data, held_out = job.open(encoder)
         with open_validation(held_out, options.data.resources) as validation:
-            first = first_windows(windows(data.source.blocks(), features), train)
+            capping = Capping(train, features, {})
+            first = first_windows(capping(windows(data.source.blocks(), features)), train)
             if pick:
-                sample = Sample(first, features, data.source.name, options.data.threads, validation)
+                name, threads = data.source.name, options.data.threads
+                sample = Sample(first, features, name, threads, validation, capping.caps)
                 model = new_model(train, data, sample)
                 log_picked(model, first[0])
                 train, picked = model.options, model.history.picked
-    return _Opening(train, picked, data.encoder, data.negatives_kept, notes)
+                if model.optimizer.self_tuning:
+                    take_in(model, first[0], name)
+                    bias = model.parameters.table[BIAS].copy()
+    return _Opening(train, picked, data.encoder, data.negatives_kept, bias, notes)
 
 
 def _open(
@@ -137,12 +149,17 @@ def _open(
 ) -> tuple[TrainedModel, TrainingMonitor]:
     model = job.resumed
     asked = files, valid, job.options, model and model.encoder, model is None
-    opening: _Opening = cluster.run(lambda: [cluster.submit(0, open_data, *asked)])[0]
+    opening: _Opening = cluster.run(
+        lambda: [cluster.submit(cluster.workers[0], open_data, *asked)]
+    )[0]
     notes.show(opening.notes)
     monitor = job.begin(name_of(job.inputs), opening.negatives_kept, opening.encoder)
     if model is None:
         model = TrainedModel(new_parameters(opening.options), FeatureMap())
         model.history.picked, model.negatives_kept = opening.picked, opening.negatives_kept
+        if opening.bias is not None:
+            model.parameters.reserve(FIRST_FEATURE)
+            model.parameters.table[BIAS] = opening.bias
     model.encoder = opening.encoder
     for each in job.inputs:
         each.head()  # which gives it its fingerprint
@@ -152,19 +169,17 @@ def _open(
 
 def _read(cluster: Cluster, job: Job, model: TrainedModel, count: int, notes: Notes) -> ShardedData:
     options, data, name = model.options, job.options.data, name_of(job.inputs)
-    shards = plan_shards(job.inputs, count, data)
+    reading = Reading(data, needs_of(options), model.encoder)
+    shards = cut(cluster, job.inputs, count, reading)
     if len(shards) < count and job.inputs[0].size:
         log.warning(
-            "%s makes only %d of %d shards, as a raw log or a packed file cannot be cut. "
-            "Store it as more files of one size.",
+            "%s makes only %d of %d shards, as neither a compressed file nor a row group can be "
+            "cut. Store it as more files of one size.",
             *(name, len(shards), count),
         )
-    rate, solving = data.sampling.keep_negatives, None if model.optimizer.online else options
+    rate = data.sampling.keep_negatives
     specs = [
-        ShardSpec(
-            shard, data, needs_of(options), model.encoder, rate, options.seed + n, solving, options
-        )
-        for n, shard in enumerate(shards)
+        ShardSpec(shard, reading, options, rate, options.seed + n) for n, shard in enumerate(shards)
     ]
     return ShardedData(cluster, specs, name, notes)
 
@@ -174,6 +189,7 @@ def _read_valid(
 ) -> ShardedValidation:
     inputs, resources = inputs_in(job.valid), job.options.data.resources
     data = job.options.data.replace(resources=resources.replace(memory=resources.memory // 4))
-    shards = plan_shards(inputs, count, data)
-    specs = [ShardSpec(shard, data, needs_of(model.options), model.encoder) for shard in shards]
+    reading = Reading(data, needs_of(model.options), model.encoder)
+    shards = cut(cluster, inputs, count, reading)
+    specs = [ShardSpec(shard, reading, caps=model.caps) for shard in shards]
     return ShardedValidation(ShardedData(cluster, specs, name_of(inputs), notes))

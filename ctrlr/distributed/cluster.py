@@ -1,32 +1,28 @@
-"""A connection to Dask, and running tasks on it so that a lost worker costs only its own."""
+"""Running tasks on Dask so that a worker that is lost, or as good as lost, costs only time."""
 
 import asyncio
 import concurrent.futures
 import contextlib
-import hashlib
+import functools
+import itertools
 import logging
-import signal
-import sys
-import tempfile
 import time
 import uuid
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ctrlr import __version__
-from ctrlr.config.cluster import ClusterOptions
-from ctrlr.config.common import Resources
-from ctrlr.errors import CtrlrError, UsageError, import_extra
+from ctrlr.distributed import health
+from ctrlr.distributed.graphs import Plan
+from ctrlr.distributed.homes import Homes, Ref
+from ctrlr.errors import CtrlrError
 from ctrlr.runtime.arrays import Array
 
 log = logging.getLogger(__name__)
 
-_LOOPBACK = "127.0.0.1"
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 60  # for the scheduler
 _WORKER_SECONDS = 120  # for a first worker, or for one to come back when all are lost
 _MOST_LOSSES = 5  # within one step; more suggest that the step is what kills them
@@ -36,13 +32,8 @@ class ClusterLostError(CtrlrError):
     """The cluster can do no more for this run. What the client holds is sound."""
 
 
-@dataclass(frozen=True)
-class Task:
-    """A pure call, made on the worker that is home to a shard."""
-
-    future: Any
-    shard: int
-    worker: str
+class _WorkerLost(Exception):
+    """The step must be laid out again."""
 
 
 def received(array: Array) -> Array:
@@ -51,114 +42,170 @@ def received(array: Array) -> Array:
 
 
 class Cluster:
-    """Each shard has a home, and its tasks are pinned there, because that is where its rows are.
+    """Every task is pinned to a worker, because that is where its rows or its weights are.
 
-    Dask cannot move a pinned task, so when a home is lost the step is laid out again. A task's
-    key names its worker and its inputs, and so Dask keeps all that the other workers have done.
+    Dask cannot move a pinned task, so when a worker is lost the step is laid out again.
     """
 
     def __init__(self, client: Any, address: str) -> None:
         self._client, self._address = client, address
-        self._job = uuid.uuid4().hex
-        self._homes: dict[int, str] = {}
-        self._laid_out: list[Any] = []
-        self._steps = self._shard_count = 0
-        self.workers = self._wait_for_workers()
+        self._job, self._numbers = uuid.uuid4().hex[:16], itertools.count()
+        self._watch, self._started = health.Watch(), time.monotonic()
+        self._shunned: dict[str, str] = {}  # workers that were given up on, and why
+        self._longest: dict[str, float] = {}  # the seconds of each kind of step
+        self._usual: float | None = None
+        self._check_scheduler()
+        self.rosters = [self._wait_for_workers()]  # the workers at first, and after each loss
 
-    def new_shards(self, count: int) -> int:
-        """The first of `count` numbers that no shard has yet."""
-        self._shard_count += count
-        return self._shard_count - count
+    @property
+    def workers(self) -> tuple[str, ...]:
+        return self.rosters[-1]
 
-    def submit(self, shard: int, function: Callable[..., Any], *arguments: Any) -> Task:
-        """A task of the present step. An argument that is a Task stands for its result.
+    def new_name(self) -> str:
+        return f"{self._job}{next(self._numbers):x}"
 
-        Within a step, the function, the shard and those Tasks must tell it from any other.
-        """
-        if shard not in self._homes:
-            load = Counter(self._homes.values())
-            self._homes[shard] = min(self.workers, key=lambda worker: load[worker])
-        home = self._homes[shard]
-        needed = [each.future.key for each in arguments if isinstance(each, Task)]
-        identity = repr((self._job, self._steps, shard, home, needed))
-        token = hashlib.sha256(identity.encode()).hexdigest()[:32]
-        future = self._client.submit(
-            function,
-            *(each.future if isinstance(each, Task) else each for each in arguments),
-            key=f"{function.__name__}-{token}",
-            workers=[home],
-        )
-        self._laid_out.append(future)
-        return Task(future, shard, home)
+    def submit(self, worker: str, function: Callable[..., Any], *given: Any, key: str = "") -> Ref:
+        """A pure call. An argument that is a `Ref` stands for that result."""
+        key = key or f"{function.__name__}-{self.new_name()}"
+        arguments = (each.future if isinstance(each, Ref) else each for each in given)
+        with self._talking():
+            return Ref(key, self._client.submit(function, *arguments, key=key, workers=[worker]))
 
-    def is_at_home(self, task: Task) -> bool:
-        return self._homes.get(task.shard) == task.worker
+    def spread(self, function: Callable[..., Any], items: Sequence[Any], *given: Any) -> list[Ref]:
+        """A call for each item, dealt out to the workers in turn."""
+        pairs = zip(itertools.cycle(self.workers), items)
+        return [self.submit(worker, function, item, *given) for worker, item in pairs]
 
-    def reduce(self, function: Callable[[Any, Any], Any], tasks: Sequence[Task]) -> Task:
-        """Join neighbours in a tree that depends on their number alone, and so does rounding."""
-        while len(tasks) > 1:
-            pairs = zip(tasks[::2], tasks[1::2], strict=False)
-            joined = [self.submit(left.shard, function, left, right) for left, right in pairs]
-            tasks = [*joined, *tasks[2 * len(joined) :]]
-        return tasks[0]
+    def submit_plan(self, homes: Homes, plan: Plan) -> list[Ref]:
+        """Many calls, at the cost to the client of one."""
+        from ctrlr.distributed.layer import submit_plan  # it needs Dask
 
-    def run(self, lay_out: Callable[[], Sequence[Task]]) -> list[Any]:
-        """One step: the results of the tasks that `lay_out` submits and returns."""
-        self._steps += 1
-        try:
-            for _ in range(_MOST_LOSSES + 1):
-                earlier, self._laid_out = self._laid_out, []
-                with self._talking():
-                    tasks = lay_out()
-                del earlier  # only now, or Dask would forget what is done already
-                if (results := self._gather(tasks)) is not None:
-                    return results
-        finally:
-            self._laid_out = []
+        with self._talking():
+            futures = submit_plan(self._client, self.new_name(), homes, plan)
+        return [Ref(future.key, future) for future in futures]
+
+    def upload(self, worker: str, value: Any) -> Ref:
+        """Within a step. Unlike a task's argument, the value is not kept by the scheduler."""
+        send = functools.partial(self._client.scatter, [value], workers=[worker], hash=False)
+        [future] = self._wait(self._begin(send))
+        return Ref(future.key, future)
+
+    def run(self, lay_out: Callable[[], Sequence[Ref]], kind: str = "") -> list[Any]:
+        """One step: the results that `lay_out` returns. Steps of one `kind` take about as long."""
+        self._usual = self._longest.get(kind)
+        for _ in range(_MOST_LOSSES + 1):
+            started = time.monotonic()
+            try:
+                refs = lay_out()
+                results = self._wait(self._begin(self._client.gather, [x.future for x in refs]))
+            except _WorkerLost:
+                refs = ()
+                # Reading and learning may have to be repeated, but no more than was ever done.
+                self._usual = self._usual and time.monotonic() - self._started
+                continue
+            if kind:
+                self._longest[kind] = max(self._longest.get(kind, 0), time.monotonic() - started)
+            return list(results)
         raise ClusterLostError(
             "Worker after worker was lost in one step. If they ran out of memory, lower --memory."
         )
 
-    def _gather(self, tasks: Sequence[Task]) -> list[Any] | None:
-        """None if a home was lost first."""
-        pending = self._begin(self._client.gather, [task.future for task in tasks])
+    def _wait(self, pending: concurrent.futures.Future[Any]) -> Any:
         try:
             while not concurrent.futures.wait([pending], _POLL_SECONDS).done:
-                if self._drop_lost_homes():
-                    return None
+                self._check_workers()
             error = asyncio.CancelledError() if pending.cancelled() else pending.exception()
             if error is None:
-                return list(pending.result())
+                return pending.result()
         finally:
             pending.cancel()
         if isinstance(error, CtrlrError | MemoryError):
             raise error
-        if self._drop_lost_homes():
-            return None
+        time.sleep(_POLL_SECONDS)  # for the scheduler to learn of a loss
+        self._check_workers(paused_too=True)
+        if isinstance(error, asyncio.CancelledError | concurrent.futures.CancelledError):
+            self.rosters.append(self.workers)  # one is back at its address, without what it held
+            raise _WorkerLost
         raise ClusterLostError(f"A task failed on the cluster: {error!r}") from error
 
-    def _drop_lost_homes(self) -> bool:
-        self.workers = self._wait_for_workers()
-        lost = set(self._homes.values()) - set(self.workers)
-        for worker in sorted(lost):
-            log.warning("lost the worker at %s. Another takes over its rows.", worker)
-        self._homes = {shard: home for shard, home in self._homes.items() if home not in lost}
-        return bool(lost)
+    def _check_workers(self, paused_too: bool = False) -> None:
+        found = self._reports()
+        own = {worker: found[worker] for worker in self.workers if worker in found}
+        failing = self._watch.failing(own, self._usual)
+        if paused_too:  # such a worker refuses an upload
+            failing |= {worker: health.PAUSED for worker in own if own[worker].paused}
+        for worker in self.workers:
+            if worker not in own or worker in failing:
+                why = f", which {failing[worker]}" if worker in failing else ""
+                log.warning("lost the worker at %s%s. Another takes over its rows.", worker, why)
+        if failing or len(own) < len(self.workers):
+            self._shunned |= failing
+            # Even if they are the same again, since what they held may be gone.
+            self.rosters.append(self._wait_for_workers())
+            raise _WorkerLost
 
-    def _wait_for_workers(self) -> list[str]:
+    def _reports(self) -> dict[str, health.Report]:
+        return dict(self._ask(self._client.run_on_scheduler, health.reports, self._job))
+
+    def _wait_for_workers(self) -> tuple[str, ...]:
+        """One that was given up on is taken again only if it answers and there is no other."""
         deadline, told = time.monotonic() + _WORKER_SECONDS, False
-        while not (workers := self._ask(self._client.nthreads)):
+        while True:
+            found = self._reports()
+            self._shunned |= {worker: health.PAUSED for worker in found if found[worker].paused}
+            ready = sorted(worker for worker in found if not found[worker].paused)
+            trusted = [worker for worker in ready if worker not in self._shunned]
+            if workers := self._answering(trusted or ready):
+                self._shunned = {x: why for x, why in self._shunned.items() if x not in workers}
+                return workers
             if time.monotonic() > deadline:
-                raise ClusterLostError(f"The scheduler at {self._address} has no workers.")
+                left = "".join(f" The one at {each} {self._shunned[each]}." for each in found)
+                cause = f"The scheduler at {self._address} has no workers"
+                raise ClusterLostError(f"{cause}{' that work' * bool(left)}.{left}")
             if not told:
                 log.info("Waiting for a worker to join %s.", self._address)
             told = True
-            time.sleep(_POLL_SECONDS)
-        return sorted(workers)
+            time.sleep(_POLL_SECONDS / 2)
 
-    def _ask(self, question: Callable[[], Any]) -> Any:
+    def _answering(self, workers: Sequence[str]) -> tuple[str, ...]:
+        """Those that tell their version in time. It must be the client's."""
+        ask = functools.partial(self._client.run, _version, on_error="return")
+        asked = {each: self._begin(functools.partial(ask, workers=[each])) for each in workers}
+        concurrent.futures.wait(asked.values(), self._watch.patience)
+        answering = []
+        for worker, pending in asked.items():
+            silent = pending.cancel() or pending.exception() is not None
+            version = OSError() if silent else pending.result().get(worker, OSError())
+            if version == __version__:
+                answering.append(worker)
+            elif not isinstance(version, OSError):
+                raise _mismatch(f"The worker at {worker}", version)
+            elif worker not in self._shunned:
+                log.warning("leaving out the worker at %s, which %s.", worker, health.SILENT)
+                self._shunned[worker] = health.SILENT
+        return tuple(answering)
+
+    def _check_scheduler(self) -> None:
+        try:
+            version = self._ask(self._client.run_on_scheduler, _version)
+        except (ImportError, AttributeError) as error:
+            version = error
+        if version != __version__:
+            raise _mismatch("The scheduler", version)
+        own = health.own_software()
+        for place, found in self._ask(self._client.run_on_scheduler, health.software).items():
+            if unlike := [name for name in own if found[name] != own[name]]:
+                there, here = (
+                    " and ".join(f"{name} {each[name]}" for name in unlike) for each in (found, own)
+                )
+                log.warning(
+                    "%s has %s, but this machine has %s. Tasks may fail.", place, there, here
+                )
+                return
+
+    def _ask(self, method: Callable[..., Any], *arguments: Any) -> Any:
         with self._talking():
-            pending = self._begin(question)
+            pending = self._begin(method, *arguments)
             deadline = time.monotonic() + _ANSWER_SECONDS
             while self._client.status == "running" and time.monotonic() < deadline:
                 if concurrent.futures.wait([pending], _POLL_SECONDS).done:
@@ -170,7 +217,7 @@ class Cluster:
         """The client's blocking calls can wait for ever, so its own loop runs them instead."""
 
         async def call() -> Any:
-            return await method(*arguments, asynchronous=True)
+            return await method(*arguments)  # on that loop, each gives a coroutine
 
         with self._talking():
             return asyncio.run_coroutine_threadsafe(call(), self._client.loop.asyncio_loop)
@@ -186,103 +233,13 @@ class Cluster:
             raise
 
 
-@contextlib.contextmanager
-def connect(options: ClusterOptions, resources: Resources) -> Iterator[Cluster]:
-    """Join the cluster or start one, and in the end leave it or stop it."""
-    distributed = import_extra("distributed", "dask", options.flag)
-    dask = import_extra("dask", "dask", options.flag)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_silenced("distributed", "distributed.client", "tornado", "asyncio"))
-        # Weights go to a worker within its task, so that Dask can run the task again.
-        stack.enter_context(
-            dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"})
-        )
-        address = options.scheduler
-        if address is None:
-            stack.enter_context(dask.config.set(temporary_directory=_temp_dir(resources)))
-            with _deaf_to_ctrl_c():
-                local = _local_cluster(distributed, options.workers or 1, resources)
-                address = stack.enter_context(local).scheduler_address
-        try:
-            client = distributed.Client(address, set_as_default=False)
-        except (OSError, TimeoutError):
-            raise CtrlrError(f"No Dask scheduler answers at {address}.") from None
-        except ValueError as error:
-            raise UsageError(f"--scheduler: {error}") from None
-        stack.callback(_close, client)
-        cluster = Cluster(client, address)
-        if options.scheduler is not None:
-            _check_versions(client)
-        yield cluster
-
-
-def _temp_dir(resources: Resources) -> str:
-    return resources.temp_dir or tempfile.gettempdir()
-
-
-def _local_cluster(distributed: Any, workers: int, resources: Resources) -> Any:
-    # By default Dask serves its dashboard on every interface, and workers that are threads
-    # learn their address by probing an outside one.
-    return distributed.LocalCluster(
-        n_workers=workers,
-        threads_per_worker=max(1, resources.thread_count // workers),
-        processes=True,
-        protocol="tcp://",
-        host=_LOOPBACK,
-        dashboard_address=f"{_LOOPBACK}:0",
-        scheduler_kwargs={"dashboard": False},
-        memory_limit=0,  # --memory bounds the rows, and nothing else could be spilled
-        silence_logs=logging.CRITICAL + 1,
-    )
-
-
-@contextlib.contextmanager
-def _deaf_to_ctrl_c() -> Iterator[None]:
-    """Processes started meanwhile stay so. The client stops them, where each would print a
-    traceback."""
-    if sys.platform == "win32":
-        yield
-        return
-    from multiprocessing import resource_tracker
-
-    resource_tracker.ensure_running()  # starting it later would unblock the signal
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _close(client: Any) -> None:
-    with contextlib.suppress(OSError, TimeoutError):
-        client.close(timeout=5)
-
-
 def _version() -> str:
+    """Other versions are asked for it by this name, so it stays in this module."""
     return __version__
 
 
-def _check_versions(client: Any) -> None:
-    advice = f"Install ctrlr {__version__} on the scheduler and on every worker."
-    try:
-        client.run_on_scheduler(_version)
-        found = client.run(_version, on_error="return")
-    except (ImportError, AttributeError) as error:
-        raise CtrlrError(f"The scheduler cannot run ctrlr: {error}. {advice}") from None
-    for worker, version in found.items():
-        if version != __version__ and not isinstance(version, OSError):
-            has = f"has ctrlr {version}" if isinstance(version, str) else "cannot run ctrlr"
-            raise CtrlrError(f"The worker at {worker} {has}. {advice}")
-
-
-@contextlib.contextmanager
-def _silenced(*names: str) -> Iterator[None]:
-    """Dask logs a traceback for each lost connection. What matters is reported in a line."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
-    for logger in levels:
-        logger.setLevel(logging.CRITICAL + 1)
-    try:
-        yield
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
+def _mismatch(place: str, version: object) -> CtrlrError:
+    has = f"has ctrlr {version}" if isinstance(version, str) else f"cannot run ctrlr ({version})"
+    return CtrlrError(
+        f"{place} {has}. Install ctrlr {__version__} on the scheduler and on every worker."
+    )

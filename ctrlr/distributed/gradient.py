@@ -1,14 +1,17 @@
 """A solver's objective, summed over shards."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ctrlr.data.feature_map import FIRST_FEATURE
-from ctrlr.distributed.cluster import Task, received
+from ctrlr.distributed.cluster import received
 from ctrlr.distributed.data import ShardedData
-from ctrlr.distributed.reading import HeldShard
+from ctrlr.distributed.graphs import Graph
+from ctrlr.distributed.held import HeldShard
+from ctrlr.distributed.homes import Ref
 from ctrlr.metrics.results import Metrics
 from ctrlr.models.trained import Checkpoint, TrainedModel
 from ctrlr.optim.objective import Survey
@@ -40,6 +43,7 @@ class Placing(NamedTuple):
 
     slots: Array  # the client's, ascending
     own: Array  # the shard's, for each of those
+    by_own: Array  # the client's, for each of the shard's
     classes: tuple[int, ...]
 
 
@@ -50,7 +54,7 @@ def feature_ids(held: HeldShard) -> Array:
 def place(held: HeldShard, slots: Array, classes: tuple[int, ...]) -> Placing:
     """`slots` has the client's slot for each of the shard's."""
     own = np.argsort(slots)
-    return Placing(slots[own], own, classes)
+    return Placing(slots[own], own, slots, classes)
 
 
 def survey(held: HeldShard, placing: Placing) -> ShardSums:
@@ -61,8 +65,18 @@ def survey(held: HeldShard, placing: Placing) -> ShardSums:
 
 def evaluate(held: HeldShard, placing: Placing, weights: Array) -> ShardSums:
     held.content.objective.classes = placing.classes
-    loss, gradient = held.content.objective.evaluate(received(weights))
+    loss, gradient = held.content.objective.evaluate(weights.take(placing.by_own, axis=0))
     return ShardSums(placing.slots, gradient[placing.own], np.array([loss]))
+
+
+def _plan(
+    shards: Sequence[int], function: Callable[..., ShardSums], given: Sequence[Ref], graph: Graph
+) -> list[Ref]:
+    kept = graph.homes.kept
+    sums = {
+        x: graph.call(x, 0, function, kept(HeldShard, x), kept(place, x), *given) for x in shards
+    }
+    return [graph.reduce(add, sums)]
 
 
 class ShardedSolver:
@@ -77,10 +91,9 @@ class ShardedSolver:
         from ctrlr.training.solving import solve  # scipy is slow to import
 
         model, data = self._model, self._data
-        found = data.cluster.run(
-            lambda: [data.submit(each, feature_ids) for each in data.row_counts]
-        )
-        for shard, ids in zip(data.row_counts, found, strict=True):
+        shards = [shard for shard, rows in enumerate(data.row_counts) if rows]
+        found = data.cluster.run(lambda: [data.submit(each, feature_ids) for each in shards])
+        for shard, ids in zip(shards, found, strict=True):
             slots = self._slots[shard] = np.arange(FIRST_FEATURE + len(ids), dtype=np.uint32)
             model.features.add(received(ids), slots[FIRST_FEATURE:])
         model.parameters.add_features(model.features.ids)
@@ -100,24 +113,25 @@ class ShardedSolver:
         return True
 
     def survey(self) -> Survey:
-        return Survey(*self._summed(lambda shard: (survey,)))
+        return Survey(*self._summed(survey))
 
     def evaluate(self, weights: Array) -> tuple[float, Array]:
-        gradient, loss = self._summed(lambda shard: (evaluate, weights[self._slots[shard]]))
+        gradient, loss = self._summed(evaluate, weights)
         self._latest = weights.copy()
         return float(loss[0]), gradient
 
-    def _summed(self, call_for: Callable[[int], tuple[Any, ...]]) -> tuple[Array, Array]:
-        data = self._data
+    def _summed(self, function: Callable[..., ShardSums], *given: Array) -> tuple[Array, Array]:
+        """What is given goes up once, and the workers pass it on."""
+        data, cluster = self._data, self._data.cluster
 
-        def submit(shard: int) -> Task:
-            function, *arguments = call_for(shard)
-            placing = data.keep(shard, place, self._slots[shard], self._model.classes)
-            return data.submit(shard, function, placing, *arguments)
+        def lay_out() -> list[Ref]:
+            for shard, slots in self._slots.items():
+                data.keep(shard, place, data.held(shard), slots, self._model.classes)
+            refs = [cluster.upload(data.homes.worker(0), each) for each in given]
+            plan = functools.partial(_plan, list(self._slots), function, refs)
+            return cluster.submit_plan(data.homes, plan)
 
-        (sums,) = data.cluster.run(
-            lambda: [data.cluster.reduce(add, [submit(shard) for shard in self._slots])]
-        )
+        (sums,) = cluster.run(lay_out, function.__name__)
         whole = np.zeros((self._model.parameters.slot_count, sums.by_slot.shape[1]))
         whole[sums.slots] = sums.by_slot
         return whole, sums.others

@@ -1,91 +1,63 @@
-"""Rounds of online learning: each shard learns some of its rows, and the results are merged."""
+"""Epochs of online learning on a cluster, as the client leads them."""
 
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import functools
+import time
 
-import numpy as np
-
-from ctrlr.data.feature_map import FeatureMap
-from ctrlr.data.windows import Window
-from ctrlr.distributed.cluster import Task, received
+from ctrlr.distributed import snapshots
 from ctrlr.distributed.data import ShardedData
-from ctrlr.distributed.merging import ModelUpdate, absorb, merge, update_of
-from ctrlr.distributed.reading import HeldShard
-from ctrlr.distributed.slices import ParameterSlice, touched_ids, with_bias
+from ctrlr.distributed.homes import Ref
+from ctrlr.distributed.ranges import Ranges, span_of
+from ctrlr.distributed.round import Round, Tally, plan_round
 from ctrlr.metrics.results import Metrics
 from ctrlr.models.trained import Checkpoint, History, TrainedModel
-from ctrlr.optim.base import Rates
-from ctrlr.runtime.arrays import Array
 from ctrlr.training.callbacks import Callbacks
-from ctrlr.training.learner import Learner
 
 _ROUNDS = 16  # in an epoch, unless a shard's round would then have fewer or more rows than these:
 _FEWEST_ROWS, _MOST_ROWS = 64, 1 << 22
+_SNAPSHOT_SECONDS = 300
 
 
 def round_count(largest_shard: int) -> int:
     return max(1, min(_ROUNDS, largest_shard // _FEWEST_ROWS), -(-largest_shard // _MOST_ROWS))
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """A shard's round."""
-
-    span: range
-    share: float  # of the round's rows
-    number: int  # unlike any other in the epoch; it seeds the shuffle
-    parameter_slice: ParameterSlice
-    history: History
-
-
-def learn(held: HeldShard, assignment: Assignment) -> ModelUpdate:
-    parameters = assignment.parameter_slice.parameters()
-    history = dataclasses.replace(assignment.history)
-    learner = Learner(TrainedModel(parameters, FeatureMap(), history))
-    loss = weight = 0.0
-    for place, piece in enumerate(held.rows(assignment.span)):
-        rows, order = learner.begin(Window(piece, 0), assignment.number << 20 | place)
-        weight += float(rows.weights.sum(dtype=np.float64))
-        loss = learner.learn(rows, order, loss)
-    start, ids = assignment.parameter_slice.table, held.touched(assignment.span).ids
-    return update_of(parameters, start, ids, assignment.share, loss, weight)
-
-
 class Rounds:
-    """The model stays on the client, and changes only when a round is complete."""
+    """The workers hold the model, and the client's is a snapshot of it, taken between rounds.
 
-    def __init__(self, model: TrainedModel, data: ShardedData, callbacks: Callbacks) -> None:
-        self._model, self._data, self._callbacks = model, data, callbacks
-        self._count = round_count(max(data.row_counts.values()))
+    If a worker is lost with its range, the rounds since the snapshot are repeated.
+    """
+
+    def __init__(
+        self, model: TrainedModel, data: ShardedData, callbacks: Callbacks, temp_dir: str | None
+    ) -> None:
+        self._model, self._data, self._callbacks, self._temp_dir = model, data, callbacks, temp_dir
+        self._count = round_count(max(data.row_counts))
+        self._ranges = Ranges(data, self._count)
+        self._slots = snapshots.add_features(model, self._ranges.ids(), temp_dir)
+        self._done: list[Round] = []  # since the snapshot
+        self._weights: list[Ref] = []  # each range's, after those rounds
+        self._roster = 0  # of the workers that have them
 
     def __call__(self, at: Checkpoint) -> Metrics:
-        model, history = self._model, self._model.history
-        ids = None
-        while at.window < self._count:
-            spans = self._spans(at.window)
-            rows = sum(map(len, spans.values()))
-            if ids is None:
-                ids = self._run(lambda: self._ask_ids(at.window))
-            known = history.rows + rows * (at.epoch == 1)
-            divisor = known  # of --l2-sum and --l1-sum
-            if not model.optimizer.counts_steps and at.epoch == 1:
-                # Its penalties are not decay, and its merge needs them to grow evenly.
-                divisor = history.rows - at.rows + self._data.seen.rows
-            model.parameters.set_rates(Rates.at(model.options, history.passes, divisor))
-            counted = History(rows=divisor, passes=history.passes, penalty_rows=divisor)
-            update, *ids = self._round(at.window, spans, ids, counted)
-            absorb(
-                model.parameters, with_bias(self._slots(update.ids[1:])), update, rows, len(spans)
-            )
-            history.rows, history.penalty_rows = known, divisor
-            at.window, at.rows = at.window + 1, at.rows + rows
-            at.loss, at.weight = at.loss + update.loss, at.weight + update.weight
-            self._callbacks.on_rows(rows)
-            detail = f"loss {at.mean_loss:.4f}"
-            self._callbacks.progress(f"epoch {at.epoch}", at.rows, at.window / self._count, detail)
-        history.passes += 1
+        ahead, saved_at = dataclasses.replace(at), time.monotonic()
+        while ahead.window < self._count:
+            this = self._next_round(at, ahead)
+            tally = self._run(this)
+            ahead.window, ahead.rows = ahead.window + 1, ahead.rows + this.rows
+            ahead.loss, ahead.weight = ahead.loss + tally.loss, ahead.weight + tally.weight
+            rows = ahead.rows - at.rows
+            due = time.monotonic() - saved_at > _SNAPSHOT_SECONDS or ahead.window == self._count
+            if due or self._callbacks.needs_model(rows):
+                self._take_snapshot()
+                self._model.history.rows += rows * (at.epoch == 1)
+                self._model.history.penalty_rows = this.history.penalty_rows
+                vars(at).update(vars(ahead))
+                saved_at = time.monotonic()
+                self._callbacks.on_rows(rows)
+            stage, detail = f"epoch {at.epoch}", f"loss {ahead.mean_loss:.4f}"
+            self._callbacks.progress(stage, ahead.rows, ahead.window / self._count, detail)
+        self._model.history.passes += 1
         return {}
 
     def salvage(self) -> bool:
@@ -93,46 +65,56 @@ class Rounds:
         at = self._model.checkpoint
         if at is not None and at.window == self._count:
             self._model.history.passes -= 1
-        return self._model.parameters.steps > 0
+        return True
 
-    def _spans(self, number: int) -> dict[int, range]:
-        """Each shard gives the same share of its rows, so that all end together."""
-        spans = {
-            shard: range(rows * number // self._count, rows * (number + 1) // self._count)
-            for shard, rows in self._data.row_counts.items()
-        }
-        return {shard: span for shard, span in spans.items() if span}
+    def _next_round(self, at: Checkpoint, ahead: Checkpoint) -> Round:
+        model, history, number = self._model, self._model.history, ahead.window
+        rows = sum(len(span_of(each, number, self._count)) for each in self._data.row_counts)
+        divisor = history.rows  # of --l2-sum and --l1-sum
+        if at.epoch == 1:
+            # Penalties that are not decay must grow evenly, or the merge would misjudge them.
+            evenly = not (model.optimizer.counts_steps or model.optimizer.self_tuning)
+            divisor += (self._data.seen.rows if evenly else ahead.rows + rows) - at.rows
+        counted = History(divisor, passes=history.passes, penalty_rows=divisor)
+        counted.epochs = [{}] * (at.epoch - 1)
+        return Round(number, rows, counted, history.picked if at.epoch == 1 else ())
 
-    def _ask_ids(self, number: int) -> list[Task]:
-        spans = self._spans(number) if number < self._count else {}
-        return [self._data.submit(shard, touched_ids, span) for shard, span in spans.items()]
+    def _run(self, this: Round) -> Tally:
+        after: list[Ref] = []
 
-    def _round(
-        self, number: int, spans: dict[int, range], ids: list[Array], history: History
-    ) -> list[Any]:
-        """The merged update, and then the features that each shard will touch next."""
-        model, data = self._model, self._data
-        rows = sum(map(len, spans.values()))
-        assignments = {}
-        for (shard, span), touched in zip(spans.items(), ids, strict=True):
-            slots = self._slots(touched)
-            parameter_slice = ParameterSlice.of(model.parameters, slots)
-            assignments[shard] = Assignment(
-                span, len(span) / rows, number << 12 | shard, parameter_slice, history
-            )
+        def lay_out() -> list[Ref]:
+            after.clear()
+            after.extend(self._submit(this, self._current()))
+            return after[:1]
 
-        def lay_out() -> list[Task]:
-            updates = [data.submit(shard, learn, each) for shard, each in assignments.items()]
-            return [data.cluster.reduce(merge, updates), *self._ask_ids(number + 1)]
+        tally: Tally = self._data.cluster.run(lay_out, "round")[0]
+        self._weights = after[1:]
+        self._done.append(this)
+        return tally
 
-        return self._run(lay_out)
+    def _submit(self, this: Round, weights: list[Ref]) -> list[Ref]:
+        ranges = self._ranges
+        plan = functools.partial(plan_round, this, ranges.shards, weights, ranges.indexes())
+        return self._data.cluster.submit_plan(self._data.homes, plan)
 
-    def _slots(self, ids: Array) -> Array:
-        features, slots = self._model.features, np.empty(len(ids), np.uint32)
-        features.add(received(ids), slots)
-        self._model.parameters.add_features(features.ids)
-        return slots
+    def _current(self) -> list[Ref]:
+        """Within a step: the weights after the rounds that are done."""
+        rosters = self._data.cluster.rosters
+        if not self._weights or self._roster != len(rosters):
+            self._weights = []
+            weights = self._ranges.upload(self._model.parameters, self._slots)
+            for each in self._done:
+                weights = self._submit(each, weights)[1:]
+            self._weights, self._roster = weights, len(rosters)
+        return self._weights
 
-    def _run(self, lay_out: Callable[[], list[Task]]) -> list[Any]:
-        with self._callbacks.between_steps():
-            return self._data.cluster.run(lay_out)
+    def _take_snapshot(self) -> None:
+        cluster, model = self._data.cluster, self._model
+        model.parameters = snapshots.gathered(
+            model.parameters,
+            self._slots,
+            lambda place: cluster.run(lambda: [self._current()[place]])[0],
+            self._temp_dir,
+        )
+        # They go up again, because Dask remembers every task that led to a result that it holds.
+        self._done, self._weights = [], []

@@ -1,29 +1,20 @@
-"""What a worker does with text: it reads its shard once, and holds the rows for later tasks."""
+"""A worker's reading of its shard. Faults and notes go to the client, which reports them."""
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 import threading
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.train import TrainOptions
-from ctrlr.data.block import BadRows, Block, Labels, Needs, Source
-from ctrlr.data.feature_map import FIRST_FEATURE, FeatureMap
-from ctrlr.data.sampling import SampledSource
-from ctrlr.data.spool import Spool
-from ctrlr.data.windows import Rows, windows
-from ctrlr.distributed.shards import FilePart, Shard
+from ctrlr.data.block import BadRows, Block
+from ctrlr.distributed.shards import FilePart, Reading, Shard, open_parts
 from ctrlr.errors import DataError, NoRowsError
 from ctrlr.features.dataset import open_part
-from ctrlr.features.encoder import Encoder
-from ctrlr.optim.objective import SpooledObjective
 from ctrlr.runtime.arrays import Array
 from ctrlr.training.monitor import LabelStats
 from ctrlr.training.record import RunRecord
@@ -33,16 +24,14 @@ Note = tuple[int, str]  # a log message and its level
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """All that decides which rows a shard has."""
+    """All that decides which rows a shard holds."""
 
     shard: Shard
-    options: DataOptions
-    needs: Needs
-    encoder: Encoder | None
+    reading: Reading
+    training: TrainOptions | None = None  # unless the rows are held out
     keep_negatives: float = 1.0
     seed: int = 0
-    solving: TrainOptions | None = None  # if the rows are for a solver
-    recording: TrainOptions | None = None  # if they are for training
+    caps: Mapping[int, float] = field(default_factory=dict)  # for held-out rows
     digest: int | None = None  # of the rows, once they have been read
 
 
@@ -50,147 +39,32 @@ class ShardSpec:
 class Findings:
     """What the client needs to know of a shard."""
 
-    seen: LabelStats = field(default_factory=LabelStats)
-    record: RunRecord = field(default_factory=RunRecord)
-    digest: int = 0
-    classes: Array = field(default_factory=lambda: np.empty(0))
+    rows: int = 0
     bad_rows: list[DataError] = field(default_factory=list)  # a sample of them
     bad_row_count: int = 0
     failure: DataError | None = None  # what ended the reading
     why_empty: str = ""
     notes: list[Note] = field(default_factory=list)
+    # The rest is for training.
+    seen: LabelStats = field(default_factory=LabelStats)
+    digest: int = 0
+    classes: Array = field(default_factory=lambda: np.empty(0))
+    caps: Mapping[int, float] = field(default_factory=dict)
+    record: RunRecord = field(default_factory=RunRecord)
 
 
-class Touched(NamedTuple):
-    """The features in some rows of a shard."""
-
-    ids: Array  # ascending
-    slots: Array
-
-
-class HeldShard:
-    """A shard's rows, by slots of its own. If Dask moves or spills it, only the spec goes."""
-
-    def __init__(self, spec: ShardSpec) -> None:
-        self._spec = spec
-        self._lock = threading.RLock()
-        self._touched: dict[range, Touched] = {}
-        self._content: _Content | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return HeldShard, (self._spec,)
-
-    @property
-    def content(self) -> "_Content":
-        with self._lock:
-            if self._content is None:
-                content = _Content(self._spec)
-                found, expected = content.findings, self._spec.digest
-                if expected is not None and (found.failure or found.digest != expected):
-                    name = self._spec.shard[0].name
-                    raise found.failure or DataError("it changed during training.", name)
-                self._spec = dataclasses.replace(self._spec, digest=found.digest)
-                self._content = content
-            return self._content
-
-    def touched(self, span: range) -> Touched:
-        with self._lock:
-            if span not in self._touched:
-                ids = self.content.ids
-                seen = np.zeros(len(ids), bool)
-                for rows in self._rows(span):
-                    seen[rows.slots] = True
-                slots = np.flatnonzero(seen)
-                slots = slots[np.argsort(ids[slots])]
-                # The next round's are asked for while this round's are in use.
-                latest = list(self._touched.items())[-1:]
-                self._touched = dict([*latest, (span, Touched(ids[slots], slots))])
-            return self._touched[span]
-
-    def rows(self, span: range) -> Iterator[Rows]:
-        """With the slots of a table that has just the features which they touch."""
-        slots = self.touched(span).slots
-        places = np.zeros(len(self.content.ids), np.uint32)
-        places[slots] = np.arange(FIRST_FEATURE, FIRST_FEATURE + len(slots))
-        for rows in self._rows(span):
-            yield rows._replace(slots=places.take(rows.slots))
-
-    def _rows(self, span: range) -> Iterator[Rows]:
-        """The rows with those numbers, in runs of at most a window."""
-        content = self.content
-        for place, (start, end) in enumerate(itertools.pairwise(content.starts)):
-            if max(start, span.start) < min(end, span.stop):
-                first, last = max(start, span.start) - start, min(end, span.stop) - start
-                yield _slice(content.spool[place].rows, first, last)
-
-
-def findings_of(held: HeldShard) -> Findings:
-    return held.content.findings
-
-
-def _slice(rows: Rows, first: int, last: int) -> Rows:
-    offsets, value_offsets = rows.offsets[first : last + 1], rows.value_offsets[first : last + 1]
-    return Rows(
-        offsets - offsets[0],
-        rows.slots[offsets[0] : offsets[-1]],
-        value_offsets - value_offsets[0],
-        rows.values[value_offsets[0] : value_offsets[-1]],
-        rows.fields[offsets[0] : offsets[-1]],
-        rows.labels[first:last],
-        rows.weights[first:last],
-    )
-
-
-class _Content:
-    def __init__(self, spec: ShardSpec) -> None:
-        self.findings = found = Findings()
-        self.starts = [0]  # each window's first row, and then the number of rows
-        spec = dataclasses.replace(spec, options=with_own_threads(spec.options))
-        resources = spec.options.resources
-        self.spool = Spool(resources)
-        weakref.finalize(self, self.spool.__exit__)
-        features = FeatureMap()
-        keep = self.spool.append
-        if spec.solving is not None:
-            self.objective = SpooledObjective(spec.solving, self.spool, resources.thread_count)
-            keep = self.objective.append
-        if spec.recording is not None:
-            spec = dataclasses.replace(spec, needs=found.record.needs(spec.needs, spec.recording))
-        source: Source = _ShardSource(spec, found)
-        if spec.keep_negatives < 1:
-            source = SampledSource(source, spec.keep_negatives, spec.seed)
-        stream = windows(source.blocks(), features, digests=True)
-        if spec.recording is not None:
-            stream = found.record.watching(stream, features, spec.recording)
-        try:
-            with collected_notes(spec.shard) as found.notes:
-                for window in stream:
-                    keep(window)
-                    self.starts.append(self.spool.row_count)
-                    found.seen.add(LabelStats.of(window))
-                    found.digest = window.digest
-                    if spec.needs.labels is Labels.CLASS:
-                        found.classes = np.union1d(found.classes, window.rows.labels)
-        except NoRowsError as error:
-            found.why_empty = found.why_empty or error.cause
-        except DataError as error:
-            # Not raised: the client reports the first fault in the data, not the first to arrive.
-            found.failure = error
-        self.ids: Array = features.ids.copy()
-
-
-class _ShardSource:
-    def __init__(self, spec: ShardSpec, findings: Findings) -> None:
-        self.name = spec.shard[0].name
-        self._spec, self._findings = spec, findings
+class ShardSource:
+    def __init__(self, shard: Shard, reading: Reading) -> None:
+        self.name, self.findings, self._shard = shard[0].name, Findings(), shard
+        self.reading = dataclasses.replace(reading, options=with_own_threads(reading.options))
 
     def fraction_read(self) -> float | None:
         return None
 
     def blocks(self) -> Iterator[Block]:
-        spec, found = self._spec, self._findings
-        for part in spec.shard:
-            source = open_part(part.open(), spec.options, spec.needs, spec.encoder)
+        reading, found = self.reading, self.findings
+        for part, opened in zip(self._shard, open_parts(self._shard), strict=True):
+            source = open_part(opened, reading.options, reading.needs, reading.encoder)
             source.bad_rows = _NotedBadRows(source.bad_rows.allowed, part, found)
             try:
                 yield from source.blocks()
@@ -198,6 +72,19 @@ class _ShardSource:
                 found.why_empty = error.cause
             except DataError as error:
                 raise part.located(error) from None
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        """What is logged or goes wrong meanwhile becomes a finding. A fault is not raised, since
+        the client reports the first one in the data, and not the first to arrive."""
+        found = self.findings
+        try:
+            with collected_notes(self._shard) as found.notes:
+                yield
+        except NoRowsError as error:
+            found.why_empty = found.why_empty or error.cause
+        except DataError as error:
+            found.failure = error
 
 
 def with_own_threads(options: DataOptions) -> DataOptions:
@@ -240,7 +127,7 @@ def collected_notes(parts: Sequence[FilePart]) -> Iterator[list[Note]]:
                 notes.append((record.levelno, message))
 
     logger, collector = logging.getLogger("ctrlr"), Collector()
-    collector.addFilter(lambda record: record.name not in _NOT_FOR_THE_CLIENT)
+    collector.addFilter(_is_for_the_client)
     logger.setLevel(logging.INFO)
     logger.addHandler(collector)
     try:
@@ -249,5 +136,6 @@ def collected_notes(parts: Sequence[FilePart]) -> Iterator[list[Note]]:
         logger.removeHandler(collector)
 
 
-# Bad rows are counted apart, and compiling is the worker's own affair.
-_NOT_FOR_THE_CLIENT = ("ctrlr.data.block", "ctrlr.runtime.cache")
+def _is_for_the_client(record: logging.LogRecord) -> bool:
+    """Bad rows are counted apart, and compiling is the worker's own affair."""
+    return record.name != "ctrlr.runtime.cache" and not str(record.msg).startswith("skipped ")

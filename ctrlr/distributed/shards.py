@@ -1,127 +1,149 @@
-"""Cutting the inputs into shards of about equal size, and reading a stretch of a file."""
+"""Cutting the inputs into shards of about equal size."""
 
-import codecs
-import io
+import itertools
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import BinaryIO
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ctrlr.config.encode import DataOptions
+from ctrlr.data.block import Needs
 from ctrlr.errors import DataError, UsageError
-from ctrlr.features.dataset import is_raw
-from ctrlr.io.inputs import Input, Stream
-
-_PIECE_BYTES = 1 << 16
+from ctrlr.features.dataset import open_format
+from ctrlr.features.encoder import Encoder
+from ctrlr.io.formats.base import Format
+from ctrlr.io.inputs import Input, Span
+from ctrlr.io.parts import Part, lines_before
+from ctrlr.runtime.objects import prefetch
 
 
 @dataclass(frozen=True)
 class FilePart:
-    """A whole file or, given `span`, the lines of a plain LibSVM file that begin within it."""
+    """An `Input` as a worker is told of it: a whole file or, given `span`, some of its rows."""
 
     name: str  # as the user gave it
     path: str  # absolute, since a worker has a working folder of its own
     size: int  # of the whole file
-    span: tuple[int, int] | None = None
+    partition: Mapping[str, str]
+    partition_columns: Sequence[str]
+    may_have_sidecar: bool
+    span: Span | None = None
 
     @classmethod
-    def of(cls, each: Input, span: tuple[int, int] | None = None) -> "FilePart":
+    def of(cls, each: Input) -> "FilePart":
         if each.path is None or each.size is None or each.path.startswith(("/dev/fd", "/dev/std")):
             raise UsageError(f"{each.name}: workers cannot read a pipe. Save it where they can.")
-        return cls(each.name, os.path.abspath(each.path), each.size, span)
+        path = each.path if each.remote else os.path.abspath(each.path)
+        told = each.partition, each.partition_columns, each.may_have_sidecar
+        return cls(each.name, path, each.size, *told)
 
     def whole_file(self) -> Input:
         """As a worker sees it."""
         advice = f"Every worker must see the same file at {self.path}."
         try:
-            each = Input(self.path)
+            each = Input(self.path, self.size)
         except DataError as error:
             raise DataError(f"a worker cannot read it: {error.cause} {advice}", self.name) from None
         if each.size != self.size:
             raise DataError(f"its size has changed, or differs on a worker. {advice}", self.name)
-        each.name = self.name
+        each.name, each.may_have_sidecar = self.name, self.may_have_sidecar
+        each.partition, each.partition_columns = dict(self.partition), self.partition_columns
         return each
 
     def open(self) -> Input:
-        whole = self.whole_file()
-        return whole if self.span is None else _Lines(whole, *self.span)
+        return open_parts([self])[0]
 
     def located(self, error: DataError) -> DataError:
         """The error with its line counted from the start of the file, and not of the part."""
-        if self.span is None or error.line is None:
+        if self.span is None or self.span.first_line or error.line is None:
             return error
-        with open(self.path, "rb") as file:
-            left, lines = _line_start(file, self.span[0]), 0
-            file.seek(0)
-            while left and (piece := file.read(min(left, 1 << 20))):
-                left, lines = left - len(piece), lines + piece.count(b"\n")
-        return DataError(error.cause, error.file, error.line + lines)
+        before = lines_before(self.whole_file(), self.span.start)
+        return DataError(error.cause, error.file, error.line + before)
 
 
 Shard = tuple[FilePart, ...]
 
 
-def plan_shards(inputs: Sequence[Input], count: int, options: DataOptions) -> list[Shard]:
+def open_parts(parts: Sequence[FilePart]) -> list[Input]:
+    files = [part.whole_file() for part in parts]
+    prefetch([each.remote for each in files if each.remote])
+    pairs = zip(files, parts, strict=True)
+    return [each if part.span is None else Part(each, part.span) for each, part in pairs]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How rows are made of bytes."""
+
+    options: DataOptions
+    needs: Needs
+    encoder: Encoder | None
+
+    def format_of(self, source: Input) -> Format:
+        return open_format(source, self.options, self.needs, self.encoder)
+
+
+def true_end(part: FilePart, reading: Reading) -> tuple[int, int]:
+    """Where its last row ends if its first begins where it is said to, and its lines."""
+    assert part.span is not None
+    return reading.format_of(part.whole_file()).span_from(part.span.start, part.span.end)
+
+
+# The `true_end` of each part. That reads the part, so it is work for the cluster.
+Scan = Callable[[Sequence[FilePart]], Sequence[tuple[int, int]]]
+
+
+def plan_shards(inputs: Sequence[Input], count: int, reading: Reading, scan: Scan) -> list[Shard]:
     """At most `count` shards. One after another, they hold the inputs' rows in order."""
     files = [FilePart.of(each) for each in inputs]
     total = sum(file.size for file in files)
-    shards: list[list[FilePart]] = [[] for _ in range(count)]
+    placed: list[tuple[int, FilePart]] = []
+    unsure: dict[range, int] = {}  # the places of a file's parts, and its first row's line
     before = 0
     for each, file in zip(inputs, files, strict=True):
         if not file.size:
             continue
         first, last = (byte * count // total for byte in (before, before + file.size - 1))
-        if first == last or not _can_cut(each, options):
-            shards[(before + file.size // 2) * count // total].append(file)
+        near = [-(-shard * total // count) - before for shard in range(first + 1, last + 1)]
+        form = reading.format_of(each) if near else None
+        if form and (cuts := form.cuts_near([0, *near])) and cuts[0] < cuts[-1]:
+            spans = [Span(*pair) for pair in itertools.pairwise([*cuts, file.size])]
+            if form.span_lines:
+                unsure[range(len(placed), len(placed) + len(spans))] = (
+                    lines_before(each, cuts[0]) + 1
+                )
+            placed += [(first + n, replace(file, span=span)) for n, span in enumerate(spans)]
         else:
-            for shard in range(first, last + 1):
-                start, end = (-(-cut * total // count) - before for cut in (shard, shard + 1))
-                shards[shard].append(FilePart.of(each, (max(start, 0), min(end, file.size))))
+            placed.append(((before + file.size // 2) * count // total, file))
         before += file.size
+    parts = _mended([part for _, part in placed], unsure, scan)
+    shards: list[list[FilePart]] = [[] for _ in range(count)]
+    for (shard, _), part in zip(placed, parts, strict=True):
+        if part.span is None or part.span.start < part.span.end:
+            shards[shard].append(part)
     return [tuple(parts) for parts in shards if parts] or [tuple(files)]
 
 
-def _can_cut(each: Input, options: DataOptions) -> bool:
-    """Whether the bytes on disk are the text itself, and each newline in them ends a row."""
-    head = each.head()
-    with open(str(each.path), "rb") as file:
-        on_disk = file.read(len(codecs.BOM_UTF8) + len(head)).removeprefix(codecs.BOM_UTF8)
-    return b"\n" in head and on_disk.startswith(head) and not is_raw(each, options)
-
-
-def _line_start(file: BinaryIO, position: int) -> int:
-    """Where the first line begins that does so at `position` or later."""
-    if position == 0:
-        file.seek(0)
-        return len(codecs.BOM_UTF8) if file.read(3) == codecs.BOM_UTF8 else 0
-    file.seek(position - 1)
-    while (piece := file.readline(_PIECE_BYTES)) and not piece.endswith(b"\n"):
-        pass
-    return file.tell()
-
-
-class _Lines(Input):
-    """Some lines of a file. Its head stays the file's, so all parts agree on the dialect."""
-
-    def __init__(self, whole: Input, start: int, end: int) -> None:
-        super().__init__(whole.path)
-        self.name = whole.name
-        self._whole, self._span = whole, (start, end)
-
-    def head(self) -> bytes:
-        return self._whole.head()
-
-    def open(self) -> Stream:
-        try:
-            with open(str(self.path), "rb") as lines:
-                start, end = (_line_start(lines, position) for position in self._span)
-            file = io.FileIO(str(self.path))
-        except OSError as error:
-            raise DataError(f"{error.strerror}.", self.name) from None
-        self.bytes_read = file.seek(start)
-
-        def read(buffer: memoryview) -> int:
-            left = end - self.bytes_read
-            return self._read(file, buffer[:left]) if left > 0 else 0
-
-        return Stream(self.name, read, file.close)
+def _mended(parts: list[FilePart], unsure: Mapping[range, int], scan: Scan) -> list[FilePart]:
+    """Each part is to begin where the one before it truly ends. All are scanned at once, as if
+    they did; those that did not are scanned again. Nearly always, twice is enough."""
+    found: dict[tuple[int, int], tuple[int, int]] = {}  # by the place and the start that was tried
+    while True:
+        mended, asked = list(parts), {}
+        for places, line in unsure.items():
+            start = None
+            for place in places:
+                guess = parts[place].span
+                assert guess is not None
+                start = guess.start if start is None else start
+                if place == places[-1] or start >= guess.end:
+                    end, lines = max(start, guess.end), 0
+                elif (place, start) in found:
+                    end, lines = found[place, start]
+                else:
+                    asked[place, start] = replace(parts[place], span=Span(start, guess.end))
+                    end, lines = guess.end, 0
+                mended[place] = replace(parts[place], span=Span(start, end, line))
+                start, line = end, line + lines
+        if not asked:
+            return mended
+        found.update(zip(asked, scan(list(asked.values())), strict=True))

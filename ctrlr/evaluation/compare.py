@@ -61,13 +61,7 @@ def compare_models(
     progress: Progress = silent,
 ) -> Comparison:
     models = (baseline, candidate)
-    metric = _deciding_metric(models, options)
-    encoded = isinstance(data, Matrix) or is_libsvm(data, data_options)
-    if encoded and not _read_indices_alike(baseline, candidate):
-        raise ModelError(
-            "The two models were encoded differently, so the same LibSVM indices cannot serve "
-            "both. Compare them on the raw log."
-        )
+    metric = check_models(models, data, options, data_options)
     paired, parts, learners = pair_rows(models, data, data_options, options.by, progress)
     # Bonferroni's bound: among many segments, some would otherwise differ by chance.
     miss = _MISS / max(len(parts), 1)
@@ -87,6 +81,20 @@ def compare_models(
         failures = list(gate.failures(metrics, options, learners))
         metrics = {"passed": not failures, "failures": failures, **metrics}
     return Comparison(metrics, accumulators)
+
+
+def check_models(
+    models: Sequence[TrainedModel], data: Data, options: CompareOptions, data_options: DataOptions
+) -> str:
+    """That they can be compared on this data. Returns the metric that decides."""
+    metric = _deciding_metric(models, options)
+    encoded = isinstance(data, Matrix) or is_libsvm(data, data_options)
+    if encoded and not _read_indices_alike(models[0], models[1]):
+        raise ModelError(
+            "The two models were encoded differently, so the same LibSVM indices cannot serve "
+            "both. Compare them on the raw log."
+        )
+    return metric
 
 
 def _read_indices_alike(first: TrainedModel, second: TrainedModel) -> bool:

@@ -43,7 +43,7 @@ def evaluate_model(
     progress: Progress = silent,
     for_report: bool = False,
 ) -> Evaluation:
-    _check_options(model, options)
+    check_options(model, options)
     named, sampler = (*options.by, options.group), None
     if for_report:
         from ctrlr.evaluation import importance  # it loads pyarrow
@@ -70,7 +70,7 @@ def evaluate_model(
     return found
 
 
-def _check_options(model: TrainedModel, options: EvalOptions) -> None:
+def check_options(model: TrainedModel, options: EvalOptions) -> None:
     if not model.loss.binary:
         for name in ("threshold", "at", "group"):
             if getattr(options, name) is not None:

@@ -1,18 +1,20 @@
 """A model's scores on labelled data, and the accumulator that suits the model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.config.eval import EvalOptions
-from ctrlr.data.block import NO_GROUP, Block
-from ctrlr.data.row_marks import MarkFinder
+from ctrlr.data.block import NO_GROUP, Block, Source
+from ctrlr.data.row_marks import MarkFinder, click_hashes
 from ctrlr.errors import DataError, UsageError, quoted
 from ctrlr.evaluation.score_tables import ScoredRows
 from ctrlr.features.dataset import Data, is_raw
-from ctrlr.inference.predictor import Predictor
+from ctrlr.inference.predictor import Predictor, ScoredStream
+from ctrlr.io.inputs import Input
 from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator
 from ctrlr.metrics.scales import Scale
 from ctrlr.models.trained import TrainedModel
@@ -35,6 +37,46 @@ def accumulator_for(model: TrainedModel, options: EvalOptions) -> MetricAccumula
     return ClickAccumulator(scale, options.threshold, options.at, weights_are_counts(model))
 
 
+def carried_columns(
+    data: Data, options: DataOptions, columns: Sequence[str | None]
+) -> tuple[str, ...]:
+    """Those that are to be read along with the rows. A qid comes with them anyway."""
+    names = tuple(dict.fromkeys(filter(None, columns)))
+    if not (names and is_libsvm(data, options)):
+        return names
+    for name in names:
+        if column_key(name) != QID:
+            raise UsageError(
+                f"LibSVM rows have no column {quoted(name)}, only qid. Pass the raw log."
+            )
+    return ()
+
+
+@dataclass(frozen=True)
+class ScoredBlocks:
+    """What a `ScoredStream` gave on other machines. The blocks need no features."""
+
+    model: TrainedModel
+    blocks: Sequence[tuple[Block, Array, Array]]  # with its margins, and its `click_hashes`
+    unseen: int
+    name: str
+    negatives_kept: float
+
+    def fraction_read(self) -> None:
+        return None
+
+
+class ScoredInputs(list[Input]):
+    """Files that some models have scored already, with the `carried_columns`."""
+
+    def __init__(self, inputs: Sequence[Input], scored: Sequence[ScoredBlocks]) -> None:
+        super().__init__(inputs)
+        self._scored = scored
+
+    def scored_by(self, model: TrainedModel) -> ScoredBlocks:
+        return next(each for each in self._scored if each.model is model)
+
+
 class ModelScores:
     """Iterate it once. Each `ScoredRows` has the `columns` as keys, and any qids under QID."""
 
@@ -49,16 +91,18 @@ class ModelScores:
     ) -> None:
         self._progress, self._stage = progress, stage
         names = tuple(dict.fromkeys(filter(None, columns)))
-        self._qid_names = names if names and is_libsvm(data, options) else ()
-        for name in self._qid_names:
-            if column_key(name) != QID:
-                raise UsageError(
-                    f"LibSVM rows have no column {quoted(name)}, only qid. Pass the raw log."
-                )
-        carried = () if self._qid_names else names
-        self._stream = Predictor(model).stream(data, options, columns=carried)
-        self.negatives_kept = self._stream.data.negatives_kept  # by the data, not by the model
-        self.name, self.rows = self._stream.data.source.name, 0
+        carried = carried_columns(data, options, names)
+        self._qid_names = () if carried else names
+        self._stream: ScoredStream | ScoredBlocks
+        self._source: Source | ScoredBlocks
+        if isinstance(data, ScoredInputs):
+            self._source = self._stream = data.scored_by(model)
+            self.negatives_kept = self._stream.negatives_kept
+        else:
+            self._stream = Predictor(model).stream(data, options, columns=carried)
+            self._source = self._stream.data.source
+            self.negatives_kept = self._stream.data.negatives_kept  # by the data, not by the model
+        self.name, self.rows = self._source.name, 0
         self.marks: MarkFinder | None = None  # set it to look for rows that the model learned
         self.skipped: list[Array] = []  # for each bad row, the good rows before it
 
@@ -67,15 +111,22 @@ class ModelScores:
         return self._stream.unseen
 
     def __iter__(self) -> Iterator[ScoredRows]:
-        for block, margins in self._stream:
+        for block, margins, hashes in self._blocks():
             if len(block.skipped):
                 self.skipped.append(block.skipped + self.rows)
-            if self.marks is not None:
-                self.marks.see(block)
+            if self.marks is not None and hashes is not None:
+                self.marks.see(hashes)
             self.rows += block.rows
-            self._progress(self._stage, self.rows, self._stream.data.source.fraction_read())
+            self._progress(self._stage, self.rows, self._source.fraction_read())
             if block.rows:
                 yield ScoredRows(block.labels, margins, block.weights, self._keys(block))
+
+    def _blocks(self) -> Iterable[tuple[Block, Array, Array | None]]:
+        if isinstance(self._stream, ScoredBlocks):
+            return self._stream.blocks
+        return self._stream.map(
+            lambda block, margins: (block, margins, click_hashes(block) if self.marks else None)
+        )
 
     def _keys(self, block: Block) -> Mapping[str, Any]:
         if block.groups is not None and np.all(block.groups != NO_GROUP):

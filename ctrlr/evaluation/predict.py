@@ -1,18 +1,21 @@
 """A model's answers as text: one line for each row of the input."""
 
 import logging
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ctrlr.config.encode import DataOptions
 from ctrlr.config.predict import PredictOptions
 from ctrlr.data.block import Block
 from ctrlr.errors import UsageError
-from ctrlr.inference.predictor import ScoredStream
+from ctrlr.features.dataset import Data
+from ctrlr.inference.predictor import Predictor, ScoredStream
 from ctrlr.io.formatting import format_lines, format_numbers
 from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +32,31 @@ def check_request(model: TrainedModel, options: PredictOptions) -> None:
         log.warning("these are margins, not probabilities. For those, run `ctrlr calibrate`.")
     if model.loss.multiclass:
         log.info("The columns are the classes %s.", ", ".join(map(str, model.classes)))
+
+
+class Counts(NamedTuple):
+    rows: int = 0
+    entries: int = 0
+    unseen: int = 0
+
+    @classmethod
+    def of(cls, stream: ScoredStream) -> "Counts":
+        return cls(stream.rows, stream.entries, stream.unseen)
+
+
+def predict(
+    model: TrainedModel,
+    data: Data,
+    options: PredictOptions,
+    data_options: DataOptions,
+    write: Callable[[Any], object],
+    progress: Progress,
+) -> Counts:
+    stream = Predictor(model).stream(data, data_options, labelled=False, columns=options.keep)
+    for lines in prediction_lines(stream, options):
+        write(lines)
+        progress("scoring", stream.rows, stream.data.source.fraction_read())
+    return Counts.of(stream)
 
 
 def prediction_lines(stream: ScoredStream, options: PredictOptions) -> Iterator[Any]:

@@ -19,6 +19,7 @@ from ctrlr.io.formats import TABLE_FORMATS
 from ctrlr.io.formats.base import Format, SparseFormat
 from ctrlr.io.formats.detection import detect_format, is_table
 from ctrlr.io.inputs import Input, Matrix, fraction_read, name_of
+from ctrlr.io.tables.columns import Wanted
 
 Data = Sequence[Input] | Matrix | Any  # the last is a pyarrow Table
 
@@ -111,6 +112,19 @@ def open_part(
     """One input of data that has been opened, and so checked, as a whole."""
     [source] = _sources(_survey([part], options, encoder is not None), options, needs, encoder)
     return source
+
+
+def open_format(
+    source: Input, options: DataOptions, needs: Needs, encoder: Encoder | None
+) -> Format:
+    """The file as `open_part` would find it laid out, with no row read."""
+    [file] = _survey([source], options, encoder is not None)
+    wanted = Wanted(())
+    if file.raw and encoder is not None:
+        from ctrlr.features.featurizer import Featurizer
+
+        wanted = Featurizer(encoder, needs, encoder.positive_label, None).wanted
+    return file.format(source, options, wanted)
 
 
 def is_raw(source: Input, options: DataOptions) -> bool:

@@ -125,7 +125,7 @@ class Ffm(NamedTuple):
 
 class FfmSpec(EmbeddingSpec):
     options = EmbeddingSpec.options | {"fields"}
-    uses_fields = ranks = True
+    uses_fields = distributed = ranks = True
     default_factors = 4
 
     def pick_shape(self, options: TrainOptions, field_count: int, name: str) -> Candidate:

@@ -38,6 +38,7 @@ class Parameters:
     storage: Array = field(default_factory=lambda: np.zeros(0, np.float32))
     evidence: Array = field(default_factory=lambda: np.zeros(EVIDENCE))
     epoch: int = 1
+    repeats: float = 1.0  # of each row, while a shard learns it
 
     @property
     def table(self) -> Array:
@@ -96,7 +97,7 @@ class Parameters:
             self.table.reshape(slot_count, -1, CELL)[:, places] = old.reshape(slot_count, -1, CELL)
 
     def optimizer(self) -> Optimizer:
-        position = Position(self.flushed_steps, self.epoch, self.evidence)
+        position = Position(self.flushed_steps, self.epoch, self.evidence, self.repeats)
         return optimizer_of(self.options).build(self.options, self.rates, position)
 
     def vector_optimizer(self) -> DescentOptimizer:

@@ -55,6 +55,7 @@ class Position(NamedTuple):
     flushed_steps: int
     epoch: int  # of this run
     evidence: Array  # what a self-tuning optimizer has summed since it last adapted
+    repeats: float = 1.0  # how often each row counts, if the optimizer `repeats_rows`
 
 
 class MergedRound(NamedTuple):
@@ -81,6 +82,7 @@ class OptimizerSpec:
     counts_steps = True  # `last_step` is a step, and restarts when decay is flushed
     distributed = True
     merges_as_sum = False  # on a cluster the shards' squares add up, where others' are averaged
+    repeats_rows = False  # on a cluster a shard's rows stand in for those of the other shards
 
     def takes_loss(self, loss: LossSpec) -> bool:
         return True
@@ -129,6 +131,10 @@ class OptimizerSpec:
 
     def on_resume(self, options: TrainOptions, table: Array) -> None:
         """Prepare the stored state for new rows."""
+
+    def first_squares(self, options: TrainOptions) -> float:
+        """Added to the squares by which shards are weighed, so that each has some say."""
+        return 1.0
 
     def before_merge(self, cells: Array) -> None:
         """Put what should be averaged over shards in the place of the weights."""

@@ -11,7 +11,7 @@ from ctrlr.data.feature_map import BIAS
 from ctrlr.data.windows import Rows
 from ctrlr.losses.base import LossSpec, loss_of
 from ctrlr.optim import adagrad
-from ctrlr.optim.base import DescentSpec, Position, Rates
+from ctrlr.optim.base import DescentSpec, MergedRound, Position, Rates
 from ctrlr.optim.search import Candidate, Grid, rounded
 from ctrlr.optim.state import (
     LAST_STEP,
@@ -55,6 +55,7 @@ class Newton(NamedTuple):
     rate: float
     share: float  # of a row's weight: 1/k in epoch k, as a row tells less each time it is seen
     evidence: Array
+    repeats: float  # of each row, on a cluster
 
     def apply_lazy_decay(self, state: OptimizerState, step: Step) -> OptimizerState:
         return state
@@ -76,7 +77,7 @@ class Newton(NamedTuple):
     def row_gradient(
         self, margin: float, grad: float, weight: float, variance: float, sums: RowSums
     ) -> RowGradient:
-        count, reach = weight * self.share, f64(sums.reach)
+        count, reach = weight * self.share * self.repeats, f64(sums.reach)
         chance = 1 / (1 + math.exp(-margin))
         curvature = count * chance * (1 - chance)
         damping = 1 / (1 + curvature * reach)
@@ -84,10 +85,11 @@ class Newton(NamedTuple):
         if abs(after) * reach > 1:  # too far for a quadratic to hold
             after, curvature = _implicit_step(margin, chance - grad, count, reach)
         if self.share == 1:
+            once = 1 / self.repeats
             for first, slope in ((0, sums.by_prior), (3, sums.by_lr)):
-                self.evidence[first] += after * slope
-                self.evidence[first + 1] += curvature * slope * slope
-                self.evidence[first + 2] += (after * slope) ** 2
+                self.evidence[first] += after * once * slope
+                self.evidence[first + 1] += curvature * once * slope * slope
+                self.evidence[first + 2] += (after * once * slope) ** 2
         return RowGradient(
             f32(after), f32(curvature), f32(curvature * (sums.by_prior + sums.by_lr))
         )
@@ -128,15 +130,15 @@ def _implicit_step(margin: float, label: float, count: float, reach: float) -> t
 
 class NewtonSpec(DescentSpec):
     options = frozenset({"lr", "prior_variance", "patience"})
-    self_tuning = True
-    counts_steps = distributed = False
+    self_tuning = merges_as_sum = repeats_rows = True
+    counts_steps = False
 
     def takes_loss(self, loss: LossSpec) -> bool:
         return loss.log_odds
 
     def build(self, options: TrainOptions, rates: Rates, position: Position) -> Newton:
         prior = options.prior_variance or 1.0
-        return Newton(1 / prior, rates.lr, 1 / position.epoch, position.evidence)
+        return Newton(1 / prior, rates.lr, 1 / position.epoch, position.evidence, position.repeats)
 
     def descent(
         self, lr: float, l2: float, lazy: bool, bias_boost: float = 0.0
@@ -180,6 +182,12 @@ class NewtonSpec(DescentSpec):
         if changed:
             _move_weights(table, options, options.replace(**changed))
         return changed
+
+    def first_squares(self, options: TrainOptions) -> float:
+        return 1 / (options.prior_variance or 1.0)
+
+    def merged_last_step(self, cells: Array, before: Array, merged: MergedRound) -> Array:
+        return cells[:, TRACE]
 
     def hand_over(self, options: TrainOptions, table: Array) -> Candidate:
         """The summed curvature is on average the summed squared gradient, so it stays."""

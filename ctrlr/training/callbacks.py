@@ -12,6 +12,10 @@ class Callback:
         """After how many rows it wants `on_rows` at the latest: a multiple of `grain`."""
         return None
 
+    def needs_model(self, rows: int) -> bool:
+        """Whether `on_rows` would use the model now. A cluster calls it seldom otherwise."""
+        return False
+
     def on_rows(self, rows: int) -> None:
         """That many more were learned, and the model's checkpoint is up to date."""
 
@@ -32,6 +36,9 @@ class Callbacks(Callback):
     def rows_to_next(self, grain: int) -> int | None:
         wishes = (each.rows_to_next(grain) for each in self._callbacks)
         return min(filter(None, wishes), default=None)
+
+    def needs_model(self, rows: int) -> bool:
+        return any(each.needs_model(rows) for each in self._callbacks)
 
     def on_rows(self, rows: int) -> None:
         for each in self._callbacks:

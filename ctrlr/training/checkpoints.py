@@ -52,12 +52,18 @@ class Checkpoints(Callback):
             return None
         return -((self._rows_since - self._every.rows) // grain) * grain
 
+    def needs_model(self, rows: int) -> bool:
+        return self._is_due(self._rows_since + rows) or self._signalled_at is not None
+
+    def _is_due(self, rows: int) -> bool:
+        by_rows = self._every.rows is not None and rows >= self._every.rows
+        seconds = self._every.seconds
+        return by_rows or (seconds is not None and time.monotonic() - self._saved_at >= seconds)
+
     def on_rows(self, rows: int) -> None:
         assert self._model is not None
         self._rows_since += rows
-        by_rows = self._every.rows is not None and self._rows_since >= self._every.rows
-        seconds = self._every.seconds
-        if by_rows or (seconds is not None and time.monotonic() - self._saved_at >= seconds):
+        if self._is_due(self._rows_since):
             save_model(self._model, self.path)
             self._rows_since, self._saved_at = 0, time.monotonic()
         if self._signalled_at is not None:

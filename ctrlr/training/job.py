@@ -75,11 +75,6 @@ def inputs_in(data: Data | None) -> Sequence[Input]:
 
 def resolved(options: FitOptions, resumed: TrainedModel | None = None) -> FitOptions:
     """With what is implied, or stored in the model that is resumed. Raises UsageError."""
-    if options.cluster.wanted:
-        train = options.train.replace(cap_outliers=options.train.cap_outliers or False)
-        if resumed is None or "optimizer" in resumed.history.picked:  # that pick cannot be merged
-            train = train.replace(given=train.given | {"optimizer"})
-        options = options.replace(train=train.replace(given=train.given | {"cap_outliers"}))
     if resumed is None:
         options = options.replace(train=resolve(options.train))
     else:

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from ctrlr.config.check import CheckOptions
+from ctrlr.config.cluster import ClusterOptions
 from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.config.options import suggestion
-from ctrlr.data.block import Needs
+from ctrlr.data.block import Needs, Source
 from ctrlr.data.profile import LabelTotals, Period
 from ctrlr.data.row_sample import RowSample
 from ctrlr.errors import ModelError, UsageError, quoted
@@ -34,6 +35,7 @@ def check_log(
     inputs: Sequence[Input],
     options: CheckOptions,
     data_options: DataOptions,
+    place: ClusterOptions,
     progress: Progress = silent,
 ) -> CheckResult:
     if not model.profile:
@@ -58,11 +60,15 @@ def check_log(
     data = open_for_scoring(inputs, data_options, needs, model.encoder)
     if labelled:
         data = sampled(data, data_options, needs, seed=0)  # for --negatives-kept
-    totals, rows = LabelTotals(), 0
-    for block in data.source.blocks():
-        totals.add(block.labels, block.weights)
-        rows += block.rows
-        progress("checking", rows, data.source.fraction_read())
+    if place.wanted:
+        from ctrlr.distributed.checking import record_on_cluster
+        from ctrlr.distributed.shards import Reading
+
+        reading = Reading(data_options, Needs(needs.labels), model.encoder)
+        record = record_on_cluster(inputs, reading, place)
+        totals, sample = record.totals, record.sample
+    else:
+        totals = _totals(data.source, progress)
     period = period_of(totals, model, files, data.negatives_kept if labelled else 1, labelled)
     if model.encoder is not None and sample.rows_seen:
         batch, block = sampled_rows(sample, model.encoder)
@@ -70,6 +76,15 @@ def check_log(
         period = dataclasses.replace(period, sampled=batch.rows, columns=columns)
         period = period.with_unseen(unseen_shares(model, block))
     return _judged(period, model, options, labelled)
+
+
+def _totals(source: Source, progress: Progress) -> LabelTotals:
+    totals, rows = LabelTotals(), 0
+    for block in source.blocks():
+        totals.add(block.labels, block.weights)
+        rows += block.rows
+        progress("checking", rows, source.fraction_read())
+    return totals
 
 
 def _judged(

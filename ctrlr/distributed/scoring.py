@@ -1,0 +1,276 @@
+"""`predict`, `eval` and `compare` on a cluster.
+
+Each shard is scored where it is read. For the figures, one worker then takes the labels and the
+scores of all shards in order, and runs the code of one machine on them.
+"""
+
+import dataclasses
+import functools
+import itertools
+import operator
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ctrlr.config.cluster import ClusterOptions
+from ctrlr.config.encode import DataOptions
+from ctrlr.config.eval import CompareOptions, EvalOptions
+from ctrlr.config.predict import PredictOptions
+from ctrlr.data.block import Block
+from ctrlr.data.row_marks import click_hashes
+from ctrlr.distributed.cluster import Cluster
+from ctrlr.distributed.connection import connect
+from ctrlr.distributed.data import Faults, Notes, cut
+from ctrlr.distributed.homes import Ref
+from ctrlr.distributed.reading import Findings, Note, ShardSource, collected_notes
+from ctrlr.distributed.shards import FilePart, Reading, Shard, open_parts
+from ctrlr.evaluation import compare, evaluate
+from ctrlr.evaluation.model_scores import ScoredBlocks, ScoredInputs, carried_columns
+from ctrlr.evaluation.predict import Counts, prediction_lines
+from ctrlr.features.dataset import Dataset
+from ctrlr.inference.predictor import Predictor, ScoredStream
+from ctrlr.io.inputs import Input, name_of
+from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator
+from ctrlr.models.base import needs_of
+from ctrlr.models.trained import TrainedModel
+from ctrlr.persistence.model_file import load_model, save_model
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.progress import Progress
+
+_SHARD_BYTES = 512 << 20  # for predictions, which wait in memory for their turn
+_NOTHING = np.empty(0, np.uint64)
+
+Result = TypeVar("Result")
+
+
+class ModelFile:
+    """A model as it travels. Each worker loads it once."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelFile, (self._content,)
+
+    @classmethod
+    def of(cls, model: TrainedModel) -> "ModelFile":
+        with tempfile.TemporaryDirectory(prefix="ctrlr-") as folder:
+            save_model(model, path := os.path.join(folder, "model"))
+            with open(path, "rb") as file:
+                return cls(file.read())
+
+    @functools.cached_property
+    def model(self) -> TrainedModel:
+        with tempfile.TemporaryDirectory(prefix="ctrlr-") as folder:
+            with open(path := os.path.join(folder, "model"), "wb") as file:
+                file.write(self._content)
+            return load_model(path)
+
+
+class _Scored(NamedTuple):
+    results: list[Any]  # one for each block
+    counts: Counts
+    findings: Findings
+
+
+def score_shard(
+    shard: Shard, file: ModelFile, reading: Reading, output: PredictOptions | None
+) -> _Scored:
+    """Lines as `output` asks for them, or else each block, without features, and its margins."""
+    source, results = ShardSource(shard, reading), list[Any]()
+    threads = source.reading.options.threads
+    stream = ScoredStream(Predictor(file.model), Dataset(source), threads, is_matrix=False)
+    with source.noting():
+        results += map(bytes, prediction_lines(stream, output)) if output else stream.map(_bare)
+    source.findings.rows = stream.rows
+    return _Scored(results, Counts.of(stream), source.findings)
+
+
+def _bare(block: Block, margins: Array) -> tuple[Block, Array, Array]:
+    nothing: dict[str, Any] = {"offsets": _NOTHING, "indices": _NOTHING}
+    bare = dataclasses.replace(block, **nothing, values=None, fields=None)
+    return bare, margins, click_hashes(block)
+
+
+def findings_in(scored: _Scored) -> Findings:
+    return scored.findings
+
+
+class _Scoring:
+    """One model on the data. Making it checks the two against each other, as one machine does."""
+
+    def __init__(
+        self,
+        model: TrainedModel,
+        inputs: Sequence[Input],
+        options: DataOptions,
+        labelled: bool,
+        columns: Sequence[str],
+    ) -> None:
+        predictor = Predictor(model)
+        self.inputs, self.files = inputs, list(map(FilePart.of, inputs))
+        self.negatives_kept = predictor.stream(
+            inputs, options, labelled, columns
+        ).data.negatives_kept
+        read = options.read
+        read = read.replace(positive_label=read.positive_label or model.positive_label)
+        needs = needs_of(model.options, labelled, tuple(columns))
+        self.reading = Reading(options.replace(read=read), needs, model.encoder)
+        self._file = ModelFile.of(model)
+        self._uploaded: dict[int, Ref] = {}  # by the roster
+
+    def model_on(self, cluster: Cluster) -> Ref:
+        if (roster := len(cluster.rosters)) not in self._uploaded:
+            self._uploaded = {roster: cluster.upload(cluster.workers[0], self._file)}
+        return self._uploaded[roster]
+
+    def submit(
+        self, cluster: Cluster, shards: Sequence[Shard], output: PredictOptions | None = None
+    ) -> list[Ref]:
+        return cluster.spread(score_shard, shards, self.model_on(cluster), self.reading, output)
+
+
+def predict(
+    model: TrainedModel,
+    inputs: Sequence[Input],
+    options: PredictOptions,
+    data_options: DataOptions,
+    place: ClusterOptions,
+    write: Callable[[bytes], object],
+    progress: Progress,
+) -> Counts:
+    """The lines come to the client in order, a shard from each worker at a time."""
+    scoring, counts = _Scoring(model, inputs, data_options, False, options.keep), Counts()
+    faults = Faults(scoring.reading, name_of(inputs), Notes())
+    with connect(place, data_options.resources) as cluster:
+        fewest = -(-sum(each.size or 0 for each in inputs) // _SHARD_BYTES)
+        shards = cut(
+            cluster, inputs, place.shards or max(len(cluster.workers), fewest), scoring.reading
+        )
+        done = 0
+        while wave := shards[done : done + len(cluster.workers)]:
+            for scored in cluster.run(functools.partial(scoring.submit, cluster, wave, options)):
+                faults.add(scored.findings)
+                for lines in scored.results:
+                    write(lines)
+                counts = Counts(*map(operator.add, counts, scored.counts))
+            done += len(wave)
+            progress("scoring", counts.rows, done / len(shards))
+    faults.finish()
+    return counts
+
+
+class _Curves(ClickAccumulator):
+    """What a report needs of an accumulator, without its rows."""
+
+    def __init__(self, accumulator: MetricAccumulator) -> None:
+        super().__init__()
+        self._curves = accumulator.curves() if isinstance(accumulator, ClickAccumulator) else {}
+
+    def curves(self) -> dict[str, Array]:
+        return self._curves
+
+
+def _evaluation(
+    options: EvalOptions, reading: DataOptions, data: ScoredInputs, model: TrainedModel
+) -> evaluate.Evaluation:
+    found = evaluate.evaluate_model(model, data, options, reading)
+    return dataclasses.replace(found, accumulator=_Curves(found.accumulator))
+
+
+def _comparison(
+    options: CompareOptions, reading: DataOptions, data: ScoredInputs, *models: TrainedModel
+) -> compare.Comparison:
+    found = compare.compare_models(models[0], models[1], data, options, reading)
+    return dataclasses.replace(found, accumulators=tuple(map(_Curves, found.accumulators)))
+
+
+def evaluate_on_cluster(
+    model: TrainedModel,
+    inputs: Sequence[Input],
+    options: EvalOptions,
+    data_options: DataOptions,
+    place: ClusterOptions,
+) -> evaluate.Evaluation:
+    evaluate.check_options(model, options)
+    columns = carried_columns(inputs, data_options, (*options.by, options.group))
+    scorings = [_Scoring(model, inputs, data_options, True, columns)]
+    return _judged(functools.partial(_evaluation, options, data_options), scorings, place)
+
+
+def compare_on_cluster(
+    models: Sequence[TrainedModel],
+    inputs: Sequence[Input],
+    options: CompareOptions,
+    data_options: DataOptions,
+    place: ClusterOptions,
+) -> compare.Comparison:
+    compare.check_models(models, inputs, options, data_options)
+    columns = carried_columns(inputs, data_options, options.by), ()
+    scorings = [
+        _Scoring(model, inputs, data_options, True, own)
+        for model, own in zip(models, columns, strict=True)
+    ]
+    return _judged(functools.partial(_comparison, options, data_options), scorings, place)
+
+
+def scored_blocks(
+    file: ModelFile, name: str, negatives_kept: float, *shards: _Scored
+) -> ScoredBlocks:
+    blocks = list(itertools.chain.from_iterable(each.results for each in shards))
+    unseen = sum(each.counts.unseen for each in shards)
+    return ScoredBlocks(file.model, blocks, unseen, name, negatives_kept)
+
+
+def judge(
+    job: Callable[..., Result], files: Sequence[FilePart], *scored: ScoredBlocks
+) -> tuple[Result, list[Note]]:
+    inputs = open_parts(files)
+    for each in inputs:
+        each.head()  # which gives it its fingerprint
+    with collected_notes(()) as notes:
+        return job(ScoredInputs(inputs, scored), *(each.model for each in scored)), notes
+
+
+def _judged(
+    job: Callable[..., Result], scorings: Sequence[_Scoring], place: ClusterOptions
+) -> Result:
+    """`job` gets the `ScoredInputs`, and then the models."""
+    first, notes, name = scorings[0], Notes(), name_of(scorings[0].inputs)
+    with connect(place, first.reading.options.resources) as cluster:
+        count = place.shards or len(cluster.workers)
+        shards = [cut(cluster, first.inputs, count, each.reading) for each in scorings]
+        scored: dict[int, list[list[Ref]]] = {}  # by the roster
+
+        def results() -> Iterator[tuple[_Scoring, list[Ref]]]:
+            if (roster := len(cluster.rosters)) not in scored:
+                scored.clear()
+                pairs = zip(scorings, shards, strict=True)
+                scored[roster] = [each.submit(cluster, own) for each, own in pairs]
+            return zip(scorings, scored[roster], strict=True)
+
+        def lay_out() -> list[Ref]:
+            submit = functools.partial(cluster.submit, cluster.workers[0])
+            joined = [
+                submit(scored_blocks, each.model_on(cluster), name, each.negatives_kept, *own)
+                for each, own in results()
+            ]
+            return [submit(judge, job, first.files, *joined)]
+
+        found = iter(
+            cluster.run(
+                lambda: [x for _, own in results() for x in cluster.spread(findings_in, own)]
+            )
+        )
+        for each, own in zip(scorings, shards, strict=True):
+            faults = Faults(each.reading, name, notes)
+            for findings in itertools.islice(found, len(own)):
+                faults.add(findings)
+            faults.finish()
+        result: Result
+        [(result, noted)] = cluster.run(lay_out)
+    notes.show(noted)
+    return result
