@@ -45,7 +45,10 @@ MODELS = Registry(
     "deepfm",
     "dcn",
     "kernel",
+    "auto",
 )
+# What --model auto tries, in this order, and on how many rows at least.
+AUTO_MODELS = {"linear": 0, "fm": 0, "ffm": 50_000, "deepfm": 500_000}
 OPTIMIZERS = Registry(
     "ctrlr.optim",
     "newton",

@@ -75,13 +75,33 @@ def main(
     epochs = EpochPrinter(call.console)
     with call.console.progress() as progress:
         model = train(inputs, options, held_out, resumed, output, [epochs], progress)
-    summarise(call.console, model, epochs.seen, output)
+    summarise(call.console, model, epochs.seen, output, epochs.search)
+
+
+def describe_search(findings: Mapping[str, Any]) -> str:
+    if not (board := findings["leaderboard"]):
+        return f"Found {findings['options'] or 'no cross that pays'}"
+    lines = [
+        f"Searched on {findings['rows']:,} rows. Log loss on {findings['held_out_rows']:,} others:",
+        *(
+            f"{'*' if row['chosen'] else ' '} {row['log_loss']:.5f}  "
+            + " + ".join([row["model"], *row["features"]])
+            for row in board
+        ),
+        f"Chose {findings['options']}",
+    ]
+    return "\n".join(lines)
 
 
 class EpochPrinter(Callback):
     def __init__(self, console: Console) -> None:
         self.seen: list[dict[str, Any]] = []
+        self.search: dict[str, Any] | None = None
         self._console = console
+
+    def on_search(self, findings: Mapping[str, Any]) -> None:
+        self.search = dict(findings)
+        self._console.say(describe_search(findings))
 
     def on_epoch(self, epoch: Mapping[str, Any]) -> None:
         self.seen.append(dict(epoch))
@@ -95,9 +115,12 @@ class EpochPrinter(Callback):
 
 
 def summarise(
-    console: Console, model: "TrainedModel", epochs: list[dict[str, Any]], path: str
+    console: Console,
+    model: "TrainedModel",
+    epochs: list[dict[str, Any]],
+    path: str,
+    search: dict[str, Any] | None = None,
 ) -> None:
-
     history, options = model.history, model.options
     metrics = {
         "rows": history.epochs[-1]["rows"],
@@ -107,6 +130,7 @@ def summarise(
         "picked": {name: getattr(options, name) for name in history.picked},
         "options": options.as_dict(),
         "epochs": epochs,
+        **({} if search is None else {"search": search}),
     }
     summary = f"Saved {path}: {metrics['rows']:,} rows, {model.feature_count:,} features"
     if metrics["nonzero_weights"] is not None:

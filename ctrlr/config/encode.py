@@ -29,6 +29,9 @@ from ctrlr.errors import UsageError, quoted
 from ctrlr.io.formats import ENCODED_FORMATS
 
 DEFAULT_HASH_BITS = 24
+LEARNED_OPTIONS = ("quantiles", "counts", "position")  # training fits their features
+_NO_FEATURES = ("label", "weight", "impressions", "position")
+_SEARCH = ("auto",)
 
 
 def _separators(value: Any) -> str:
@@ -59,6 +62,9 @@ class EncodeOptions(Options):
     numeric: tuple[str, ...] = option((), COLUMNS, "Numbers to put in log-scale buckets.")
     real: tuple[str, ...] = option((), COLUMNS, "Numbers to use as they are.")
     whole: tuple[str, ...] = option((), COLUMNS, "Categories in which 3.0 is 3, and True is true.")
+    quantiles: tuple[str, ...] = option(
+        (), COLUMNS, "Numbers to put in bins that are fitted to the data, beside their rank."
+    )
     missing: tuple[str, ...] = option(
         (), listed(text("WORD"), "WORD,…"), "Words for a missing number or time, such as NA,null."
     )
@@ -68,7 +74,15 @@ class EncodeOptions(Options):
         ",;|", Kind("CHARS", _separators), "Each of these separates the tags of a --multi cell."
     )
     cross: tuple[tuple[str, ...], ...] = option(
-        (), repeated(listed(COLUMN, "A,B")), "Add the conjunction of these columns. Repeatable."
+        (),
+        repeated(listed(COLUMN, "A,B")),
+        "Add the conjunction of these columns. Repeatable. auto searches for those that pay.",
+    )
+    counts: tuple[str, ...] = option(
+        (), COLUMNS, "Add how often each value, and each pair, was seen and clicked before."
+    )
+    position: str | None = option(
+        None, COLUMN, "Where the ad was shown. It is learned from, and held fixed when scoring."
     )
     time: str | None = option(None, COLUMN, "A time, which gives hour of day and weekday.")
     time_format: str | None = option(
@@ -97,12 +111,12 @@ class EncodeOptions(Options):
         for name in self.whole:
             if (role := roles.get(column_key(name), "drop")) != "drop":
                 raise UsageError(f"{quoted(name)} is named by both --whole and {flag_of(role)}.")
-        for names in self.cross:
+        for names in self.named_crosses:
             keys = [column_key(name) for name in names]
             if len(set(keys)) < max(2, len(keys)):
                 raise UsageError("--cross takes two or more different columns, as in site,ad.")
             for name, key in zip(names, keys, strict=True):
-                if roles.get(key) in ("label", "weight", "impressions", "real"):
+                if roles.get(key) in (*_NO_FEATURES, "real"):
                     raise UsageError(
                         f"--cross cannot use {quoted(name)}, which is {flag_of(roles[key])}."
                     )
@@ -110,6 +124,32 @@ class EncodeOptions(Options):
                 raise UsageError("--cross takes at most two columns of tags.")
         if self.weighted_tags and set(":.") & set(self.tag_separators):
             raise UsageError("With --weighted-tags, --tag-separators cannot have : or a point.")
+        for name in self.counts:
+            if (role := roles.get(column_key(name))) in (
+                *_NO_FEATURES,
+                "drop",
+                "real",
+                "quantiles",
+            ):
+                raise UsageError(f"--counts cannot use {quoted(name)}, which is {flag_of(role)}.")
+        if self.counts and (conflict := self.counts_conflict()):
+            raise UsageError(f"--counts does not go with {conflict}. Drop one of them.")
+
+    @property
+    def searches_crosses(self) -> bool:
+        return _SEARCH in self.cross
+
+    @property
+    def named_crosses(self) -> tuple[tuple[str, ...], ...]:
+        return tuple(names for names in self.cross if names != _SEARCH)
+
+    def learned_flag(self) -> str | None:
+        """One of the options whose features are fitted in training, if any is set."""
+        return next((flag_of(name) for name in LEARNED_OPTIONS if getattr(self, name)), None)
+
+    def counts_conflict(self) -> str | None:
+        """Counting needs indices that never change, and one label for each line."""
+        return "--one-hot" if self.one_hot else "--impressions" if self.impressions else None
 
     @property
     def tag_columns(self) -> tuple[str, ...]:
@@ -118,15 +158,20 @@ class EncodeOptions(Options):
     def named(self) -> list[str]:
         """The columns that the log must have."""
         needed = [name for name, role in self.roles() if role != "drop"]
-        return needed + [*self.whole] + [name for names in self.cross for name in names]
+        crossed = (name for names in self.named_crosses for name in names)
+        return [*needed, *self.whole, *self.counts, *crossed]
 
     def roles(self) -> list[tuple[str, str]]:
         """Each column that is not categorical, with the option that says so."""
         lists = ("drop", "numeric", "real", "multi", "weighted_tags")
-        singles = ("label", "time", "weight", "impressions")
-        return [(name, role) for role in lists for name in getattr(self, role)] + [
+        singles = ("label", "time", "weight", "impressions", "position")
+        roles = [(name, role) for role in lists for name in getattr(self, role)] + [
             (getattr(self, role), role) for role in singles if getattr(self, role)
         ]
+        # Quantiles may stand beside another form of the same number.
+        numbers = set(map(column_key, self.numeric + self.real))
+        alone = (name for name in self.quantiles if column_key(name) not in numbers)
+        return roles + [(name, "quantiles") for name in alone]
 
 
 @dataclass(frozen=True)

@@ -36,10 +36,18 @@ class TrainOptions(Options):
 
     GROUP = "Learning"
 
-    model: str = option("linear", choice(*MODELS), "The kind of model.", "Model")
+    model: str = option(
+        "linear", choice(*MODELS), "The kind of model. auto searches for the best.", "Model"
+    )
     loss: str = option("logistic", choice(*LOSSES), "What to minimise.", "Model")
     bias: bool = option(
         True, SWITCH, "Learn an intercept, never penalised. For kernel, only if given.", "Model"
+    )
+    trees: bool | None = option(
+        None, SWITCH, "Blend with boosted trees, where that pays. Default: only for auto.", "Model"
+    )
+    search_rows: int = option(
+        400_000, integer(1000), "The sample for auto, --cross auto and --trees.", "Model"
     )
     optimizer: str = option(
         "adagrad",

@@ -29,6 +29,14 @@ class Labels(enum.IntEnum):
     IGNORED = 3  # may be absent; the values delivered mean nothing
 
 
+class Learned(enum.Enum):
+    """How rows get the learned features of a model that has any."""
+
+    FOR_SCORING = enum.auto()  # at the position that is held fixed
+    FOR_VALIDATION = enum.auto()  # at their own, and only once the training rows are read
+    NOT_YET = enum.auto()  # encoded, with fields and their own position
+
+
 @dataclass(frozen=True)
 class Needs:
     """What the consumer of a source wants of each row."""
@@ -37,6 +45,7 @@ class Needs:
     fields: bool = False
     columns: tuple[str, ...] = ()  # cells of a raw log to carry along
     quiet: bool = False  # no notes or warnings, for data that is read a second time
+    learned: Learned = Learned.FOR_SCORING
     # For rows that name their fields: the name of each. Any other name takes the next number.
     namespaces: tuple[str, ...] = ()
     sample: RowSample | None = None  # to be filled with some rows of a raw log

@@ -35,6 +35,11 @@ def format_for(path: str, options: ExportOptions) -> str:
 def export_model(model: TrainedModel, path: str, chosen: str) -> int:
     """Returns how many features were written."""
     spec: ExportSpec = EXPORTS[chosen]
+    if (learned := model.encoder and model.encoder.transform) and not spec.is_model:
+        raise ModelError(
+            f"--format {chosen} cannot express the model's learned features ({learned.summary()}). "
+            f"Use --format {EXPORTS.names_where(lambda other: other.is_model)}."
+        )
     if not spec.expresses(model):
         others = EXPORTS.names_where(lambda other: other.expresses(model))
         cause = f"--format {chosen} cannot express --model {model.options.model}."

@@ -28,13 +28,15 @@ _TIME_PATTERNS = ("%Y-%m-%dT%H:%M:%S", "%Y%m%dT%H", "%d %b %Y %H:%M", "%b %d %Y 
 
 
 def row_vectors(model: TrainedModel, encoding: Encoder) -> list[dict[str, Any]]:
-    encoder, predictor = RequestEncoder(encoding, model.spec.uses_fields), Predictor(model)
+    with_fields, transform = model.spec.uses_fields, encoding.transform
+    encoder, predictor = RequestEncoder(encoding, with_fields or bool(transform)), Predictor(model)
     empty = dict.fromkeys(encoder.columns, "")
     awkward = [empty | _awkward(encoding, turn) for turn in range(2)]
     known = _known_cells(model, encoding, encoder.columns)
     vectors = []
     for row in (empty, awkward[0], awkward[1] | known):
         block = encoder.block(None, [row])
+        block = transform.apply(block, with_fields) if transform else block
         margins = predictor.margins(predictor.rows(block), "a test vector")
         values = np.ones(len(block.indices)) if block.values is None else block.values
         vectors.append(

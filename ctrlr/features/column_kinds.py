@@ -69,8 +69,11 @@ WEIGHTED_TAGS = ColumnKind(
     "tags",
     "as tags, but the number after a tag's last colon is its value. A repeat keeps the first.",
 )
+# Learned features take its place, so no export states its rule.
+QUANTILE = ColumnKind(9, "quantile", "quantiles", "real", "", suffixed=True)
+ZERO = 2.0**-100  # stands for its 0, since rows hold none and an empty cell is another thing
 
-COLUMN_KINDS = (CATEGORY, BUCKET, REAL, TAGS, WEIGHTED_TAGS, HOUR, WEEKDAY)
+COLUMN_KINDS = (CATEGORY, BUCKET, REAL, TAGS, WEIGHTED_TAGS, HOUR, WEEKDAY, QUANTILE)
 
 
 def kinds_of(option: str | None) -> list[ColumnKind]:

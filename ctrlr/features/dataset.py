@@ -68,6 +68,13 @@ def open_for_training(
     encoder = encoder or _first_encoder(files)
     if encoder is not None:
         check_options(encoder, options)
+    if learned := encoder.transform if encoder else options.encode.learned_flag():
+        if encoded := [file.input.name for file in files if not file.raw]:
+            raise _not_a_log(encoded[0], learned if isinstance(learned, str) else None)
+        from ctrlr.features.learned.sources import learning_source
+
+        rows, encoder = learning_source(data, options, needs, encoder, seed)
+        return sampled(Dataset(rows, encoder, 1.0, len(encoder.fields)), options, needs, seed)
     if all(file.raw for file in files):
         from ctrlr.features.logs import fit
 
@@ -242,13 +249,22 @@ def _open_matrix(
 ) -> Dataset:
     from ctrlr.io.matrices import MatrixSource
 
+    if encoder is not None and encoder.transform is not None:
+        raise _not_a_log("the matrix")
     return Dataset(MatrixSource(matrix, needs.labels, _label_to_apply(options, encoder)), encoder)
 
 
 def _open_logs(tables: Data, options: DataOptions, needs: Needs, encoder: Encoder) -> FileSource:
+    from ctrlr.features.learned.sources import TransformedSource
     from ctrlr.features.logs import LogSource
 
-    return LogSource(tables, options, needs, encoder)
+    kind = LogSource if encoder.transform is None else TransformedSource
+    return kind(tables, options, needs, encoder)
+
+
+def _not_a_log(name: str, flag: str | None = None) -> DataError:
+    subject = f"{flag} needs" if flag else "the model's learned features need"
+    return DataError(f"it is encoded already, but {subject} the raw log.", name)
 
 
 def _check_alike(files: Sequence[_File], needs: Needs, encoder: Encoder | None) -> None:
@@ -256,6 +272,8 @@ def _check_alike(files: Sequence[_File], needs: Needs, encoder: Encoder | None) 
     for file in files:
         name, sidecar = file.input.name, file.sidecar
         if issubclass(file.format, SparseFormat):
+            if encoder is not None and encoder.transform is not None:
+                raise _not_a_log(name)
             _check_carried(file.format, name, needs.columns)
             if encoder is not None and not file.format.encoded:
                 cause = f"it is {file.format.title}, but the model learns from a table."

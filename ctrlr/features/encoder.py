@@ -13,6 +13,8 @@ from ctrlr import limits
 from ctrlr.config.encode import EncodeOptions, column_key
 from ctrlr.errors import ModelError, quoted
 from ctrlr.features.fields import Field, plan_fields
+from ctrlr.features.learned.storing import PREFIX, restored_transform, stored_transform
+from ctrlr.features.learned.transform import Transform
 from ctrlr.features.schema import VERSION, StoredEncodeOptions, StoredEncoder, validated
 from ctrlr.io.tables.columns import SPELLING
 from ctrlr.runtime.arrays import Array
@@ -60,6 +62,7 @@ class Encoder:
     spelling: int = SPELLING  # of typed values and lists: see `io.tables.columnar`
     decimal: str | None = None  # as it was given, for later logs that leave doubt
     notations: dict[str, list[str]] | None = None  # of its columns: see `notations`
+    transform: Transform | None = None  # what training has learned, and applies to encoded rows
 
     @functools.cached_property
     def fields(self) -> tuple[Field, ...]:
@@ -90,6 +93,8 @@ class Encoder:
         """The vocabulary's name for each index that it has. Hashing keeps no names."""
         found = {}
         for index in map(int, indices):
+            if self.transform is not None and (name := self.transform.name(index)):
+                found[index] = name
             if self.vocabulary is None or not 1 <= index <= self.dimensions:
                 continue
             if index > len(self.fields):
@@ -118,7 +123,7 @@ class Encoder:
             return f"{other.summary()}, against {self.summary()}"
         if odd := set(self.fields).symmetric_difference(other.fields):
             return f"they treat {quoted(min(odd).name)} differently"
-        if self.options.multi and set(self.options.tag_separators) != set(
+        if self.options.tag_columns and set(self.options.tag_separators) != set(
             other.options.tag_separators
         ):
             return "they separate tags differently"
@@ -146,10 +151,13 @@ class Encoder:
             self.decimal,
             self.notations,
         )
-        settings = msgspec.to_builtins(stored)
-        if self.vocabulary is None:
-            return settings, {}
-        return settings, {"tokens": self.vocabulary.text, "token_ends": self.vocabulary.ends}
+        arrays: dict[str, Array] = {}
+        if self.transform is not None:
+            learned, arrays = stored_transform(self.transform)
+            stored = msgspec.structs.replace(stored, learned=learned)
+        if self.vocabulary is not None:
+            arrays |= {"tokens": self.vocabulary.text, "token_ends": self.vocabulary.ends}
+        return msgspec.to_builtins(stored), arrays
 
     @classmethod
     def from_stored(cls, settings: Any, arrays: Mapping[str, Array]) -> Self:
@@ -164,6 +172,9 @@ class Encoder:
         msgspec.json.encode(stored)  # refuses half a surrogate pair, which JSON can hold
         options = EncodeOptions.parse(msgspec.structs.asdict(stored.options))
         options.check()
+        _require(stored.learned or not options.learned_flag(), "it lacks its learned features")
+        learned = {name: each for name, each in arrays.items() if name.startswith(PREFIX)}
+        arrays = {name: each for name, each in arrays.items() if name not in learned}
         _require(options.one_hot or options.hash_bits, "it neither hashes nor has a vocabulary")
         _require(options.one_hot or not arrays, "it both hashes and has a vocabulary")
         known = {column_key(name) for name in stored.columns if name}
@@ -182,6 +193,8 @@ class Encoder:
         _require(
             encoder.dimensions <= limits.DISTINCT_FEATURES and encoder.fields, "it is too large"
         )
+        if stored.learned is not None:
+            encoder.transform = restored_transform(encoder.fields, stored.learned, learned)
         return encoder
 
 

@@ -214,8 +214,8 @@ class Featurizer:
             counts[source] = count_tags(self.plan.separates, cells, source, weighted)
             checker.refuse(counts[source] == 0, part.column, _explain_tag_weight)
         room = tag_room(self.plan, cells, counts)
-        cause = f"its crossed tags exceed the limit of {limits.FEATURES_PER_ROW:,}."
-        checker.refuse(room[0] > limits.FEATURES_PER_ROW, self._tags[0], lambda *_: cause)
+        cause = f"its crossed tags exceed the limit of {limits.CROSSED_TAGS:,}."
+        checker.refuse(room[0] > limits.CROSSED_TAGS, self._tags[0], lambda *_: cause)
         return np.hstack([room[:, ~checker.bad], _NO_ROOM])
 
     def _read_numbers(self, checker: _Checker) -> Array:

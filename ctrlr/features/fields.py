@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ctrlr import limits
 from ctrlr.config.encode import EncodeOptions, column_key
 from ctrlr.errors import UsageError, quoted
-from ctrlr.features.column_kinds import CATEGORY, REAL, ColumnKind, kinds_of
+from ctrlr.features.column_kinds import BUCKET, CATEGORY, QUANTILE, REAL, ColumnKind, kinds_of
 
 
 class FieldPart(NamedTuple):
@@ -28,7 +28,7 @@ class Field(NamedTuple):
 
     @property
     def is_real(self) -> bool:
-        return self.parts[0].kind == REAL
+        return self.parts[0].kind in (REAL, QUANTILE)
 
     @property
     def prefix(self) -> str:
@@ -38,14 +38,16 @@ class Field(NamedTuple):
 
 def plan_fields(options: EncodeOptions, columns: Sequence[str]) -> tuple[Field, ...]:
     """The columns in their order, then the crosses. Every column that is named must be there."""
-    roles = {column_key(name): role for name, role in options.roles()}
+    roles: dict[str, str | None] = {column_key(name): role for name, role in options.roles()}
     written = {column_key(name): name for name in columns if name}
+    ranked = set(map(column_key, options.quantiles))
     fields = [
         Field((FieldPart(name, kind),))
         for key, name in written.items()
-        for kind in kinds_of(roles.get(key))
+        for kind in dict.fromkeys(kinds_of(roles.get(key)) + [QUANTILE] * (key in ranked))
     ]
-    for names in options.cross:
+    roles = {key: BUCKET.option if role == QUANTILE.option else role for key, role in roles.items()}
+    for names in options.named_crosses:
         kinds = {key: kinds_of(roles.get(key)) or [CATEGORY] for key in map(column_key, names)}
         parts = (FieldPart(written[key], kinds[key][0]) for key in kinds)
         fields.append(Field(tuple(parts)))

@@ -21,7 +21,7 @@ _MOST_NAMES = 3
 _LEAST_TOKENS = 4_000_000
 _QUIETLY = Needs(Labels.IGNORED, quiet=True)
 _RULES = {
-    **{kind.name: kind.rule for kind in COLUMN_KINDS},
+    **{kind.name: kind.rule for kind in COLUMN_KINDS if kind.rule},
     "cross": "the parts' names joined by &, then =, then their values joined by &. An & or a "
     "backslash in a value gets a backslash before it. There is a token for each tag of a part, "
     "whose value is the product of the tags' values.",
@@ -57,6 +57,7 @@ def name_features(
     """
     if encoder.vocabulary is not None or tables is None:
         return encoder.names(indices)
+    indices = list(indices)
     wanted = np.fromiter({index for index in indices if index <= encoder.dimensions}, np.int64)
     found: dict[int, list[str]] = {}
     source = LogSource(tables, options or DataOptions(), _QUIETLY, encoder)
@@ -75,7 +76,7 @@ def name_features(
         left -= count
         if left <= 0 and len(found) == len(wanted):
             break
-    return {
+    return encoder.names(indices) | {
         index: " | ".join(names[:_MOST_NAMES] + ["…"] * (len(names) > _MOST_NAMES))
         for index, names in found.items()
     }

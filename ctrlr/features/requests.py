@@ -17,7 +17,7 @@ from ctrlr.config.options import suggestion
 from ctrlr.data.block import Block, Labels, Needs
 from ctrlr.errors import DataError, quoted
 from ctrlr.features import request_kernel as compiled
-from ctrlr.features.column_kinds import BUCKET, CATEGORY, HOUR, REAL, TAGS, WEEKDAY
+from ctrlr.features.column_kinds import BUCKET, CATEGORY, HOUR, QUANTILE, REAL, TAGS, WEEKDAY
 from ctrlr.features.encoder import Encoder, Vocabulary
 from ctrlr.features.featurizer import Featurizer
 from ctrlr.features.indexing import Entries, Indexer, new_row_buffers
@@ -41,6 +41,7 @@ _READ_AS = {
     TAGS: compiled.AS_TAGS,
     BUCKET: compiled.AS_NUMBER,
     REAL: compiled.AS_REAL,
+    QUANTILE: compiled.AS_REAL,
     HOUR: compiled.AS_HOUR,
     WEEKDAY: compiled.AS_WEEKDAY,
 }

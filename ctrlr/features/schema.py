@@ -39,9 +39,32 @@ class StoredEncodeOptions(_Strict, frozen=True, omit_defaults=True):
     impressions: str | None
     weighted_tags: tuple[str, ...] = ()
     whole: tuple[str, ...] = ()
+    quantiles: tuple[str, ...] = ()
+    counts: tuple[str, ...] = ()
+    position: str | None = None
 
 
-class StoredEncoder(_Strict, frozen=True):
+_Number = Annotated[int, Meta(ge=0, lt=1 << 62)]
+
+
+class StoredCounts(_Strict, frozen=True):
+    counters: list[Annotated[tuple[_Number, ...], Meta(min_length=1, max_length=3)]]  # fields
+    rows: _Number
+    prior: Annotated[float, Meta(gt=0, lt=1)]
+
+
+class StoredTransform(_Strict, frozen=True):
+    """The learned features, beside their arrays."""
+
+    bins: Annotated[int, Meta(ge=0, le=64)]
+    counts: StoredCounts
+    tree_counts: StoredCounts
+    tree_numbers: list[_Number]  # fields
+    positions: list[tuple[_Number, str]]  # each index, and its name
+    position: _Number
+
+
+class StoredEncoder(_Strict, frozen=True, omit_defaults=True):
     version: Literal[1, 2]
     columns: Annotated[list[str], Meta(max_length=limits.COLUMNS)]
     options: StoredEncodeOptions
@@ -50,6 +73,7 @@ class StoredEncoder(_Strict, frozen=True):
     spelling: Annotated[int, Meta(ge=1, le=2)] = 1
     decimal: Annotated[str, Meta(pattern="^(point|comma)$")] | None = None
     notations: dict[str, list[str]] | None = None
+    learned: StoredTransform | None = None
 
 
 class EncodedRows(_Strict, frozen=True):

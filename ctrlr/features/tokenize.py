@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctrlr.data.murmur import Begun, absorb, begin, finish, hash_short, murmur
-from ctrlr.features.column_kinds import WEIGHTED_TAGS
+from ctrlr.features.column_kinds import QUANTILE, WEIGHTED_TAGS, ZERO
 from ctrlr.features.fields import Field, FieldPart
 from ctrlr.features.tags import next_tag, split_weight
 from ctrlr.io.tables.cells import TILE, TextCells, cell_span, put_bytes, word_cells
@@ -18,6 +18,7 @@ from ctrlr.runtime.jit import i64, inline, kernel, subroutine, u32, u64
 
 _CATEGORY, _BUCKET, _CLOCK, _REAL, _TAGS = range(5)
 _TOKENIZERS = {"text": _CATEGORY, "bucket": _BUCKET, "clock": _CLOCK, "real": _REAL, "tags": _TAGS}
+_NUMBER = -1  # as _REAL, but 0 is a value
 _AND, _BACKSLASH = b"&\\"
 
 # A bucket keeps a number's three leading binary digits, from 2^-40 to 2^64. Those are the top 13
@@ -75,7 +76,7 @@ def make_plan(
     return Plan(
         field_numbers=np.array(numbers, np.int64),
         first_parts=np.cumsum([0, *(len(field.parts) for field in fields)], dtype=np.int64),
-        kinds=np.array([_TOKENIZERS[part.kind.tokenizer] for part in parts], np.int64),
+        kinds=np.array([_branch(part) for part in parts], np.int64),
         sources=np.array([sources[part] for part in parts], np.int64),
         weighted=np.array([part.kind == WEIGHTED_TAGS for part in parts], np.bool_),
         tag_parts=tag_parts,
@@ -83,6 +84,10 @@ def make_plan(
         separates=separates,
         plain=sum(map(_is_plain, fields)),
     )
+
+
+def _branch(part: FieldPart) -> int:
+    return _NUMBER if part.kind == QUANTILE else _TOKENIZERS[part.kind.tokenizer]
 
 
 def _is_plain(field: Field) -> bool:
@@ -232,10 +237,13 @@ def tokenize_row(
         elif kind == _CATEGORY:
             start, end = cell_span(cells, source, row)
             position = put_bytes(cells.text, start, end, out.text, position)
-        elif kind == _REAL:
-            if not abs(numbers[u64(cell)]) > 0:
+        elif kind == _REAL or kind == _NUMBER:  # noqa: SIM109
+            number = numbers[u64(cell)]
+            if kind == _NUMBER and abs(number) < ZERO:
+                number = ZERO
+            if not abs(number) > 0:
                 continue
-            out.values[u64(token)] = numbers[u64(cell)]
+            out.values[u64(token)] = number
         else:
             position = _put_word(plan, _word(kind, numbers, cell), out.text, position)
         out.fields[u64(token)] = plan.field_numbers[u64(field)]

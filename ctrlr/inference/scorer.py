@@ -1,7 +1,7 @@
 """Scores for a few raw rows, in three calls of compiled code and no allocation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -14,6 +14,7 @@ from ctrlr.features.indexing import Entries
 from ctrlr.features.request_kernel import DONE, OUT_OF_ROOM
 from ctrlr.features.requests import Cells, RequestEncoder, pack, place_of
 from ctrlr.inference.freezing import frozen
+from ctrlr.inference.learned_requests import bound_transform
 from ctrlr.inference.request_rows import NO_ROOM, Lookup, make_rows, score_candidates
 from ctrlr.models.row import new_scratch
 from ctrlr.models.trained import TrainedModel
@@ -55,7 +56,8 @@ class Scorer:
             *self._counts,
         )
         self._shift, self._calibration = model.sampling_shift, model.calibration
-        self._link = model.link
+        self._link, self._learned = model.link, model.encoder.transform
+        self._added = self._learned.most_added if self._learned else 0
         self._bytes = self._candidates = self._entries = self._longest = 0
         self._reserve(1 << 12, 1, 4 * len(fields), 2 * len(fields))
 
@@ -119,10 +121,10 @@ class Scorer:
         return self._encoded_margins(count)
 
     def _encoded_margins(self, count: int) -> Array:
-        while (made := self._make_rows(count)) == NO_ROOM:
+        while not self._transform(count) or (made := self._make_rows(count)) == NO_ROOM:
             sizes = np.diff(self._found.offsets[: count + 2])
             whole = sizes[0] + sizes[1:]
-            self._reserve(0, 0, int(whole.sum()) + 1, int(whole.max()))
+            self._reserve(0, 0, int(whole.sum()) + 1, int(whole.max()) + self._added)
         if self._score is not None:
             self._score(count, made)
             return self._out
@@ -179,6 +181,12 @@ class Scorer:
         )
         for before, after in zip(old, self._found, strict=False):
             after[: len(before)] = before
+        final = self._found
+        self._transform: Callable[[int], bool] = bool  # with nothing to do, it succeeds
+        if self._learned is not None:
+            uses_fields = self._model.spec.uses_fields
+            final, self._transform = bound_transform(self._learned, final, uses_fields)
+            size = len(final.indices)
         offsets = np.zeros(count + 2, np.int32)
         self._rows = rows = Rows(
             offsets,
@@ -196,9 +204,7 @@ class Scorer:
         if self._encoder.is_compiled:
             self._encode = self._encoder.bound(self._bytes, self._found)
         slots = np.zeros(size, np.uint32)
-        self._make_rows = bind(
-            make_rows, (self._lookup, self._found, slots, rows, self._longest), 0
-        )
+        self._make_rows = bind(make_rows, (self._lookup, final, slots, rows, self._longest), 0)
         if spec.ranks:
             shape = self._longest, layout.outputs, layout.vector_size, layout.factor_sets
             fixed = spec.bind(parameters), rows, new_scratch(*shape), new_scratch(*shape), self._out

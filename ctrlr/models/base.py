@@ -65,6 +65,7 @@ class ModelSpec:
     exports_onnx = True
     distributed = False
     fits_itself = False  # by `fit`, on all rows at once. It cannot be resumed.
+    searches = False  # so it gives way to another before training
 
     def takes_loss(self, loss: LossSpec) -> bool:
         return True

@@ -158,6 +158,7 @@ def _options(stored: schema.StoredOptions) -> TrainOptions:
     for kind, known in (("model", MODELS), ("loss", LOSSES), ("optimizer", OPTIMIZERS)):
         if values[kind] not in known:
             raise ValueError(f"its {kind} {quoted(values[kind])} is unknown. {_UPGRADE}")
+    _require(not MODELS[values["model"]].searches, "kind of model")
     return check(TrainOptions.parse(values))
 
 

@@ -59,6 +59,8 @@ class StoredOptions(Record):
     gamma: float | None
     degree: int
     landmarks: int
+    trees: bool | None = None
+    search_rows: int = 400_000
     cap_outliers: bool | None = None
     cross_layers: int = 2
     cross_rank: int = 32

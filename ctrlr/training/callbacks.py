@@ -22,6 +22,9 @@ class Callback:
     def on_epoch(self, metrics: Mapping[str, Any], /) -> None:
         """The epoch's entry in the history, with its `seconds`."""
 
+    def on_search(self, findings: Mapping[str, Any], /) -> None:
+        """A search's `leaderboard`, and the winner's `options` as flags."""
+
     def between_steps(self) -> contextlib.AbstractContextManager[None]:
         """Spans a wait, as for input, in which the model could be saved as it is."""
         return contextlib.nullcontext()
@@ -47,6 +50,10 @@ class Callbacks(Callback):
     def on_epoch(self, metrics: Mapping[str, Any], /) -> None:
         for each in self._callbacks:
             each.on_epoch(metrics)
+
+    def on_search(self, findings: Mapping[str, Any], /) -> None:
+        for each in self._callbacks:
+            each.on_search(findings)
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:

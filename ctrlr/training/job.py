@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ctrlr.config.options import as_flags, flag_of
 from ctrlr.config.train import FitOptions
-from ctrlr.data.block import Block
+from ctrlr.data.block import Block, Learned
 from ctrlr.errors import UsageError
 from ctrlr.features.dataset import Data, Dataset, open_for_scoring, open_for_training
 from ctrlr.features.encoder import Encoder
@@ -18,7 +18,7 @@ from ctrlr.models.trained import TrainedModel
 from ctrlr.optim.base import optimizer_of
 from ctrlr.registry import LOSSES
 from ctrlr.runtime.files import temporary_file
-from ctrlr.training import resuming
+from ctrlr.training import learned_options, resuming
 from ctrlr.training.callbacks import NO_CALLBACKS, Callbacks
 from ctrlr.training.monitor import TrainingMonitor
 from ctrlr.training.pruning import prunes
@@ -53,6 +53,7 @@ class Job:
         data = open_for_training(self.data, options.data, own, encoder, options.train.seed)
         if self.valid is None:
             return data, None
+        needs = replace(needs, learned=Learned.FOR_VALIDATION)
         return data, open_for_scoring(self.valid, options.data, needs, data.encoder)
 
     def begin(self, name: str, negatives_kept: float, encoder: Encoder | None) -> TrainingMonitor:
@@ -78,10 +79,13 @@ def resolved(options: FitOptions, resumed: TrainedModel | None = None) -> FitOpt
     if resumed is None:
         options = options.replace(train=resolve(options.train))
     else:
+        options = learned_options.without_search(options)
         read = options.data.read
         read = read.replace(positive_label=read.positive_label or resumed.positive_label)
         train = resuming.resumed_options(resumed, options.train)
         options = options.replace(train=train, data=options.data.replace(read=read))
+    for refusal in learned_options.refusals(options, resumed):
+        raise UsageError(refusal)
     for refusal in _refusals(options, resumed is not None):
         raise UsageError(refusal)
     if options.data.resources.temp_dir is not None:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # These give the stored numbers their meaning.
 _FIXED = (
     "model", "loss", "optimizer", "bias", "l2_mode", "prior_variance", "factors", "fields",
-    "hidden", "activation",
+    "hidden", "activation", "trees",
 )  # fmt: skip
 # Giving one of these retires the picked or stored values that would contradict or shadow it.
 _REPLACES = {"l2": ("l2_sum",), "l2_sum": ("l2",), "l1": ("l1_sum",), "l1_sum": ("l1",)}

@@ -113,6 +113,10 @@ def _open(
         if not is_table(form := detect_format(each, None, expect_table=True)):
             cause = f"it is {form.title} already, which `ctrlr train` takes as it is."
             raise DataError(cause, each.name)
+    flag = "--cross auto" if options.encode.searches_crosses else options.encode.learned_flag()
+    if flag or (encoder and encoder.transform):
+        subject = flag or "A model with learned features"
+        raise UsageError(f"{subject} does not go with encode. Train and score on the raw log.")
     if encoder is None:
         return fit(inputs, options, needs)
     check_options(encoder, options)

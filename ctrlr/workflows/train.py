@@ -17,6 +17,7 @@ from ctrlr.training import resuming
 from ctrlr.training.callbacks import Callback, Callbacks
 from ctrlr.training.checkpoints import Checkpoints, discard_checkpoint
 from ctrlr.training.job import Backend, Job, inputs_in, resolved
+from ctrlr.training.learned_options import search_flag
 from ctrlr.training.local import on_this_machine
 from ctrlr.training.monitor import TrainingMonitor
 from ctrlr.training.schema_change import change_schema
@@ -38,6 +39,12 @@ def train(
     """Saves the model if `output` is given. One that is resumed is changed in place."""
     check_paths(data, valid, output)
     asked, options = options, resolved(options, resumed)
+    plan = None
+    if resumed is None and search_flag(options):
+        from ctrlr.workflows.auto.plan import plan_training
+
+        plan = plan_training(data, valid, asked, Callbacks(callbacks, progress))
+        data, valid, options = plan.data, plan.valid, resolved(plan.options)
     if resumed is not None:
         _check_place(resumed.checkpoint, options.cluster)
         resuming.continue_with(resumed, options.train, valid is not None)
@@ -59,7 +66,11 @@ def train(
                 until_saved.enter_context(checkpoints.guarding(model))
             trainer.fit()
         del trainer  # saving needs the memory that the rows took
-        finish(job, model, monitor, output)
+        finish(job, model, monitor, None)
+        if plan is not None:
+            plan.finish(model)  # the checks above know nothing of its trees
+        if output is not None:
+            save_model(model, output)
     if job.model_file is not None and leaves_checkpoint:
         discard_checkpoint(job.model_file)
     return model

@@ -34,6 +34,7 @@ from ctrlr.training.candidates import candidates_of, options_for
 from ctrlr.training.capping import Capping
 from ctrlr.training.folds import Folds
 from ctrlr.training.job import Job, resolved
+from ctrlr.training.learned_options import search_flag
 from ctrlr.training.local import open_validation
 from ctrlr.training.monitor import TrainingMonitor
 from ctrlr.training.trials import TrialData
@@ -104,6 +105,10 @@ def tune(
         raise UsageError("--keep-negatives samples the rows once, so give one --seed.")
     entries = [Entry(candidate) for candidate in candidates_of(lists)]
     each = [options_for(entry.candidate) for entry in entries]
+    for flag in filter(None, (search_flag(FitOptions(one, data_options)) for one in each)):
+        raise UsageError(f"{flag} is a search of its own. Give it to train.")
+    if how.folds is not None and data_options.encode.counts:
+        raise UsageError("--counts would carry labels from one fold to another. Use --valid.")
     # The rows are read as the most demanding candidate needs them.
     reader = max(each, key=lambda options: model_of(options).uses_fields)
     reader = reader.replace(cap_outliers=all(options.cap_outliers for options in each))

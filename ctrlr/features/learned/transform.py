@@ -1,0 +1,211 @@
+"""What --quantiles, --counts, --position and --trees have learned, from block to block."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from ctrlr.config.encode import EncodeOptions, column_key
+from ctrlr.data.block import Block
+from ctrlr.data.windows import WINDOW_ROWS
+from ctrlr.features.column_kinds import QUANTILE
+from ctrlr.features.fields import Field
+from ctrlr.features.learned import kernels
+from ctrlr.features.learned.counts import MOST_FIELDS, Counter, Counts
+from ctrlr.features.learned.kernels import (
+    FIRST_POSITION,
+    RUN,
+    TREES,
+    EncodedEntries,
+    RowSpace,
+    TransformPlan,
+)
+from ctrlr.features.learned.quantiles import KNOTS, fit_knots
+from ctrlr.features.learned.trees import Trees
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.randomness import permutation
+
+MOST_PAIRED = 10  # columns of --counts, for all their pairs to be counted too
+_FEW_BINS, _MANY_BINS = 8, 32
+_KEYS_AT_ONCE = 1 << 18
+_PURPOSE = int.from_bytes(b"counts")
+_ALL_ONES = np.empty(0, np.float32)
+
+
+@dataclass(eq=False)
+class Transform:
+    """Blocks that it takes must have fields. Unless it is learning, threads may share it."""
+
+    fields: tuple[Field, ...]
+    counts: Counts = field(default_factory=Counts)
+    trees: Trees = field(default_factory=Trees)
+    positions: dict[int, str] = field(default_factory=dict)  # the name of each, by its index
+    # These are fitted to the first rows, and then stay.
+    position: int = 0  # the index of the one that is scored at
+    knots: Array = field(default_factory=lambda: np.zeros((0, KNOTS), np.float32))
+    bins: int = 0
+
+    @classmethod
+    def new(cls, options: EncodeOptions, fields: tuple[Field, ...]) -> Self:
+        return cls(fields, Counts(_counters(options, fields)))
+
+    @property
+    def number_fields(self) -> list[int]:
+        return [place for place, each in enumerate(self.fields) if each.parts[0].kind == QUANTILE]
+
+    @property
+    def most_added(self) -> int:
+        """Entries, to a row."""
+        return 2 + 2 * (len(self.number_fields) + len(self.counts.counters))
+
+    def copy(self) -> Self:
+        return dataclasses.replace(self, counts=self.counts.copy(), positions=dict(self.positions))
+
+    def plan(self, with_position: bool = True) -> TransformPlan:
+        numbers = np.array(self.number_fields, np.int64)
+        replaced = np.isin(np.arange(len(self.fields)), numbers)
+        counts, trees, position = self.counts.plan(), self.trees.plan(), self.position
+        return TransformPlan(
+            replaced, numbers, self.knots, self.bins, counts, trees, position * with_position
+        )
+
+    def new_space(self) -> RowSpace:
+        counters = max(len(self.counts.counters), len(self.trees.counts.counters))
+        return RowSpace(
+            np.empty(len(self.fields), np.uint64),
+            np.empty(len(self.fields), np.float32),
+            np.empty(counters, np.uint64),
+            np.empty(self.trees.inputs, np.float32),
+        )
+
+    def new_statistics(self, rows: int) -> Array:
+        return np.empty((rows, len(self.counts.counters), 2), np.float32)
+
+    def new_entries(self, rows: int, entries: int) -> EncodedEntries:
+        """Room for what that many rows and entries become."""
+        size, types = entries + rows * self.most_added + 1, (np.uint64, np.float32, np.uint16)
+        return EncodedEntries(np.zeros(rows + 1, np.int64), *(np.empty(size, t) for t in types))
+
+    def apply(self, block: Block, with_fields: bool, has_positions: bool = False) -> Block:
+        """For rows that are to be scored. They are held at one position, unless they have one."""
+        return self._transformed(block, None, with_fields, has_positions)
+
+    def learn(self, block: Block, with_fields: bool, seed: int) -> Block:
+        """Each row gets the counts of those before it, and is then counted.
+
+        They are shuffled first: in rows sorted by label, the counts would tell it.
+        """
+        if not self.bins:
+            self._fit(block)
+        counts, statistics = self.counts, self.new_statistics(block.rows)
+        order = permutation(block.rows if counts.counters else 0, seed, _PURPOSE, counts.rows)
+        labels = (block.labels > 0).astype(np.float64)
+        if block.weights is not None:
+            labels[block.weights == 0] = -1  # not counted
+        step = max(1, _KEYS_AT_ONCE // (len(counts.counters) or 1))
+        for part in (order[first : first + step] for first in range(0, len(order), step)):
+            counts.make_room(len(part) * len(counts.counters))
+            counts.used += kernels.count_rows(
+                counts.plan(), _entries_of(block), self.new_space(), labels, part, statistics
+            )
+            counts.rows += int(np.count_nonzero(labels[part] >= 0))
+        return self._transformed(block, statistics, with_fields, True)
+
+    def _transformed(
+        self, block: Block, statistics: Array | None, with_fields: bool, has_positions: bool
+    ) -> Block:
+        out, counted = self.new_entries(block.rows, len(block.indices)), statistics is not None
+        kernels.transform_rows(
+            *(self.plan(not has_positions), _entries_of(block), self.new_space()),
+            self.new_statistics(1) if statistics is None else statistics,
+            *(out, counted, not with_fields, block.rows),
+        )
+        indices, values, fields = (array[: out.offsets[-1]] for array in out[1:])
+        return dataclasses.replace(
+            block,
+            offsets=out.offsets,
+            indices=indices,
+            values=values,
+            fields=fields if with_fields else None,
+        )
+
+    def _fit(self, block: Block) -> None:
+        numbers = keys_and_numbers(block, len(self.fields))[1].T[self.number_fields]
+        self.knots = np.array([fit_knots(each) for each in numbers], np.float32).reshape(-1, KNOTS)
+        self.bins = _FEW_BINS if block.rows < WINDOW_ROWS else _MANY_BINS
+        self.counts.prior = (int(np.count_nonzero(block.labels)) + 1) / (block.rows + 2)
+        if self.positions:
+            positions, places = np.unique(block.indices[block.offsets[1:] - 1], return_inverse=True)
+            clicks = block.labels * (1 if block.weights is None else block.weights)
+            self.position = int(positions[np.bincount(places, clicks).argmax()])
+
+    def name(self, index: int) -> str | None:
+        """Of an index that it may give."""
+        if index >= FIRST_POSITION:
+            return self.positions.get(index)
+        run, place = divmod(index - TREES, RUN)
+        numbers, step = self.number_fields, place - kernels.FIRST_BIN
+        if not 0 <= run <= len(numbers) + len(self.counts.counters):
+            return None
+        if not run:
+            return "(trees)"
+        if run <= len(numbers):
+            name = self.fields[numbers[run - 1]].name
+            if step < 0:
+                return name if place == kernels.VALUE else f"{name}="
+            low, high = self.knots[run - 1, np.array([step, step + 1]) * (KNOTS - 1) // self.bins]
+            return f"{name}={step + 1}/{self.bins} ({low:g} to {high:g})"
+        counter = self.counts.counters[run - 1 - len(numbers)]
+        name = "&".join(self.fields[each].name for each in counter)
+        if step < 0:
+            return f"{name}:rate" if place == kernels.VALUE else f"{name}:share=0"
+        return f"{name}:share=1/{1 << step:,}"
+
+    def summary(self) -> str:
+        counts = len(self.number_fields), len(self.counts.counters), len(self.trees)
+        words = "quantiles of {:,} column", "{:,} counter", "{:,} tree"
+        pairs = zip(counts, words, strict=True)
+        parts = [word.format(count) + "s" * (count > 1) for count, word in pairs if count]
+        if self.position:
+            parts.append(f"scored at {self.positions[self.position]}")
+        return ", ".join(parts)
+
+
+def _entries_of(block: Block) -> EncodedEntries:
+    assert block.fields is not None
+    values = _ALL_ONES if block.values is None else block.values
+    return EncodedEntries(block.offsets, block.indices, values, block.fields)
+
+
+def keys_and_numbers(block: Block, fields: int) -> tuple[Array, Array]:
+    """Both as [rows, fields]. A position is left out."""
+    keys, numbers = (np.empty((block.rows, fields), each) for each in (np.uint64, np.float32))
+    kernels.read_rows(_entries_of(block), keys, numbers)
+    return keys, numbers
+
+
+def category_fields(fields: Sequence[Field]) -> dict[str, int]:
+    """For each column that gives a category, the first such field."""
+    found: dict[str, int] = {}
+    for number, each in enumerate(fields):
+        if len(each.parts) == 1 and not each.is_real:
+            found.setdefault(each.parts[0].column, number)
+    return found
+
+
+def _counters(options: EncodeOptions, fields: Sequence[Field]) -> list[Counter]:
+    """Each column of --counts, each pair if they are few, and each --cross among them."""
+    numbers = {column_key(name): number for name, number in category_fields(fields).items()}
+    counted = {key: numbers[key] for key in map(column_key, options.counts)}
+    singles = sorted(counted.values())
+    counters: list[Counter] = [(each,) for each in singles]
+    if len(singles) <= MOST_PAIRED:
+        counters += itertools.combinations(singles, 2)
+    for names in options.named_crosses:
+        keys = [column_key(name) for name in names]
+        if len(keys) <= MOST_FIELDS and counted.keys() >= set(keys):
+            counters.append(tuple(sorted(counted[key] for key in keys)))
+    return list(dict.fromkeys(counters))

@@ -1,0 +1,59 @@
+"""A weighted mean of a model's log-odds and its trees', folded into the model.
+
+The trees' output becomes one more feature. So whatever scores the model needs to know nothing of
+it, and on --resume its weight is learned like any other.
+"""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from ctrlr.data.feature_map import BIAS
+from ctrlr.features.learned.kernels import TREES
+from ctrlr.features.learned.trees import Trees
+from ctrlr.models.row import VECTOR_CELL
+from ctrlr.models.trained import TrainedModel
+from ctrlr.optim.state import SCALE, SQUARES, WEIGHT
+from ctrlr.runtime.arrays import Array
+from ctrlr.training.boosting import LabelledRows
+from ctrlr.training.tree_inputs import FittedTrees
+
+_SHARES = np.arange(1, 20) / 20
+_PRIOR_NATS = 2.0  # for an even blend, which is all that a few clicks can support
+
+
+def best_share(own: Array, trees: Array, held: LabelledRows) -> float:
+    """The trees' share of the blend, by the two margins of the held-out rows."""
+
+    def cost(share: float) -> float:
+        loss = held.losses(own + share * (trees - own)).sum()
+        return float(loss) - _PRIOR_NATS * math.log(share * (1 - share))
+
+    return float(min(_SHARES, key=cost))
+
+
+def weighted_trees(fitted: FittedTrees, share: float) -> Trees:
+    forest = fitted.trees.forest
+    leaves = forest.leaves * np.float32(share)
+    return dataclasses.replace(fitted.trees, forest=forest._replace(leaves=leaves))
+
+
+def blend_in(model: TrainedModel, fitted: FittedTrees, share: float) -> None:
+    """Give the model the rest of the blend, and a weight of 1 for `weighted_trees`."""
+    parameters = model.parameters
+    parameters.flush_decay()
+    slots = np.empty(1, np.uint32)
+    model.features.add(np.array([TREES], np.uint64), slots)
+    parameters.reserve(model.features.count)
+    table, outputs = parameters.table, share * (fitted.margins - fitted.bias)
+    table[:, WEIGHT] *= 1 - share
+    table[BIAS, WEIGHT] += share * (fitted.bias - model.sampling_shift)
+    # Its steps are to be as small as if it had been in every row so far.
+    own, scale = table[slots[0]], max(1.0, float(np.abs(outputs).max()))
+    own[WEIGHT], own[SCALE] = 1, scale
+    own[SQUARES] = table[BIAS, SQUARES] * np.mean(np.square(outputs / scale))
+    if parameters.layout.has_vectors:
+        states = table[:, VECTOR_CELL:]
+        states[:, WEIGHT] *= math.sqrt(1 - share)  # each term of a pair has two vectors
+        states[slots[0], [WEIGHT, SQUARES, SCALE]] = 1, states[:, SQUARES].max(), scale

@@ -1,0 +1,155 @@
+"""From options that ask for a search to explicit ones, and the blend that follows training."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ctrlr.config.encode import EncodeOptions
+from ctrlr.config.options import as_flags
+from ctrlr.config.train import FitOptions
+from ctrlr.data.windows import rows_of
+from ctrlr.errors import UsageError
+from ctrlr.features.dataset import Data, open_for_scoring
+from ctrlr.features.learned.transform import Transform
+from ctrlr.io.replay import Replay
+from ctrlr.models.base import model_of, needs_of
+from ctrlr.models.trained import TrainedModel
+from ctrlr.registry import AUTO_MODELS
+from ctrlr.runtime.arrays import Array
+from ctrlr.training.blending import best_share, blend_in, weighted_trees
+from ctrlr.training.callbacks import Callbacks
+from ctrlr.training.learned_options import search_flag, tree_conflict
+from ctrlr.training.tree_inputs import FittedTrees
+from ctrlr.workflows.auto.candidates import Entrant
+from ctrlr.workflows.auto.sample import SearchSample, are_logs, draw_sample
+from ctrlr.workflows.auto.search import ModelSearch
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """The data can be read once more."""
+
+    data: Data
+    valid: Data | None
+    options: FitOptions
+    picked: Sequence[str] = ()
+    sample: SearchSample | None = None  # these three are for a blend
+    trees: FittedTrees | None = None
+    tree_share: float = 0.0
+
+    def finish(self, model: TrainedModel) -> None:
+        """For the model that was trained by this plan."""
+        model.history.picked += self.picked
+        if self.sample is None or self.trees is None or model.encoder is None:
+            return
+        share, fields = self.tree_share, model.encoder.fields
+        if self.valid is not None and self.sample.train_share < 1:
+            # The model has now learned from more rows than the trees.
+            margins = self._held_out_margins(model, self.valid, self.sample.valid_numbers)
+            share = best_share(margins, self.trees.margins, self.sample.held)
+        trees = weighted_trees(self.trees, share).moved(self.sample.fields, fields)
+        transform = model.encoder.transform or Transform(fields)
+        model.encoder.transform = dataclasses.replace(transform, trees=trees)
+        blend_in(model, self.trees, share)
+        log.info(
+            "Blended with %d trees, which give %.0f%% of the log-odds.", len(trees), 100 * share
+        )
+
+    def _held_out_margins(self, model: TrainedModel, valid: Data, numbers: Array) -> Array:
+        needs = dataclasses.replace(needs_of(model.options), quiet=True)
+        margins, before = [], 0
+        for block in open_for_scoring(
+            valid, self.options.data, needs, model.encoder
+        ).source.blocks():
+            first, last = numbers.searchsorted([before, before + block.rows])
+            rows = model.capped(rows_of(block, model.features))
+            margins.append(model.spec.margins(model.parameters, rows)[numbers[first:last] - before])
+            before += block.rows
+        return np.concatenate(margins) + model.sampling_shift
+
+
+def plan_training(
+    data: Data, valid: Data | None, options: FitOptions, callbacks: Callbacks
+) -> TrainingPlan:
+    """`options` are as the user gave them."""
+    asked, encode = options.train, options.data.encode
+    data, valid = (_rereadable(each, options) for each in (data, valid))
+    searches, raw = model_of(asked).searches, are_logs(data, valid, options.data)
+    if not raw and (asked.trees or encode.searches_crosses):
+        flag = "--trees" if asked.trees else "--cross auto"
+        raise UsageError(f"{flag} needs the raw log, as it works on columns.")
+    given = encode.replace(cross=encode.named_crosses)
+    numbers = dict.fromkeys((*given.quantiles, *given.numeric, *given.real))
+    widest = given.replace(quantiles=tuple(numbers)) if searches and raw else given
+    sample = draw_sample(data, valid, _with_encoding(options, widest), callbacks.progress)
+    if not sample.can_judge:
+        log.warning(
+            "%s has too few clicks or non-clicks for %s.", sample.name, search_flag(options)
+        )
+        train = asked.replace(model=next(iter(AUTO_MODELS))) if searches else asked
+        return TrainingPlan(data, valid, _with_encoding(options, given).replace(train=train))
+
+    search = ModelSearch(sample, options, callbacks.progress)
+    start = search.with_crosses(given) if encode.searches_crosses else given
+    if not (searches or asked.trees):
+        found = as_flags({"cross": start.cross[len(given.cross) :]}) if start != given else ""
+        callbacks.on_search({"leaderboard": [], "options": found})
+        return TrainingPlan(data, valid, _with_encoding(options, start))
+    with_trees = raw and asked.trees is not False and not tree_conflict(options)
+    winner, entrants, trees = search.run(start, with_trees, will_reweigh=valid is not None)
+    train = winner.train.replace(trees=asked.trees or winner.tree_share > 0 or asked.trees)
+    if valid is None and train.epochs is None and winner.epochs > 1:
+        train = train.replace(epochs=winner.epochs)
+    picked = [name for name, value in train.as_dict().items() if value != getattr(asked, name)]
+    chosen = {"model": train.model} | {name: getattr(train, name) for name in picked}
+    callbacks.on_search(
+        {
+            "rows": sample.train.rows,
+            "held_out_rows": sample.valid.rows,
+            "leaderboard": _leaderboard(entrants, winner, given, sample),
+            "options": as_flags(chosen | _added(winner.encode, given)),
+        }
+    )
+    plan = TrainingPlan(data, valid, _with_encoding(options, winner.encode).replace(train=train))
+    plan = dataclasses.replace(plan, picked=picked)
+    if not winner.tree_share:
+        return plan
+    return dataclasses.replace(
+        plan, sample=sample.without_rows(), trees=trees, tree_share=winner.tree_share
+    )
+
+
+def _rereadable(data: Any, options: FitOptions) -> Any:
+    if not isinstance(data, Sequence):
+        return data
+    folder = options.data.resources.temp_dir
+    return [Replay(each, folder) if each.size is None else each for each in data]
+
+
+def _with_encoding(options: FitOptions, encode: EncodeOptions) -> FitOptions:
+    return options.replace(data=options.data.replace(encode=encode))
+
+
+def _added(encode: EncodeOptions, given: EncodeOptions) -> dict[str, Any]:
+    return {name: each for name, each in encode.changed().items() if each != getattr(given, name)}
+
+
+def _leaderboard(
+    entrants: Sequence[Entrant], winner: Entrant, given: EncodeOptions, sample: SearchSample
+) -> list[dict[str, Any]]:
+    rows = [
+        {
+            "model": each.train.model,
+            "features": [*_added(each.encode, given), *["trees"] * (each.tree_share > 0)],
+            "log_loss": each.loss(sample.held),
+            "chosen": each is winner,
+        }
+        for each in entrants
+    ]
+    return sorted(rows, key=lambda row: row["log_loss"])  # type: ignore[arg-type,return-value]

@@ -1,0 +1,160 @@
+"""The rows that a search works on: a sample of all the training rows, and held-out ones."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctrlr.config.encode import DataOptions, EncodeOptions
+from ctrlr.config.train import FitOptions
+from ctrlr.data.block import Block, Learned, Needs, Source
+from ctrlr.data.regrouping import concatenated, regrouped, with_entries
+from ctrlr.data.reservoir import Reservoir, reweighted
+from ctrlr.features.dataset import Data, is_raw, open_for_scoring, open_for_training
+from ctrlr.features.encoder import Encoder
+from ctrlr.features.fields import Field, plan_fields
+from ctrlr.features.learned.kernels import FIRST_POSITION
+from ctrlr.features.learned.transform import keys_and_numbers
+from ctrlr.io.inputs import Matrix
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.progress import Progress
+from ctrlr.runtime.randomness import scramble
+from ctrlr.training.boosting import LabelledRows
+from ctrlr.training.job import inputs_in
+
+_ENTRIES_PER_ROW = 20  # a longer row counts as several against --search-rows
+_FEWEST_OF_A_LABEL = 3
+_RUN = 8  # rows that are held out together, as the clicks and non-clicks of one line must be
+_FIRST_CROSS = np.uint64(1 << 40)
+
+
+@dataclass(frozen=True)
+class SearchSample:
+    """Its rows are encoded, but have no learned features."""
+
+    name: str
+    encoder: Encoder | None  # unless the data is a raw log
+    train: Block
+    valid: Block  # weighted so as to stand for all held-out rows
+    valid_numbers: Array  # of those rows, in --valid
+    negatives_kept: float  # by `train`, over the share of clicks that it kept
+    train_share: float  # that it kept of the commoner label
+    all_rows: int
+
+    @functools.cached_property
+    def held(self) -> LabelledRows:
+        return LabelledRows.of(self.valid)
+
+    @property
+    def can_judge(self) -> bool:
+        return _has_both_labels(self.train.labels) and _has_both_labels(self.valid.labels)
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return self.encoder.fields if self.encoder else ()
+
+    def without_rows(self) -> "SearchSample":
+        """All that a blend still needs, once training proper wants the memory."""
+        labels = self.valid.labels
+        valid = Block(np.zeros(len(labels) + 1, np.int64), np.empty(0, np.uint64), labels)
+        valid = dataclasses.replace(valid, weights=self.valid.weights)
+        return dataclasses.replace(self, train=valid, valid=valid)
+
+    def keys_and_numbers(self) -> tuple[Array, Array]:
+        """Of the training rows, and then the held-out ones."""
+        return keys_and_numbers(concatenated([self.train, self.valid]), len(self.fields))
+
+    def encoded_by(self, options: EncodeOptions) -> tuple[tuple[Field, ...], Block, Block]:
+        """The fields and the rows under options that leave out fields, or cross those there are."""
+        assert self.encoder is not None
+        fields = plan_fields(options, self.encoder.columns)
+        return fields, *(self._with_fields(block, fields) for block in (self.train, self.valid))  # type: ignore[return-value]
+
+    def _with_fields(self, block: Block, fields: tuple[Field, ...]) -> Block:
+        if fields == self.fields:
+            return block
+        assert block.fields is not None
+        old, new = ({field: n for n, field in enumerate(each)} for each in (self.fields, fields))
+        places = np.array([new.get(field, -1) for field in self.fields])[block.fields]
+        places[block.indices >= FIRST_POSITION] = 0
+        kept = places >= 0
+        narrowed = dataclasses.replace(
+            block,
+            offsets=np.append(0, kept.cumsum())[block.offsets],
+            indices=block.indices[kept],
+            values=None if block.values is None else block.values[kept],
+            fields=places[kept].astype(np.uint16),
+        )
+        if not (crosses := [field for field in fields if field not in old]):
+            return narrowed
+        keys = keys_and_numbers(block, len(old))[0]
+        indices = np.zeros((len(crosses), block.rows), np.uint64)
+        for own, cross in zip(indices, crosses, strict=True):
+            for part in cross.parts:
+                own[:] = scramble(own + keys[:, old[Field((part,))]] + np.uint64(new[cross]))
+        return with_entries(narrowed, (indices | _FIRST_CROSS).T, [new[each] for each in crosses])
+
+
+def are_logs(data: Data, valid: Data | None, options: DataOptions) -> bool:
+    """Whether all rows come from raw logs or tables."""
+    inputs = [*inputs_in(data), *inputs_in(valid)]
+    if isinstance(data, Matrix) or isinstance(valid, Matrix):
+        return False
+    return all(is_raw(each, options) for each in inputs if each.size != 0)
+
+
+def draw_sample(
+    data: Data, valid: Data | None, options: FitOptions, progress: Progress
+) -> SearchSample:
+    """Without `valid`, the last tenth of the rows is held out."""
+    reading = options.data.replace(sampling=options.data.sampling.replace(keep_negatives=1.0))
+    needs = Needs(fields=True, quiet=True, learned=Learned.NOT_YET)
+    opened = open_for_training(data, reading, needs)
+    reservoir = _filled(opened.source, options, 1, progress)
+    (train, numbers), rates = reservoir.drawn(), reservoir.rates * (opened.negatives_kept, 1)
+    share = float(reservoir.rates.min())
+    if valid is not None:
+        source = open_for_scoring(valid, reading, needs, opened.encoder).source
+        held = _filled(source, options, 4, progress)
+        (held_rows, numbers), held_rates = held.drawn(), held.rates
+    else:
+        late = _latest_tenth(train, numbers, reservoir.rows)
+        train, held_rows, held_rates = train.only(~late), train.only(late), rates
+    return SearchSample(
+        opened.source.name,
+        opened.encoder if are_logs(data, valid, reading) else None,
+        train,
+        reweighted(held_rows, held_rates),
+        numbers,
+        float(rates[0] / rates[1]),
+        share,
+        reservoir.rows,
+    )
+
+
+def _filled(source: Source, options: FitOptions, divisor: int, progress: Progress) -> Reservoir:
+    quota = options.train.search_rows // 2 // divisor
+    reservoir = Reservoir(quota, quota * _ENTRIES_PER_ROW, options.train.seed)
+    for block in regrouped(source.blocks()):
+        reservoir.add(block)
+        progress("sampling", reservoir.rows, source.fraction_read())
+    return reservoir
+
+
+def _latest_tenth(block: Block, numbers: Array, rows: int) -> Array:
+    """Or a tenth from all over, if the rows are sorted by label."""
+    late: Array = numbers >= rows - rows // 10
+    early_rate, late_rate = (
+        (block.labels[side].sum() + 1) / (side.sum() + 2) for side in (~late, late)
+    )
+    alike = 1 / 5 < late_rate / (1 - late_rate) * (1 - early_rate) / early_rate < 5
+    return late if alike and _has_both_labels(block.labels[late]) else every_nth_run(block.rows, 10)
+
+
+def every_nth_run(rows: int, nth: int) -> Array:
+    return np.asarray(np.arange(rows) // _RUN % nth == nth - 1)
+
+
+def _has_both_labels(labels: Array) -> bool:
+    return _FEWEST_OF_A_LABEL <= np.count_nonzero(labels) <= len(labels) - _FEWEST_OF_A_LABEL
