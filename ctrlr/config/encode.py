@@ -125,7 +125,7 @@ class EncodeOptions(Options):
         if self.weighted_tags and set(":.") & set(self.tag_separators):
             raise UsageError("With --weighted-tags, --tag-separators cannot have : or a point.")
         for name in self.counts:
-            if (role := roles.get(column_key(name))) in (
+            if (role := roles.get(column_key(name), "")) in (
                 *_NO_FEATURES,
                 "drop",
                 "real",

@@ -1,6 +1,5 @@
 """`check` on a cluster: each shard is summed and sampled where it is read."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from ctrlr.config.cluster import ClusterOptions
@@ -14,8 +13,7 @@ from ctrlr.training.record import RunRecord
 
 
 def record_shard(shard: Shard, reading: Reading) -> Findings:
-    needs = dataclasses.replace(reading.needs, sample=(sample := RowSample()))
-    source = ShardSource(shard, dataclasses.replace(reading, needs=needs))
+    source = ShardSource(shard, reading.sampled_into(sample := RowSample()))
     found = source.findings
     found.record.sample = sample
     with source.noting():

@@ -100,7 +100,7 @@ def merge(
     parameters, history = weights.parameters(), this.history
     parameters.set_rates(Rates.at(parameters.options, history.passes, history.penalty_rows))
     touched, places = np.flatnonzero(covered), np.cumsum(covered > 0, dtype=np.uint32)
-    shards = np.flatnonzero(index.round_rows(this.number))
+    shards = np.flatnonzero(index.round_rows(this.number)).tolist()
     updates = (
         (np.insert(places[index.touched(shard, this.number)], 0, 0), results[shard].update)
         for shard in shards

@@ -21,6 +21,7 @@ from ctrlr.config.eval import CompareOptions, EvalOptions
 from ctrlr.config.predict import PredictOptions
 from ctrlr.data.block import Block
 from ctrlr.data.row_marks import click_hashes
+from ctrlr.data.row_sample import RowSample
 from ctrlr.distributed.cluster import Cluster
 from ctrlr.distributed.connection import connect
 from ctrlr.distributed.data import Faults, Notes, cut
@@ -31,7 +32,7 @@ from ctrlr.evaluation import compare, evaluate
 from ctrlr.evaluation.model_scores import ScoredBlocks, ScoredInputs, carried_columns
 from ctrlr.evaluation.predict import Counts, prediction_lines
 from ctrlr.features.dataset import Dataset
-from ctrlr.inference.predictor import Predictor, ScoredStream
+from ctrlr.inference.predictor import SAMPLED_ROWS, Predictor, ScoredStream
 from ctrlr.io.inputs import Input, name_of
 from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator
 from ctrlr.models.base import needs_of
@@ -80,9 +81,10 @@ def score_shard(
     shard: Shard, file: ModelFile, reading: Reading, output: PredictOptions | None
 ) -> _Scored:
     """Lines as `output` asks for them, or else each block, without features, and its margins."""
-    source, results = ShardSource(shard, reading), list[Any]()
+    sample, results = RowSample(SAMPLED_ROWS), list[Any]()
+    source = ShardSource(shard, reading.sampled_into(sample))
     threads = source.reading.options.threads
-    stream = ScoredStream(Predictor(file.model), Dataset(source), threads, is_matrix=False)
+    stream = ScoredStream(Predictor(file.model), Dataset(source), threads, False, sample)
     with source.noting():
         results += map(bytes, prediction_lines(stream, output)) if output else stream.map(_bare)
     source.findings.rows = stream.rows

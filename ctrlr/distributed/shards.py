@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ctrlr.config.encode import DataOptions
 from ctrlr.data.block import Needs
+from ctrlr.data.row_sample import RowSample
 from ctrlr.errors import DataError, UsageError
 from ctrlr.features.dataset import open_format
 from ctrlr.features.encoder import Encoder
@@ -77,6 +78,9 @@ class Reading:
     options: DataOptions
     needs: Needs
     encoder: Encoder | None
+
+    def sampled_into(self, sample: RowSample) -> "Reading":
+        return replace(self, needs=replace(self.needs, sample=sample))
 
     def format_of(self, source: Input) -> Format:
         return open_format(source, self.options, self.needs, self.encoder)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -46,9 +47,14 @@ class ParameterSlice:
 
 
 def _rebuilt(settings: Parameters, slot_count: int, storage: Array) -> Parameters:
+    return Parameters(**fields_with(settings, slot_count, storage))
+
+
+def fields_with(settings: Parameters, slot_count: int, storage: Array) -> dict[str, Any]:
+    """Those of parameters that have these settings, and another table."""
     values = {each.name: getattr(settings, each.name) for each in dataclasses.fields(Parameters)}
     own = {"slot_count": slot_count, "storage": storage, "evidence": settings.evidence.copy()}
-    return Parameters(**values | own)
+    return values | own
 
 
 def with_bias(slots: Array) -> Array:

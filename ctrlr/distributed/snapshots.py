@@ -1,12 +1,11 @@
 """The client's copy of a model that the workers are learning. A large one lies in a file."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ctrlr.distributed.slices import ParameterSlice, with_bias
+from ctrlr.distributed.slices import ParameterSlice, fields_with, with_bias
 from ctrlr.models.parameters import Parameters
 from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime import memory
@@ -37,9 +36,7 @@ def _blank(settings: Parameters, slot_count: int, temp_dir: str | None) -> Param
                 file.write(_ZEROS)
             file.flush()
             storage = np.asarray(np.memmap(file, np.float32, "r+", shape=count))
-    values = {each.name: getattr(settings, each.name) for each in dataclasses.fields(Parameters)}
-    own = {"slot_count": slot_count, "storage": storage, "evidence": settings.evidence.copy()}
-    return _Snapshot(**values | own, temp_dir=temp_dir)
+    return _Snapshot(**fields_with(settings, slot_count, storage), temp_dir=temp_dir)
 
 
 def add_features(model: TrainedModel, ids: Sequence[Array], temp_dir: str | None) -> list[Array]:

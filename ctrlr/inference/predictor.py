@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_SAMPLED_ROWS = 512  # enough to tell that a column is largely unseen
+SAMPLED_ROWS = 512  # enough to tell that a column is largely unseen
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Predictor:
         """The data, read as the model's own training data was unless `options` say otherwise."""
         model, read = self.model, options.read
         read = read.replace(positive_label=read.positive_label or model.positive_label)
-        sample = RowSample(_SAMPLED_ROWS)
+        sample = RowSample(SAMPLED_ROWS)
         needs = replace(needs_of(model.options, labelled, tuple(columns)), sample=sample)
         opened = open_for_scoring(data, options.replace(read=read), needs, model.encoder)
         return ScoredStream(self, opened, options.threads, isinstance(data, Matrix), sample)

@@ -58,7 +58,7 @@ class _PositionedSource:
     def blocks(self) -> Iterator[Block]:
         for block in self._source.blocks():
             cells = block.columns[self._column]
-            digests = hash_cells(joined([cells], block.rows)).astype(np.uint64)
+            digests = hash_cells(joined([cells]))[0].astype(np.uint64)
             indices = FIRST_POSITION + digests % np.uint64(POSITIONS)
             for index, row in zip(*np.unique(indices, return_index=True), strict=True):
                 self._names.setdefault(int(index), f"{self._column}={cells[row].as_py()[:100]}")

@@ -9,7 +9,7 @@ from ctrlr.features.fields import Field
 from ctrlr.features.learned.counts import Counts
 from ctrlr.features.learned.quantiles import KNOTS
 from ctrlr.features.learned.transform import Transform
-from ctrlr.features.learned.trees import Trees, new_forest
+from ctrlr.features.learned.trees import Forest, Trees, new_forest
 from ctrlr.features.schema import StoredCounts, StoredTransform
 from ctrlr.runtime.arrays import Array
 
@@ -18,9 +18,13 @@ PREFIX = "learned."  # of its arrays' names
 
 def stored_transform(transform: Transform) -> tuple[StoredTransform, dict[str, Array]]:
     trees = transform.trees
+    own, for_trees = (
+        StoredCounts(c.counters, c.rows, c.prior) for c in (transform.counts, trees.counts)
+    )
     settings = StoredTransform(
         transform.bins,
-        *(StoredCounts(c.counters, c.rows, c.prior) for c in (transform.counts, trees.counts)),
+        own,
+        for_trees,
         trees.number_fields,
         sorted(transform.positions.items()),
         transform.position,
@@ -53,7 +57,7 @@ def restored_transform(
         return made
 
     shapes = new_forest(len(array("tree_leaves", new_forest().leaves)))._asdict()
-    forest = new_forest()._make(array(f"tree_{name}", like).copy() for name, like in shapes.items())
+    forest = Forest(**{name: array(f"tree_{name}", like).copy() for name, like in shapes.items()})
     trees = Trees(stored.tree_numbers, counts("tree_counts", stored.tree_counts), forest)
     made = Transform(fields, counts("counts", stored.counts), trees, dict(stored.positions))
     made.knots = array("knots", np.zeros((len(made.number_fields), KNOTS), np.float32)).copy()

@@ -118,10 +118,10 @@ class Transform:
         self, block: Block, statistics: Array | None, with_fields: bool, has_positions: bool
     ) -> Block:
         out, counted = self.new_entries(block.rows, len(block.indices)), statistics is not None
+        plan, space = self.plan(not has_positions), self.new_space()
+        statistics = self.new_statistics(1) if statistics is None else statistics
         kernels.transform_rows(
-            *(self.plan(not has_positions), _entries_of(block), self.new_space()),
-            self.new_statistics(1) if statistics is None else statistics,
-            *(out, counted, not with_fields, block.rows),
+            plan, _entries_of(block), space, statistics, out, counted, not with_fields, block.rows
         )
         indices, values, fields = (array[: out.offsets[-1]] for array in out[1:])
         return dataclasses.replace(

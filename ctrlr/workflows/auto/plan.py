@@ -71,7 +71,7 @@ class TrainingPlan:
             rows = model.capped(rows_of(block, model.features))
             margins.append(model.spec.margins(model.parameters, rows)[numbers[first:last] - before])
             before += block.rows
-        return np.concatenate(margins) + model.sampling_shift
+        return np.asarray(np.concatenate(margins) + model.sampling_shift)
 
 
 def plan_training(
@@ -152,4 +152,4 @@ def _leaderboard(
         }
         for each in entrants
     ]
-    return sorted(rows, key=lambda row: row["log_loss"])  # type: ignore[arg-type,return-value]
+    return sorted(rows, key=lambda row: row["log_loss"])

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -69,7 +70,7 @@ class SearchSample:
         """The fields and the rows under options that leave out fields, or cross those there are."""
         assert self.encoder is not None
         fields = plan_fields(options, self.encoder.columns)
-        return fields, *(self._with_fields(block, fields) for block in (self.train, self.valid))  # type: ignore[return-value]
+        return fields, self._with_fields(self.train, fields), self._with_fields(self.valid, fields)
 
     def _with_fields(self, block: Block, fields: tuple[Field, ...]) -> Block:
         if fields == self.fields:
@@ -92,7 +93,8 @@ class SearchSample:
         indices = np.zeros((len(crosses), block.rows), np.uint64)
         for own, cross in zip(indices, crosses, strict=True):
             for part in cross.parts:
-                own[:] = scramble(own + keys[:, old[Field((part,))]] + np.uint64(new[cross]))
+                words: Any = own + keys[:, old[Field((part,))]] + np.uint64(new[cross])
+                own[:] = scramble(words)
         return with_entries(narrowed, (indices | _FIRST_CROSS).T, [new[each] for each in crosses])
 
 
@@ -157,4 +159,4 @@ def every_nth_run(rows: int, nth: int) -> Array:
 
 
 def _has_both_labels(labels: Array) -> bool:
-    return _FEWEST_OF_A_LABEL <= np.count_nonzero(labels) <= len(labels) - _FEWEST_OF_A_LABEL
+    return _FEWEST_OF_A_LABEL <= int(np.count_nonzero(labels)) <= len(labels) - _FEWEST_OF_A_LABEL

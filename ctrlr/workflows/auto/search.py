@@ -55,7 +55,11 @@ class ModelSearch:
         self._progress("searching", 0, None)
         _ = self._crosses  # both jobs need them
         best, *fitted = ordered_map(lambda job: job(), jobs, self._threads)
-        if not fitted or not len(fitted[0].trees) or not (blend := self._best_blend(*fitted, best)):
+        if (
+            not fitted
+            or not len(fitted[0].trees)
+            or not (blend := self._best_blend(fitted[0], best))
+        ):
             return Findings(best, self._entrants)
         pays = blend.beats(best, self._held, 0.0)
         if self._sample.train_share < 0.5 and not will_reweigh:
