@@ -71,3 +71,14 @@ def with_entries(block: Block, indices: Array, fields: Sequence[int]) -> Block:
         values=None if block.values is None else np.insert(block.values, ends, 1),
         fields=None if block.fields is None else np.insert(block.fields, ends, added),
     )
+
+
+def only_entries(block: Block, kept: Array) -> Block:
+    """Each row with just the entries for which `kept` is true."""
+    return dataclasses.replace(
+        block,
+        offsets=np.append(0, kept.cumsum())[block.offsets],
+        indices=block.indices[kept],
+        values=None if block.values is None else block.values[kept],
+        fields=None if block.fields is None else block.fields[kept],
+    )

@@ -8,8 +8,9 @@ import numpy as np
 from ctrlr.data.block import Block
 from ctrlr.data.feature_map import UNSEEN
 from ctrlr.data.profile import last_tenth, most_unseen, past_of
+from ctrlr.data.regrouping import only_entries
 from ctrlr.data.row_sample import RowSample
-from ctrlr.data.windows import Rows, rows_of
+from ctrlr.data.windows import rows_of
 from ctrlr.errors import quoted
 from ctrlr.features.summaries import sampled_rows
 from ctrlr.models.trained import TrainedModel
@@ -62,31 +63,36 @@ def late_unseen_shares(model: TrainedModel, block: Block, in_order: bool) -> dic
 def reliance(model: TrainedModel, block: Block, columns: list[str]) -> dict[str, float]:
     """Each column's share of the variance that the margin loses when one column is left out."""
     count = _ENTRIES * block.rows // max(len(columns) * len(block.indices), 1)
-    rows = _spread_over(block, model, min(max(count, _FEWEST_ROWS), _MOST_ROWS))
+    rows = _spread_over(block, min(max(count, _FEWEST_ROWS), _MOST_ROWS))
     changes = _margin_changes(model, rows, columns)
     variances = np.nan_to_num([change.var(axis=0).sum() for change in changes], posinf=0)
     shares = variances / variances.sum() if variances.any() else variances + 1 / len(columns)
     return {name: round(share, 6) for name, share in zip(columns, shares.tolist(), strict=True)}
 
 
-def _margin_changes(model: TrainedModel, rows: Rows, columns: list[str]) -> Iterator[Array]:
-    assert model.encoder is not None
-    whole, places = model.spec.margins(model.parameters, rows), dict[str, list[int]]()
+def _margin_changes(model: TrainedModel, block: Block, columns: list[str]) -> Iterator[Array]:
+    assert model.encoder is not None and block.fields is not None
+    whole, places = _margins(model, block), dict[str, list[int]]()
     for place, field in enumerate(model.encoder.fields):
         for part in field.parts:
             places.setdefault(part.column, []).append(place)
     for name in columns:
-        uses = np.zeros(len(model.encoder.fields), bool)
-        uses[places[name]] = True
-        slots = np.where(uses[rows.fields], np.uint32(UNSEEN), rows.slots)
-        yield whole - model.spec.margins(model.parameters, rows._replace(slots=slots))
+        others = np.ones(len(model.encoder.fields), bool)
+        others[places[name]] = False
+        yield whole - _margins(model, only_entries(block, others[block.fields]))
 
 
-def _spread_over(block: Block, model: TrainedModel, count: int) -> Rows:
+def _margins(model: TrainedModel, block: Block) -> Array:
+    if model.encoder is not None and model.encoder.transform is not None:
+        block = model.encoder.transform.apply(block, with_fields=True)
+    return model.spec.margins(model.parameters, model.capped(rows_of(block, model.features)))
+
+
+def _spread_over(block: Block, count: int) -> Block:
     """About that many rows, from all parts of the block."""
     kept = np.zeros(block.rows, bool)
     kept[:: max(1, block.rows // count)] = True
-    return rows_of(block.only(kept), model.features)
+    return block.only(kept)
 
 
 def warn_of_unseen_columns(model: TrainedModel, sample: RowSample, name: str) -> None:

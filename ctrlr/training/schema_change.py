@@ -13,6 +13,7 @@ from ctrlr.data.feature_map import FIRST_FEATURE
 from ctrlr.errors import UsageError, quoted
 from ctrlr.features.column_kinds import COLUMN_KINDS
 from ctrlr.features.encoder import Encoder
+from ctrlr.features.learned.transform import Transform
 from ctrlr.features.reindexing import GONE, field_places, with_fields_of
 from ctrlr.models.field_change import with_fields
 from ctrlr.models.trained import TrainedModel
@@ -40,6 +41,7 @@ def change_schema(model: TrainedModel, options: FitOptions) -> FitOptions:
     new = dataclasses.replace(old, options=encoding, columns=columns)
     if new.fields != old.fields and model.checkpoint is not None:
         raise UsageError(f"{flag} cannot change a checkpoint. Finish its run first.")
+    new.transform = _moved_transform(old, new, flag)
     _move_to(model, old, new)
     # Lists may be given as they were, as they now are, or just for what is new.
     settled = {
@@ -100,6 +102,16 @@ def _columns(old: Encoder, change: SchemaOptions, layout: tuple[str, ...]) -> tu
     if layout and needed <= _keys(layout) <= set(written):
         return tuple(written[column_key(name)] for name in layout)
     return columns
+
+
+def _moved_transform(old: Encoder, new: Encoder, flag: str) -> Transform | None:
+    """Learned features are numbered in one run, so none can join or leave."""
+    lost = set(old.transform.needed_fields() if old.transform else ()) - set(new.fields)
+    if lost or _keys(old.options.quantiles) != _keys(new.options.quantiles):
+        raise UsageError(
+            f"{flag} cannot change what --quantiles, --counts or --trees learn from. Train afresh."
+        )
+    return old.transform and old.transform.moved(new.fields)
 
 
 def _move_to(model: TrainedModel, old: Encoder, new: Encoder) -> None:

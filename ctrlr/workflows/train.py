@@ -66,7 +66,7 @@ def train(
                 until_saved.enter_context(checkpoints.guarding(model))
             trainer.fit()
         del trainer  # saving needs the memory that the rows took
-        finish(job, model, monitor, None)
+        finish(job, model, monitor)
         if plan is not None:
             plan.finish(model)  # the checks above know nothing of its trees
         if output is not None:
@@ -76,13 +76,11 @@ def train(
     return model
 
 
-def finish(job: Job, model: TrainedModel, monitor: TrainingMonitor, output: str | None) -> None:
+def finish(job: Job, model: TrainedModel, monitor: TrainingMonitor) -> None:
     monitor.after_training(model)
     after_run(model, job)
     read = [each.fingerprint for each in job.inputs if each.fingerprint is not None]
     model.history.inputs = list(dict.fromkeys([*model.history.inputs, *read]))[-_REMEMBERED_INPUTS:]
-    if output is not None:
-        save_model(model, output)
 
 
 def check_paths(data: Data, valid: Data | None, output: str | None) -> None:

@@ -27,6 +27,7 @@ from ctrlr.io.inputs import Input, paths_of
 from ctrlr.models.base import model_of
 from ctrlr.optim.base import optimizer_of
 from ctrlr.optim.search import MOST_AT_ONCE, Candidate, Grid, Search, Trial
+from ctrlr.persistence.model_file import save_model
 from ctrlr.runtime.files import atomic_output, check_output
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.training.autotune import log_picked
@@ -131,7 +132,8 @@ def tune(
     if model.options.cap_outliers and not reader.cap_outliers:
         model.parameters.options = model.options.replace(cap_outliers=False)
         options["cap_outliers"] = False
-    finish(job, model, monitor, output)
+    finish(job, model, monitor)
+    save_model(model, output)
     for given in (data_options.sampling, data_options.encode, data_options.read):
         options |= given.explicit()
     options |= {"threads": 1} if model.spec.has_layers else {}

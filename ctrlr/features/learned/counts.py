@@ -1,12 +1,14 @@
 """How often each value, or combination of values, was seen and clicked. The size is bounded."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from ctrlr import limits
+from ctrlr.features.fields import Field
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.intrinsics import prefetch
 from ctrlr.runtime.jit import i64, inline, kernel, u64
@@ -44,6 +46,11 @@ class Counts:
 
     def copy(self) -> Self:
         return dataclasses.replace(self, cells=self.cells.copy())
+
+    def moved(self, old: Sequence[Field], new: Sequence[Field]) -> Self:
+        """For an encoder that has the same fields in other places."""
+        counters = [tuple(new.index(old[place]) for place in each) for each in self.counters]
+        return dataclasses.replace(self, counters=counters)
 
     def entries(self) -> Array:
         """The cells in use, by key, so that equal counts give equal bytes."""

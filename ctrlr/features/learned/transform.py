@@ -64,6 +64,19 @@ class Transform:
     def copy(self) -> Self:
         return dataclasses.replace(self, counts=self.counts.copy(), positions=dict(self.positions))
 
+    def moved(self, fields: tuple[Field, ...]) -> Self:
+        """For an encoder with other fields. Each of `needed_fields` must be among them."""
+        counts, trees = (
+            self.counts.moved(self.fields, fields),
+            self.trees.moved(self.fields, fields),
+        )
+        return dataclasses.replace(self, fields=fields, counts=counts, trees=trees)
+
+    def needed_fields(self) -> list[Field]:
+        counters = (*self.counts.counters, *self.trees.counts.counters)
+        places = {*self.number_fields, *self.trees.number_fields}.union(*counters)
+        return [self.fields[place] for place in sorted(places)]
+
     def plan(self, with_position: bool = True) -> TransformPlan:
         numbers = np.array(self.number_fields, np.int64)
         replaced = np.isin(np.arange(len(self.fields)), numbers)

@@ -4,7 +4,7 @@ Their inputs are the numbers of some fields, and then each counter's rows and cl
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -56,10 +56,8 @@ class Trees:
 
     def moved(self, old: Sequence[Field], new: Sequence[Field]) -> "Trees":
         """For an encoder that has the same fields in other places."""
-        places = {each: place for place, each in enumerate(new)}
-        counters = [tuple(places[old[n]] for n in each) for each in self.counts.counters]
-        counts = replace(self.counts, counters=counters)
-        return Trees([places[old[n]] for n in self.number_fields], counts, self.forest)
+        numbers = [new.index(old[place]) for place in self.number_fields]
+        return Trees(numbers, self.counts.moved(old, new), self.forest)
 
     def plan(self) -> TreePlan:
         return TreePlan(np.array(self.number_fields, np.int64), self.counts.plan(), self.forest)

@@ -10,7 +10,7 @@ import numpy as np
 from ctrlr.config.encode import DataOptions, EncodeOptions
 from ctrlr.config.train import FitOptions
 from ctrlr.data.block import Block, Learned, Needs, Source
-from ctrlr.data.regrouping import concatenated, regrouped, with_entries
+from ctrlr.data.regrouping import concatenated, only_entries, regrouped, with_entries
 from ctrlr.data.reservoir import Reservoir, reweighted
 from ctrlr.features.dataset import Data, is_raw, open_for_scoring, open_for_training
 from ctrlr.features.encoder import Encoder
@@ -79,13 +79,8 @@ class SearchSample:
         old, new = ({field: n for n, field in enumerate(each)} for each in (self.fields, fields))
         places = np.array([new.get(field, -1) for field in self.fields])[block.fields]
         places[block.indices >= FIRST_POSITION] = 0
-        kept = places >= 0
-        narrowed = dataclasses.replace(
-            block,
-            offsets=np.append(0, kept.cumsum())[block.offsets],
-            indices=block.indices[kept],
-            values=None if block.values is None else block.values[kept],
-            fields=places[kept].astype(np.uint16),
+        narrowed = only_entries(
+            dataclasses.replace(block, fields=places.astype(np.uint16)), places >= 0
         )
         if not (crosses := [field for field in fields if field not in old]):
             return narrowed
