@@ -22,6 +22,8 @@ STORED = json.loads((FOLDER / "scores.json").read_text())
 MODELS = json.loads((MORE / "models.json").read_text())
 ESTIMATORS = json.loads((MORE / "estimators.json").read_text())
 STOPPED = "stopped.ctrlr.ckpt"
+# With --impressions, 0.1.0 gave a line's tags to its clicks alone, and so learned wrongly.
+RESUMED_WRONGLY = {"impressions.ctrlr"}
 
 
 def scores(ctrlr, model, data, *reading):
@@ -56,7 +58,8 @@ def test_a_stored_model_scores_and_resumes_as_it_did(ctrlr, among_fixtures, name
     ctrlr("inspect", name)
     if stored["resumed_scores"] is not None:
         ctrlr("train", *data, *shlex.split(stored["resuming"]), "--resume", name, "-o", "m")
-        assert scores(ctrlr, "m", *data) == near(stored["resumed_scores"])
+        as_then = scores(ctrlr, "m", *data) == near(stored["resumed_scores"])
+        assert as_then == (name not in RESUMED_WRONGLY)
 
 
 def test_a_stored_checkpoint_finishes_its_run(ctrlr):

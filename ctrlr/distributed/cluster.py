@@ -144,7 +144,7 @@ class Cluster:
             self.rosters.append(self._wait_for_workers())
             raise _WorkerLost
 
-    def _reports(self) -> dict[str, health.Report]:
+    def _reports(self) -> dict[str, health.WorkerStatus]:
         return dict(self._ask(self._client.run_on_scheduler, health.reports, self._job))
 
     def _wait_for_workers(self) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 from ctrlr.data.feature_map import FIRST_FEATURE
 from ctrlr.distributed.cluster import received
 from ctrlr.distributed.data import ShardedData
-from ctrlr.distributed.graphs import Graph
+from ctrlr.distributed.graphs import TaskGraph
 from ctrlr.distributed.held import HeldShard
 from ctrlr.distributed.homes import Ref
 from ctrlr.metrics.results import Metrics
@@ -70,7 +70,10 @@ def evaluate(held: HeldShard, placing: Placing, weights: Array) -> ShardSums:
 
 
 def _plan(
-    shards: Sequence[int], function: Callable[..., ShardSums], given: Sequence[Ref], graph: Graph
+    shards: Sequence[int],
+    function: Callable[..., ShardSums],
+    given: Sequence[Ref],
+    graph: TaskGraph,
 ) -> list[Ref]:
     kept = graph.homes.kept
     sums = {

@@ -6,23 +6,23 @@ from typing import Any, NamedTuple
 from ctrlr.distributed.homes import Homes, Ref
 
 
-class Call(NamedTuple):
+class PinnedCall(NamedTuple):
     worker: str
     function: Callable[..., Any]
     given: Sequence[Any]
 
 
-class Graph(NamedTuple):
+class TaskGraph(NamedTuple):
     """Collects calls. Each is pure, and an argument that is a `Ref` stands for that result."""
 
     name: str
     homes: Homes
-    calls: dict[str, Call]
+    calls: dict[str, PinnedCall]
 
     def call(self, place: int, label: object, function: Callable[..., Any], *given: Any) -> Ref:
         """At the home of that number. With the function and that, `label` must be unique."""
         key = f"{function.__name__}-{self.name}-{place}-{label}"
-        self.calls[key] = Call(self.homes.worker(place), function, given)
+        self.calls[key] = PinnedCall(self.homes.worker(place), function, given)
         return Ref(key)
 
     def reduce(self, function: Callable[[Any, Any], Any], refs: dict[int, Ref]) -> Ref:
@@ -38,4 +38,4 @@ class Graph(NamedTuple):
 
 
 # A function of a module, with its arguments bound. It returns the results that are wanted.
-Plan = Callable[[Graph], Sequence[Ref]]
+Plan = Callable[[TaskGraph], Sequence[Ref]]

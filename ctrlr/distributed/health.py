@@ -9,7 +9,7 @@ PAUSED, SILENT = "is paused for lack of memory", "does not answer"
 _SLOWER = 10  # times what the step should take
 
 
-class Report(NamedTuple):
+class WorkerStatus(NamedTuple):
     """What the scheduler knows of a worker."""
 
     last_seen: float
@@ -18,7 +18,7 @@ class Report(NamedTuple):
     working: bool  # on one of those, or fetching what they need
 
 
-def reports(job: str, dask_scheduler: Any) -> dict[str, Report]:
+def reports(job: str, dask_scheduler: Any) -> dict[str, WorkerStatus]:
     """Runs on the scheduler."""
     found = {}
     for address, worker in dask_scheduler.workers.items():
@@ -26,7 +26,7 @@ def reports(job: str, dask_scheduler: Any) -> dict[str, Report]:
         running = any(task.key in own for task in worker.executing)
         fetching = worker.metrics.get("transfer", {}).get("incoming_count", 0) > 0
         paused = worker.status.name == "paused"
-        found[address] = Report(
+        found[address] = WorkerStatus(
             worker.last_seen, paused, hash(own) if own else 0, running or (fetching and not paused)
         )
     return found
@@ -58,7 +58,7 @@ class Watch:
         self.patience = PATIENCE_SECONDS
         self._since: dict[tuple[str, str], tuple[Hashable, float]] = {}
 
-    def failing(self, found: Mapping[str, Report], usual: float | None) -> dict[str, str]:
+    def failing(self, found: Mapping[str, WorkerStatus], usual: float | None) -> dict[str, str]:
         """Those to give up on, and why. `usual` is the seconds that the step should take."""
         silent = {each: self._steady(each, "seen", found[each].last_seen) for each in found}
         stuck = {each: self._steady(each, "tasks", found[each][2:]) for each in found}

@@ -7,7 +7,7 @@ from typing import Any
 from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.task_spec import DataNode, Task, TaskRef
 
-from ctrlr.distributed.graphs import Graph, Plan
+from ctrlr.distributed.graphs import Plan, TaskGraph
 from ctrlr.distributed.homes import Homes, Ref
 
 
@@ -22,9 +22,9 @@ class _Planned(Layer):
         return _Planned, self._given
 
     @functools.cached_property
-    def laid_out(self) -> tuple[Graph, list[str]]:
+    def laid_out(self) -> tuple[TaskGraph, list[str]]:
         name, homes, plan = self._given
-        graph = Graph(name, homes, {})
+        graph = TaskGraph(name, homes, {})
         return graph, [ref.key for ref in plan(graph)]
 
     def _worker_of(self, key: str) -> list[str]:

@@ -14,7 +14,7 @@ from ctrlr.data.feature_map import FIRST_FEATURE
 from ctrlr.data.windows import Rows
 from ctrlr.distributed.cluster import received
 from ctrlr.distributed.data import ShardedData
-from ctrlr.distributed.graphs import Graph
+from ctrlr.distributed.graphs import TaskGraph
 from ctrlr.distributed.held import HeldShard
 from ctrlr.distributed.homes import Ref
 from ctrlr.distributed.slices import ParameterSlice, with_bias
@@ -122,7 +122,7 @@ def ids_in(index: RangeIndex) -> Array:
     return index.ids
 
 
-def _index_plan(shards: int, ranges: int, rounds: int, graph: Graph) -> list[Ref]:
+def _index_plan(shards: int, ranges: int, rounds: int, graph: TaskGraph) -> list[Ref]:
     def index(place: int) -> Ref:
         visitors = [graph.call(x, place, visitor, *at_home(graph, x), place) for x in range(shards)]
         return graph.call(place, 0, range_index, rounds, *visitors)
@@ -130,7 +130,7 @@ def _index_plan(shards: int, ranges: int, rounds: int, graph: Graph) -> list[Ref
     return [index(place) for place in range(ranges)]
 
 
-def at_home(graph: Graph, shard: int) -> tuple[Ref, Ref]:
+def at_home(graph: TaskGraph, shard: int) -> tuple[Ref, Ref]:
     """Its `HeldShard` and its `Visits`."""
     return graph.homes.kept(HeldShard, shard), graph.homes.kept(visits, shard)
 

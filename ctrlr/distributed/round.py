@@ -13,7 +13,7 @@ import numpy as np
 from ctrlr.data.feature_map import FIRST_FEATURE, FeatureMap
 from ctrlr.data.windows import Window
 from ctrlr.distributed import merging
-from ctrlr.distributed.graphs import Graph
+from ctrlr.distributed.graphs import TaskGraph
 from ctrlr.distributed.held import HeldShard
 from ctrlr.distributed.homes import Ref
 from ctrlr.distributed.ranges import RangeIndex, Visits, at_home, piece, span_of
@@ -117,7 +117,7 @@ def merge(
 
 
 def plan_round(
-    this: Round, shards: int, weights: Sequence[Ref], indexes: Sequence[Ref], graph: Graph
+    this: Round, shards: int, weights: Sequence[Ref], indexes: Sequence[Ref], graph: TaskGraph
 ) -> list[Ref]:
     """The `Tally`, and then each range's new weights."""
     ranges = [

@@ -30,7 +30,7 @@ from ctrlr.distributed.reading import Findings, Note, ShardSource, collected_not
 from ctrlr.distributed.shards import FilePart, Reading, Shard, open_parts
 from ctrlr.evaluation import compare, evaluate
 from ctrlr.evaluation.model_scores import ScoredBlocks, ScoredInputs, carried_columns
-from ctrlr.evaluation.predict import Counts, prediction_lines
+from ctrlr.evaluation.predict import ScoreCounts, prediction_lines
 from ctrlr.features.dataset import Dataset
 from ctrlr.inference.predictor import SAMPLED_ROWS, Predictor, ScoredStream
 from ctrlr.io.inputs import Input, name_of
@@ -73,7 +73,7 @@ class ModelFile:
 
 class _Scored(NamedTuple):
     results: list[Any]  # one for each block
-    counts: Counts
+    counts: ScoreCounts
     findings: Findings
 
 
@@ -88,7 +88,7 @@ def score_shard(
     with source.noting():
         results += map(bytes, prediction_lines(stream, output)) if output else stream.map(_bare)
     source.findings.rows = stream.rows
-    return _Scored(results, Counts.of(stream), source.findings)
+    return _Scored(results, ScoreCounts.of(stream), source.findings)
 
 
 def _bare(block: Block, margins: Array) -> tuple[Block, Array, Array]:
@@ -143,9 +143,9 @@ def predict(
     place: ClusterOptions,
     write: Callable[[bytes], object],
     progress: Progress,
-) -> Counts:
+) -> ScoreCounts:
     """The lines come to the client in order, a shard from each worker at a time."""
-    scoring, counts = _Scoring(model, inputs, data_options, False, options.keep), Counts()
+    scoring, counts = _Scoring(model, inputs, data_options, False, options.keep), ScoreCounts()
     faults = Faults(scoring.reading, name_of(inputs), Notes())
     with connect(place, data_options.resources) as cluster:
         fewest = -(-sum(each.size or 0 for each in inputs) // _SHARD_BYTES)
@@ -158,7 +158,7 @@ def predict(
                 faults.add(scored.findings)
                 for lines in scored.results:
                     write(lines)
-                counts = Counts(*map(operator.add, counts, scored.counts))
+                counts = ScoreCounts(*map(operator.add, counts, scored.counts))
             done += len(wave)
             progress("scoring", counts.rows, done / len(shards))
     faults.finish()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ctrlr.data.feature_map import FeatureMap
 from ctrlr.distributed.data import ShardedData
-from ctrlr.distributed.graphs import Graph
+from ctrlr.distributed.graphs import TaskGraph
 from ctrlr.distributed.held import HeldShard
 from ctrlr.distributed.homes import Ref
 from ctrlr.distributed.ranges import Ranges, Visits, at_home, piece
@@ -33,7 +33,11 @@ def judge(
 
 
 def _plan(
-    shards: int, ranges: Sequence[tuple[Ref, Ref]], negatives_kept: float, name: str, graph: Graph
+    shards: int,
+    ranges: Sequence[tuple[Ref, Ref]],
+    negatives_kept: float,
+    name: str,
+    graph: TaskGraph,
 ) -> list[Ref]:
     scored = []
     for shard in range(shards):

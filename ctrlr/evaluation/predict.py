@@ -34,13 +34,13 @@ def check_request(model: TrainedModel, options: PredictOptions) -> None:
         log.info("The columns are the classes %s.", ", ".join(map(str, model.classes)))
 
 
-class Counts(NamedTuple):
+class ScoreCounts(NamedTuple):
     rows: int = 0
     entries: int = 0
     unseen: int = 0
 
     @classmethod
-    def of(cls, stream: ScoredStream) -> "Counts":
+    def of(cls, stream: ScoredStream) -> "ScoreCounts":
         return cls(stream.rows, stream.entries, stream.unseen)
 
 
@@ -51,12 +51,12 @@ def predict(
     data_options: DataOptions,
     write: Callable[[Any], object],
     progress: Progress,
-) -> Counts:
+) -> ScoreCounts:
     stream = Predictor(model).stream(data, data_options, labelled=False, columns=options.keep)
     for lines in prediction_lines(stream, options):
         write(lines)
         progress("scoring", stream.rows, stream.data.source.fraction_read())
-    return Counts.of(stream)
+    return ScoreCounts.of(stream)
 
 
 def prediction_lines(stream: ScoredStream, options: PredictOptions) -> Iterator[Any]:

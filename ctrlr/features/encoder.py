@@ -113,7 +113,7 @@ class Encoder:
         from ctrlr.io.tables.batch import joined, text_array
 
         names = [name for _, name in real]
-        digests = hash_cells(joined([text_array(names)])).tolist()
+        digests = hash_cells(joined([text_array(names)]))[0].tolist()
         indices = (int(hashed_index(digest, self.dimensions)) for digest in digests)
         return dict(zip(indices, names, strict=True))
 
@@ -142,7 +142,7 @@ class Encoder:
     def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
         options = msgspec.convert(self.options.as_dict(), StoredEncodeOptions)
         stored = StoredEncoder(
-            VERSION,
+            VERSION if self.spelling > 1 else 1,  # an old one stays as it was
             list(self.columns),
             options,
             self.positive_label,

@@ -80,6 +80,9 @@ def index_rows(
     out.offsets[0] = 0
     for place in range(len(rows)):
         row = rows[place]
+        if place and row == rows[place - 1]:  # a report's line: its clicks, and then the rest
+            _repeat_row(out, place)
+            continue
         count = tokenize_row(
             plan, ready, fields, cells, numbers, row, tokens, ready, scratch.tag_table
         )
@@ -90,6 +93,17 @@ def index_rows(
         )
         valued |= row_valued
     return valued
+
+
+@subroutine
+def _repeat_row(out: Entries, place: int) -> None:
+    first, end = out.offsets[place - 1], out.offsets[place]
+    for entry in range(first, end):
+        copy = entry + end - first
+        out.indices[copy], out.values[copy] = out.indices[entry], out.values[entry]
+        if len(out.fields):
+            out.fields[copy] = out.fields[entry]
+    out.offsets[place + 1] = 2 * end - first
 
 
 @inline

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ctrlr.config.encode import DataOptions, EncodeOptions
+from ctrlr.config.encode import DataOptions, EncodeOptions, column_key
 from ctrlr.data.block import Labels, Needs
 from ctrlr.features.column_kinds import COLUMN_KINDS
 from ctrlr.features.encoder import Encoder, Vocabulary
@@ -85,6 +85,7 @@ def name_features(
 def describe(encoder: Encoder) -> dict[str, Any]:
     """The encoder's rules as JSON, with test vectors. A vocabulary's tokens are left to `names`."""
     options, hashed = encoder.options, encoder.vocabulary is None
+    whole = set(map(column_key, options.whole))
     vectors: dict[str, Any] = {
         "buckets": dict(zip(_SAMPLE_NUMBERS, _sample_buckets(), strict=True))
     }
@@ -104,7 +105,7 @@ def describe(encoder: Encoder) -> dict[str, Any]:
             for field in encoder.fields
         ],
         "tag_separators": options.tag_separators,
-        "whole_columns": list(options.whole),
+        "whole_columns": [name for name in encoder.columns if column_key(name) in whole],
         "spelling": encoder.spelling,
         "missing_numbers": list(options.missing),
         "rules": {**_RULES, "index": _HASH_RULE if hashed else _VOCABULARY_RULE},

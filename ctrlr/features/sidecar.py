@@ -11,7 +11,7 @@ import msgspec
 from ctrlr import limits
 from ctrlr.errors import DataError, ModelError, readable_size
 from ctrlr.features.encoder import Encoder, Vocabulary
-from ctrlr.features.schema import VERSION, EncodedRows, StoredSidecar, validated
+from ctrlr.features.schema import EncodedRows, StoredSidecar, validated
 from ctrlr.io.formats import ENCODED_FORMATS
 from ctrlr.io.inputs import Input, opening
 from ctrlr.runtime import stores
@@ -40,7 +40,9 @@ class Sidecar:
         (settings, arrays), vocabulary = self.encoder.stored(), self.encoder.vocabulary
         checksum = _checksum(msgspec.to_builtins(data), settings, arrays)
         tokens = None if vocabulary is None else vocabulary.tokens()
-        stored = StoredSidecar("ctrlr-encoder", VERSION, checksum, data, settings, tokens)
+        stored = StoredSidecar(
+            "ctrlr-encoder", settings["version"], checksum, data, settings, tokens
+        )
         return (
             json.dumps(msgspec.to_builtins(stored), ensure_ascii=False, indent=1).encode() + b"\n"
         )

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from ctrlr.features.indexing import Entries
-from ctrlr.features.learned.kernels import EncodedEntries, transform_rows
+from ctrlr.features.learned.kernels import EncodedEntries, RowSpace, TransformPlan, put_rows
 from ctrlr.features.learned.transform import Transform
-from ctrlr.runtime.binding import bind
-from ctrlr.runtime.jit import i64, kernel, u64
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.binding import Bound, bind, bound_arguments
+from ctrlr.runtime.jit import i64, inline, kernel, u64
 
 
 def bound_transform(
@@ -19,15 +20,25 @@ def bound_transform(
     candidates = len(found.offsets) - 2
     whole = EncodedEntries(*(array.copy() for array in found))
     out = transform.new_entries(candidates + 1, len(found.indices))
-    fixed = transform.plan(), whole, transform.new_space(), transform.new_statistics(1)
-    join = bind(_join_context, (found, whole), 0)
-    apply = bind(
-        transform_rows, (*fixed, out._replace(offsets=out.offsets[1:]), False, not with_fields), 0
-    )
-    return Entries(*out), lambda count: join(count) and apply(count) is None
+    space, statistics = transform.new_space(), transform.new_statistics(1)
+    rows = out._replace(offsets=out.offsets[1:])
+    fixed = transform.plan(), found, whole, space, statistics, rows, not with_fields
+    return Entries(*out), bind(_transform, fixed, 0)
+
+
+_Fixed = tuple[TransformPlan, Entries, EncodedEntries, RowSpace, Array, EncodedEntries, bool]
 
 
 @kernel
+def _transform(fixed: Bound[_Fixed], count: int) -> bool:
+    plan, found, whole, space, statistics, out, merging = bound_arguments(fixed)
+    if not _join_context(found, whole, count):
+        return False
+    put_rows(plan, whole, space, statistics, out, False, merging, count)
+    return True
+
+
+@inline
 def _join_context(found: Entries, whole: EncodedEntries, count: int) -> bool:
     """Indices still ascend."""
     shared, place = found.offsets[1], i64(0)

@@ -60,12 +60,19 @@ def make_rows(fixed: Bound[tuple[Lookup, Entries, Array, Rows, int]], count: int
         rows.offsets[row + 1] = _merge(
             entries, slots, 0 if apart else shared, own, lookup.with_fields, rows, rows.offsets[row]
         )
-    for entry in range(rows.offsets[count + apart] if len(lookup.caps) else 0):
-        if (value := rows.values[entry]) != 1:
+    if len(lookup.caps):
+        _cap(lookup, rows, i64(rows.offsets[count + apart]))
+    return APART if apart else WHOLE
+
+
+@subroutine
+def _cap(lookup: Lookup, rows: Rows, end: int) -> None:
+    for entry in range(end):
+        if rows.values[entry] != 1:
             place = place_among(lookup.capped, 0, len(lookup.capped), rows.slots[entry])
             if place >= 0:
-                rows.values[entry] = max(-lookup.caps[place], min(value, lookup.caps[place]))
-    return APART if apart else WHOLE
+                cap = lookup.caps[place]
+                rows.values[entry] = max(-cap, min(rows.values[entry], cap))
 
 
 @subroutine

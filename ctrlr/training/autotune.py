@@ -48,15 +48,20 @@ def new_model(options: TrainOptions, data: Dataset, sample: Sample) -> TrainedMo
     return model
 
 
+def lasting_picks(model: TrainedModel) -> Candidate:
+    """Those that give the same model again. A self-tuning optimizer's own move as it learns."""
+    moving = set(model.optimizer.options if model.optimizer.self_tuning else ())
+    if model.history.epochs and model.history.best.get("converged"):
+        moving.discard("prior_variance")
+    return {x: getattr(model.options, x) for x in model.history.picked if x not in moving}
+
+
 def log_picked(model: TrainedModel, first: Window) -> None:
     picked = {}
-    for name in model.history.picked:
-        value = getattr(model.options, name)
+    for name, value in lasting_picks(model).items():
         if first.is_short and name in ("l1_sum", "l2_sum"):  # λ is known for good
             name, value = name.removesuffix("_sum"), float(f"{value / len(first):.12g}")
         picked[name] = value
-    if model.optimizer.self_tuning:  # its own options are only where it starts
-        picked = {name: picked[name] for name in picked if name not in model.optimizer.options}
     if picked:
         log.info("Picked %s", as_flags(picked))
 

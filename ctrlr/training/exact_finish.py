@@ -41,10 +41,8 @@ class ExactFinish:
     def suits(model: TrainedModel) -> bool:
         """It is a new linear model, and the user left open how it learns."""
         is_open = model.options.epochs is None and not model.history.passes
-        all_picked = {"lr", "prior_variance"} <= set(model.history.picked)
-        return (
-            model.optimizer.self_tuning and not model.spec.has_embeddings and is_open and all_picked
-        )
+        is_open &= "lr" in model.history.picked
+        return model.optimizer.self_tuning and not model.spec.has_embeddings and is_open
 
     def keeping(self, windows: Iterable[Window]) -> Iterator[Window]:
         for number, window in enumerate(windows):
@@ -63,7 +61,11 @@ class ExactFinish:
     def _solve(self, parts: Sequence[Rows]) -> Metrics:
         model, validation = self._model, self._validation
         whole, start = _Fit(model, parts, self._threads), model.options.prior_variance
-        if validation is None:
+        assert start is not None
+        metrics: Metrics = {}
+        if "prior_variance" not in model.history.picked:
+            prior = start
+        elif validation is None:
             folds = _Folds(model, parts, self._threads)
             prior = _best_prior(folds.loss, start)
             metrics = {"cv_normalized_entropy": folds.loss(prior) / folds.constant_loss}
@@ -74,18 +76,18 @@ class ExactFinish:
                 trial.parameters.table[:, WEIGHT] = weights[:, 0]
                 return watched(model.options, validation(trial)) or 0.0
 
-            prior, metrics = _best_prior(lambda each: judge(whole.weights(each)), start), {}
+            prior = _best_prior(lambda each: judge(whole.weights(each)), start)
             # Where effects drift, a model that leans to the latest rows beats the optimum.
             if judge(model.parameters.weights()) < judge(whole.weights(prior)):
                 return {}
         table = model.parameters.table
-        table[:, WEIGHT], table[:, LAST_STEP] = whole.weights(prior, 1e-6)[:, 0], 0
+        table[:, WEIGHT], table[:, LAST_STEP] = whole.solution(prior, 1e-6)[:, 0], 0
         model.parameters.options = model.options.replace(prior_variance=prior)
         model.parameters.evidence[:] = 0
         return metrics | {"converged": True}
 
 
-def _best_prior(loss: Callable[[float], float], start: float | None) -> float:
+def _best_prior(loss: Callable[[float], float], start: float) -> float:
     def of_candidate(candidate: Candidate) -> float:
         return loss(candidate["prior"])
 
@@ -95,7 +97,7 @@ def _best_prior(loss: Callable[[float], float], start: float | None) -> float:
 
 
 class _Fit:
-    """The optimum on some rows. Each starts from the one for the nearest prior."""
+    """The optimum on some rows."""
 
     def __init__(self, model: TrainedModel, parts: Sequence[Rows], threads: int) -> None:
         self._options = model.options.replace(positive_weight=1.0)  # the rows have it already
@@ -108,18 +110,16 @@ class _Fit:
         for rows in parts:
             self.objective.append(Window(rows, model.parameters.slot_count))
 
-    def weights(self, prior: float, tolerance: float | None = None) -> Array:
-        if tolerance or prior not in self._solved:
+    def weights(self, prior: float) -> Array:
+        """Roughly, from those for the nearest prior."""
+        if prior not in self._solved:
             nearest = min(self._solved, key=lambda each: abs(math.log(each / prior)), default=0.0)
-            penalties = self._squared_scales / prior
-            goal = Goal(
-                penalties,
-                (tolerance or 1e-4) * self._lightness,
-                _MOST_PASSES,
-                self._solved.get(nearest),
-            )
-            self._solved[prior] = minimise(self.objective, self._options, goal).weights
+            self._solved[prior] = self.solution(prior, 1e-4, self._solved.get(nearest))
         return self._solved[prior]
+
+    def solution(self, prior: float, tolerance: float, start: Array | None = None) -> Array:
+        goal = Goal(self._squared_scales / prior, tolerance * self._lightness, _MOST_PASSES, start)
+        return minimise(self.objective, self._options, goal).weights
 
 
 class _Folds:

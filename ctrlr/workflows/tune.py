@@ -30,7 +30,7 @@ from ctrlr.optim.search import MOST_AT_ONCE, Candidate, Grid, Search, Trial
 from ctrlr.persistence.model_file import save_model
 from ctrlr.runtime.files import atomic_output, check_output
 from ctrlr.runtime.progress import Progress, silent
-from ctrlr.training.autotune import log_picked
+from ctrlr.training.autotune import lasting_picks, log_picked
 from ctrlr.training.candidates import candidates_of, options_for
 from ctrlr.training.capping import Capping
 from ctrlr.training.folds import Folds
@@ -126,9 +126,7 @@ def tune(
             model = rows.fit(options_for(_rank(entries).winning()), data_options.threads)
             log_picked(model, rows.spool[0])
     model.encoder, model.positive_label = rows.data.encoder, data_options.read.positive_label
-    options = entries[0].winning()
-    if not model.optimizer.self_tuning:  # whose picks are only where it ended
-        options = {name: getattr(model.options, name) for name in model.history.picked} | options
+    options = lasting_picks(model) | entries[0].winning()
     if model.options.cap_outliers and not reader.cap_outliers:
         model.parameters.options = model.options.replace(cap_outliers=False)
         options["cap_outliers"] = False

@@ -74,6 +74,6 @@ def _warn_of_changes(model: TrainedModel, period: Period, job: Job) -> None:
     messages = [each.message for each in found if each.fails]
     name = name_of(job.inputs) if job.inputs else "the table"
     for message in messages[:_SHOWN]:
-        log.warning("%s is unlike the logs learned before. %s", name, message)
+        log.warning("%s: it is unlike the logs learned before. %s", name, message)
     if len(messages) > _SHOWN:
         log.warning("`ctrlr check` lists %d more changes.", len(messages) - _SHOWN)

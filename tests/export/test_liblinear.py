@@ -62,7 +62,7 @@ def test_weights_keep_their_lines_across_pieces(ctrlr):
 @pytest.mark.parametrize(
     ("how", "named"),
     [
-        ({"flags": "--model fm"}, "--model fm. Use --format onnx or tsv"),
+        ({"flags": "--model fm"}, "--model fm. Use --format onnx, tsv or serving"),
         ({"flags": "--optimizer bayes"}, "--optimizer bayes"),
         ({"calibration": ISOTONIC}, "isotonic calibration"),
         ({"first": 0}, "feature 0"),

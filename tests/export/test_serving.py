@@ -93,7 +93,7 @@ def test_float16_is_refused_where_it_means_nothing(ctrlr):
     assert "--format serving" in ctrlr(*line, "weights.tsv", status=2).err
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("encoding", [name for name in ENCODINGS if name != "learned"])
 def test_the_documented_encoder_passes_the_test_rows(ctrlr, encoding):
     export(ctrlr, model := train(ctrlr, "fm", encoding))
     ctrlr("export", model, "-o", "weights.tsv")

@@ -107,7 +107,7 @@ def test_quantiles_fit_a_narrow_range_and_tell_zero_from_missing():
     log = pa.table(
         {"click": clicked(margins, generator), "price": pa.array(prices, mask=kind == 1)}
     )
-    model = api.train(log, label="click", quantiles="price")
+    model = api.fit(log, label="click", quantiles="price")
     high = [model.score({"price": price}) for price in (0, 1030.5)]
     low = [model.score({"price": price}) for price in (None, 1030.2, 1030.95, 1e9)]
     assert min(high) > 0.65 and max(low) < 0.3
@@ -159,6 +159,7 @@ def test_encoded_rows_cannot_stand_in_for_the_log(ctrlr):
     ctrlr("encode", "log.csv", "--label", "click", "-o", "log.svm")
     ctrlr("train", "log.csv", "--label", "click", "--counts", "a", "-o", "m")
     assert "need the raw log" in ctrlr("predict", "m", "log.svm", status=1).err
+    Path("log.svm.json").unlink()
     assert (
         "--counts needs the raw log"
         in ctrlr("train", "log.svm", "--counts", "a", "-o", "m", status=1).err

@@ -69,7 +69,7 @@ def test_an_unknown_field_says_to_upgrade(ctrlr, write, encoder, path):
     document = node = json.loads(Path("log.svm.json").read_bytes())
     for key in path:
         node = node[key]
-    node["quantiles"] = ["price"]
+    node["embeddings"] = ["price"]
     write("log.svm.json", json.dumps(document))
     assert "Upgrade ctrlr" in ctrlr("train", "log.svm", "-o", "m", status=1).err
 
@@ -117,7 +117,7 @@ def test_wrong_arrays_and_newer_versions_are_refused(encoder):
         with pytest.raises(ModelError, match="damaged"):
             Encoder.from_stored(settings, wrong)
     with pytest.raises(ModelError, match="newer"):
-        Encoder.from_stored({**settings, "version": 2}, arrays)
+        Encoder.from_stored({**settings, "version": 3}, arrays)
 
 
 @pytest.mark.parametrize("content", ["[" * 100_000, "", "null", "9" * 10_000], ids=range(4))

@@ -82,3 +82,11 @@ def test_too_many_pairs_are_refused(ctrlr):
     tags = ";".join(map(str, range(2000)))
     Path("log.csv").write_text(f"click,site,a,w\n1,s,{tags},{tags}\n")
     assert "crossed tags exceed" in ctrlr("encode", "log.csv", *FLAGS, "-o", "x", status=1).err
+
+
+@pytest.mark.parametrize("encoding", [(), ("--one-hot",)])
+def test_the_clicks_and_non_clicks_of_a_line_have_the_same_tags(ctrlr, write, encoding):
+    log = write("report.csv", "clicks,shown,tags\n1,5,x;y\n2,3,x\n")
+    flags = "--label", "clicks", "--impressions", "shown", "--multi", "tags", *encoding
+    rows = [line.split()[1:] for line in ctrlr("encode", log, *flags, "-o", "-").out.splitlines()]
+    assert rows[0] == rows[1] and rows[2] == rows[3] and set(rows[2]) < set(rows[0])

@@ -198,7 +198,8 @@ def test_rows_without_weight_leave_figures_undefined(loss):
     accumulator = new_accumulator(loss, [0, 1])
     accumulator.add(np.array([1.0, 0]), np.ones((2, 2) if loss == "softmax" else 2), np.zeros(2))
     found = accumulator.metrics()
-    assert set(accumulator.headline().values()) == {None}
+    headline = accumulator.headline()
+    assert not headline.pop("weight", 0) and set(headline.values()) == {None}
     assert {key for key in found if found[key] is None} == set(found["undefined"])
 
 

@@ -21,19 +21,25 @@ CELLS = {
     "bid": [("", None), ("0", 0), ("0.5", 0.5), ("-1.25", -1.25), ("2", 2, 2.0), ("NA",)],
     "tags": [("", None, []), ("w", ["w"]), ("w;x", "x, w;w", ["w", "x"]), ("3|y", [3, "y"]),
              (";".join(map(str, range(90))),), ("7", 7)],
+    "topics": [("", None), ("cars:0.5",), ("cars:2;news", ["cars:2", "news"]), ("a:b:-1",)],
+    "age": [("", None), ("0", 0), ("18", 18, 18.0), ("33.5", 33.5), ("70", 70)],
+    "user": [("3", 3, 3.0, "3.0"), ("true", True, "True"), ("12", 12), ("u1",)],
     "when": [(f"2024-03-{n + 1:02} {3 * n:02}:30:00",) for n in range(8)] + [("", None)],
     "unread": [("anything", {"at": ["all"]})],
 }  # fmt: skip
 NEW = {"site": [("new",)], "ad": [("99", 99)], "price": [("77", 77)], "tags": [("new;w",)]}
 
 _KINDS = (
-    "--label click --drop unread --numeric price --real bid --missing NA --multi tags --time when "
+    "--label click --drop unread --numeric price --real bid --missing NA --time when --whole user "
     "--cross site,ad --cross when,price,site"
 )
+_TAGS = "--multi tags,topics"
 ENCODINGS = {
-    "hashed": _KINDS,
-    "colliding": f"{_KINDS} --hash-bits 5",
-    "one_hot": f"{_KINDS} --one-hot --min-count 3",
+    "hashed": f"{_KINDS} {_TAGS}",
+    "colliding": f"{_KINDS} {_TAGS} --hash-bits 5",
+    "one_hot": f"{_KINDS} {_TAGS} --one-hot --min-count 3",
+    "learned": f"{_KINDS} {_TAGS} --quantiles age,bid --counts site,ad,user",
+    "weighted_tags": f"{_KINDS} --multi tags --weighted-tags topics --cross site,tags",
 }
 _NEEDS = {"exact": "--loss squared"}
 TRAININGS = {
@@ -46,11 +52,12 @@ TRAININGS = {
         for name in MODELS
         if MODELS[name].has_embeddings
     },
+    "dcn": "--model dcn --epochs 3",  # its crosses would explode at such rates
     "sparse": "--optimizer ftrl --l1 0.005",
     "no_bias": "--no-bias",
     "sampled": "--keep-negatives 0.5",
-    "platt": "--keep-negatives 0.5",
-    "isotonic": "",
+    "platt": "--keep-negatives 0.5 --epochs 3",
+    "isotonic": "--epochs 3",
 }
 
 

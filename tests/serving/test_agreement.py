@@ -17,6 +17,7 @@ CASES = [(training, "hashed") for training in TRAININGS] + [
     (training, encoding)
     for encoding in list(ENCODINGS)[1:]
     for training in (*MODELS, "bayes", "sparse")
+    if (training, encoding) != ("kernel", "learned")  # counts are of clicks
 ]
 
 

@@ -196,7 +196,7 @@ def test_a_checkpoint_refuses_another_run(ctrlr, stop_at, data):
 
 def test_a_checkpoint_refuses_other_held_out_rows(ctrlr, stop_at, write, data):
     path, same = data / "valid.svm", write("same.svm", planted.libsvm(500, seed=3))
-    stop_at(5, path, valid=same)
+    stop_at(5, path, valid=same, epochs=50)
     resume = path, "--resume", "m.ckpt", "-o", "m", "--valid"
     other = write("other.svm", planted.libsvm(500, seed=4))
     assert "--valid does not hold the rows" in ctrlr("train", *resume, other, status=1).err
@@ -229,7 +229,8 @@ def test_an_input_that_was_learned_is_known_under_any_name(ctrlr, ctrlr_process,
     assert "already" not in ctrlr("train", "day2.svm", "--resume", "m", "-o", "m").err
     os.rename("day1.svm", "retry.svm")
     err = ctrlr("train", "day3.svm", "retry.svm", "--resume", "m", "-o", "n").err
-    assert err == "Warning: retry.svm: the model has already learned from this input.\n"
+    assert err.startswith("Warning: retry.svm: the model has already learned from this input.\n")
+    assert err.count("already") == 1
     piped = Path("day2.svm").read_bytes()
     assert (
         "already learned"

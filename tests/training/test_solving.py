@@ -180,9 +180,9 @@ def test_collinear_columns_give_the_shortest_weights(either_way, bias):
     [
         ("--optimizer exact", "Use --loss squared"),
         ("--optimizer lbfgs --loss hinge", "Use --loss logistic"),
-        ("--optimizer lbfgs --lr 1", "Use --optimizer adagrad"),
+        ("--optimizer lbfgs --lr 1", "Use --optimizer newton, adagrad"),
         ("--optimizer lbfgs --l1 1", "Use --optimizer ftrl"),
-        ("--optimizer lbfgs --model fm", "Use --optimizer adagrad"),
+        ("--optimizer lbfgs --model fm", "Use --optimizer newton, adagrad"),
         ("--optimizer lbfgs --checkpoint-every 5", "--optimizer lbfgs"),
         ("--tolerance 0.1", "Use --optimizer lbfgs"),
         ("--model kernel --loss logistic", "Use --loss squared"),

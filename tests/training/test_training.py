@@ -110,12 +110,15 @@ def test_a_class_may_first_appear_after_a_resume(write):
     assert margins(model, "second")[:3].argmax(axis=1).tolist() == [1, 0, 2]
 
 
+@pytest.mark.parametrize("optimizer", [(), ("--optimizer", "adagrad")])
 @pytest.mark.parametrize("model", ["linear", "fm", "dnn"])
-def test_the_flags_printed_as_picked_give_the_same_predictions(ctrlr, model):
+def test_the_flags_printed_as_picked_give_the_same_predictions(ctrlr, model, optimizer):
     rows = write_rows("rows", *click_rows(500))
-    picked = re.search("Picked (.*)", ctrlr("train", rows, "--model", model, "-o", "m").err)[1]
-    again = ctrlr("train", rows, "--model", model, *picked.split(), "-o", "n")
-    assert "--lr" in picked and "--l2 " in picked and "Picked" not in again.err
+    train = "train", rows, "--model", model, *optimizer
+    picked = re.search("Picked (.*)", ctrlr(*train, "-o", "m").err)[1]
+    again = ctrlr(*train, *picked.split(), "-o", "n")
+    assert "newton" in picked or ("--lr" in picked and "--l2 " in picked)
+    assert "Picked" not in again.err
     assert ctrlr("predict", "m", rows).out == ctrlr("predict", "n", rows).out
 
 
@@ -205,10 +208,8 @@ def test_a_diverged_run_is_an_error_and_saves_nothing(ctrlr, write):
 def test_a_long_file_sorted_by_label_gets_a_warning(ctrlr, write):
     rows = write("rows", "0 1:1\n" * WINDOW_ROWS + "1 1:1\n" * 20_000)
     assert "ctrlr split" in ctrlr("train", rows, "-o", "m").err
-    assert (
-        "Warning"
-        not in ctrlr("train", write("short", "0 1:1\n" * 900 + "1 1:1\n" * 900), "-o", "m").err
-    )
+    short = write("short", "0 1:1\n" * 900 + "1 2:1\n" * 900)
+    assert "Warning" not in ctrlr("train", short, "-o", "m").err
 
 
 @pytest.mark.parametrize("model", ["linear", "fm", "dnn"])
@@ -253,10 +254,10 @@ def test_forgetting_follows_drift(write):
     [
         ("--optimizer sgd --lr 2 --l2 0.5", "below 1"),
         ("--l1 0.1", "--optimizer ftrl"),
-        ("--optimizer bayes --lr 0.1", "--optimizer adagrad"),
+        ("--optimizer bayes --lr 0.1", "--optimizer newton, adagrad"),
         ("--optimizer bayes --epochs 2", "one pass"),
         ("--optimizer lbfgs --loss hinge", "--loss logistic"),
-        ("--model fm --optimizer ftrl", "--optimizer adagrad or sgd"),
+        ("--model fm --optimizer ftrl", "--optimizer newton, adagrad or sgd"),
         ("--model dnn --hogwild", "Drop it"),
         ("--hidden 8", "--model dnn"),
         ("--loss squared --positive-weight 2", "--loss logistic"),

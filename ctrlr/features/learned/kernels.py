@@ -104,8 +104,8 @@ def count_rows(
     return new
 
 
-@kernel
-def transform_rows(
+@inline
+def put_rows(
     plan: TransformPlan,
     entries: EncodedEntries,
     space: RowSpace,
@@ -146,6 +146,9 @@ def transform_rows(
             end = _put(out, end, first + chosen, 1.0, field)
         end = _put(out, end, plan.position, f32(plan.position > 0), 0)
         out.offsets[row + 1] = end
+
+
+transform_rows = kernel(put_rows)
 
 
 @inline

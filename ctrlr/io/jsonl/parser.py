@@ -45,7 +45,7 @@ class RowState(enum.IntEnum):
     TWICE = 3
 
 
-class Keys(NamedTuple):
+class KeyTable(NamedTuple):
     """A hash table of the columns' names, whatever their case."""
 
     hashes: Array  # 0 for a free place
@@ -62,10 +62,10 @@ class Found(NamedTuple):
     paths: Array  # scratch: the hash of each open object's name
 
 
-def make_keys(columns: Mapping[str, int]) -> Keys:
+def make_keys(columns: Mapping[str, int]) -> KeyTable:
     parents = {name[:place] for name in columns for place in range(len(name)) if name[place] == "."}
     size = 4 << (len(columns) + len(parents)).bit_length()
-    keys = Keys(np.zeros(size, np.uint64), np.full(size, _UNKNOWN), np.zeros(size, np.bool_))
+    keys = KeyTable(np.zeros(size, np.uint64), np.full(size, _UNKNOWN), np.zeros(size, np.bool_))
     for name in (*parents, *sorted(columns, key=columns.__getitem__)):
         place = _add_key(keys, np.frombuffer(bytearray(name.encode(errors="replace")), np.uint8))
         keys.columns[place] = columns.get(name, _PARENT)
@@ -79,7 +79,7 @@ def new_found(rows: int, columns: int) -> Found:
 
 
 @kernel
-def _add_key(keys: Keys, name: Array) -> int:
+def _add_key(keys: KeyTable, name: Array) -> int:
     path = _hashed(_BASIS, name, i64(0), len(name))
     place = _place_of(keys, path)
     keys.hashes[place] = path
@@ -95,7 +95,7 @@ def _hashed(path: int, text: Array, start: int, end: int) -> int:
 
 
 @inline
-def _place_of(keys: Keys, path: int) -> int:
+def _place_of(keys: KeyTable, path: int) -> int:
     last = u64(len(keys.hashes) - 1)
     place = (path ^ path >> u64(32)) & last
     while keys.hashes[place] != path and keys.hashes[place] != 0:
@@ -104,14 +104,14 @@ def _place_of(keys: Keys, path: int) -> int:
 
 
 @kernel
-def find_cells(text: Array, starts: Array, keys: Keys, found: Found) -> None:
+def find_cells(text: Array, starts: Array, keys: KeyTable, found: Found) -> None:
     """Escapes in strings are decoded in place."""
     for row in range(len(found.states)):
         found.states[row] = _find_in_row(text, past_blanks(text, starts[row]), keys, found, row)
 
 
 @inline
-def _find_in_row(text: Array, position: int, keys: Keys, found: Found, row: int) -> int:
+def _find_in_row(text: Array, position: int, keys: KeyTable, found: Found, row: int) -> int:
     if text[u64(position)] != OPEN_OBJECT:
         return RowState.INVALID.value
     state, depth, found.paths[0] = RowState.GOOD.value, 0, _BASIS

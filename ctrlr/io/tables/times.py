@@ -53,7 +53,7 @@ _NUMBERS = ("number", *EPOCHS)
 # Digits are taken for a date only in these years, and a number for an epoch only from 1973 on.
 _LIKELY = np.array(["1980", "2069"], "datetime64[us]").view(np.int64)
 _LEAST_EPOCH = 1e8
-_FURTHEST = 2.5e17  # microseconds: the end of the year 9999
+_FURTHEST = 2.534023008e17  # microseconds: the end of the year 9999
 
 
 class TimeReader:

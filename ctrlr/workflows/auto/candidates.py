@@ -30,7 +30,7 @@ from ctrlr.workflows.auto.sample import SearchSample
 
 _IN_MEMORY = Resources(memory=1 << 62)
 # What a factorization machine searches for. The final run is given them, to spare it that time.
-_SEARCHED = ("factors", "factor_lr", "factor_l2_sum")
+_SEARCHED = ("factors", "factor_lr", "factor_l2_sum", "factor_init")
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from ctrlr.workflows.auto.sample import SearchSample, every_nth_run
 _LONGEST_VECTOR = 64  # floats for each feature, at a model's default size
 
 
-class Findings(NamedTuple):
+class SearchResult(NamedTuple):
     winner: Entrant
     entrants: list[Entrant]  # all that were tried
     trees: FittedTrees | None = None  # their fields are the sample's
@@ -45,7 +45,7 @@ class ModelSearch:
         found = (tuple(fields[n].parts[0].column for n in each) for each in self._crosses.taken)
         return encode.replace(cross=(*encode.cross, *found))
 
-    def run(self, encode: EncodeOptions, with_trees: bool, will_reweigh: bool) -> Findings:
+    def run(self, encode: EncodeOptions, with_trees: bool, will_reweigh: bool) -> SearchResult:
         """Among all models or, if the user named one, for that one's blend.
 
         If it `will_reweigh`, the blend's shares are fitted again after training on all rows.
@@ -60,11 +60,11 @@ class ModelSearch:
             or not len(fitted[0].trees)
             or not (blend := self._best_blend(fitted[0], best))
         ):
-            return Findings(best, self._entrants)
+            return SearchResult(best, self._entrants)
         pays = blend.beats(best, self._held, 0.0)
         if self._sample.train_share < 0.5 and not will_reweigh:
             pays &= blend.tree_share > 0.5  # since only the model goes on to learn from all rows
-        return Findings(blend if pays else best, [*self._entrants, blend], fitted[0])
+        return SearchResult(blend if pays else best, [*self._entrants, blend], fitted[0])
 
     @functools.cached_property
     def _crosses(self) -> Crosses:

@@ -24,7 +24,7 @@ _FILES = 64
 
 
 @dataclass(frozen=True)
-class RowSample:
+class LogSample:
     name: str  # of the data
     columns: Mapping[str, Any]  # pyarrow arrays of text
     rows: int
@@ -34,7 +34,7 @@ class RowSample:
 
 def draw_sample(
     tables: Tables, options: DataOptions, likely: Sequence[str] = (), progress: Progress = silent
-) -> RowSample:
+) -> LogSample:
     """`likely` are names by which to know a header that also has numbers for names."""
     files = 1.0
     if isinstance(tables, Sequence) and len(tables) > _FILES:
@@ -62,7 +62,7 @@ def draw_sample(
                 raise
             cells = repeated_text("", parsed)
         columns[name] = take(cells, chosen)
-    return RowSample(reader.name, columns, rows, parsed * files / reader.share, made_up)
+    return LogSample(reader.name, columns, rows, parsed * files / reader.share, made_up)
 
 
 def _evenly(count: int, wanted: int) -> Any:
