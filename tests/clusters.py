@@ -82,3 +82,14 @@ def predictions(ctrlr, model, data="test.svm"):
 
 def same_bytes(first, second):
     return Path(first).read_bytes() == Path(second).read_bytes()
+
+
+def after_steps(count, action):
+    """A progress report that acts once, after so many rounds or passes."""
+    steps = iter(range(1, 1 << 30))
+
+    def progress(stage, rows, fraction, detail=""):
+        if stage != "reading" and next(steps) == count:
+            action()
+
+    return progress

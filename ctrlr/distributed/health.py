@@ -22,7 +22,11 @@ def reports(job: str, dask_scheduler: Any) -> dict[str, WorkerStatus]:
     """Runs on the scheduler."""
     found = {}
     for address, worker in dask_scheduler.workers.items():
-        own = frozenset(task.key for task in worker.processing if job in str(task.key))
+        # A task that is pinned to a paused worker is never handed to it.
+        held_back = (
+            x for x in dask_scheduler.unrunnable if address in (x.worker_restrictions or ())
+        )
+        own = frozenset(x.key for x in (*worker.processing, *held_back) if job in str(x.key))
         running = any(task.key in own for task in worker.executing)
         fetching = worker.metrics.get("transfer", {}).get("incoming_count", 0) > 0
         paused = worker.status.name == "paused"

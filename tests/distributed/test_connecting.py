@@ -34,15 +34,14 @@ def test_local_workers_stay_on_loopback_and_end_with_the_run(ctrlr_process, tmp_
 
     write("sitecustomize.py", ONLY_LOOPBACK.format(record=str(tmp_path / "sockets")))
     paths = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
-    write("few.svm", planted.libsvm(300))
-    arguments = "train", "few.svm", "--workers", 2, "-o", "m", "--quiet"
+    arguments = "train", "train.svm", "--workers", 2, "-o", "m", "--quiet"
     done = ctrlr_process(*arguments, env=os.environ | {"PYTHONPATH": paths})
     assert done.err == ""
     processes, hosts = zip(*map(str.split, Path("sockets").read_text().splitlines()), strict=True)
     assert set(hosts) == {"127.0.0.1"}
     assert len(set(processes)) == 3
     assert not any(psutil.pid_exists(int(process)) for process in processes)
-    assert load_model("m").history.rows == 300
+    assert load_model("m").history.rows == 3000
 
 
 def test_ctrl_c_stops_local_workers_without_a_traceback():
@@ -69,7 +68,8 @@ def test_ctrl_c_stops_local_workers_without_a_traceback():
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ("train.svm --model ffm", "--model ffm does not go with --workers"),
+        ("train.svm --model auto", "--model auto does not go with --workers"),
+        ("log.csv --label click --counts a", "--counts does not go with --workers"),
         ("train.svm --model dnn", "--model dnn does not go with --workers"),
         ("train.svm --optimizer exact --loss squared", "--optimizer exact does not go"),
         ("train.svm --batch-size 10", "--batch-size does not go"),

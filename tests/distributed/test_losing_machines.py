@@ -5,26 +5,16 @@ from pathlib import Path
 
 import pytest
 
+from ctrlr.distributed import health
 from ctrlr.distributed.cluster import ClusterLostError
 from ctrlr.errors import DataError
 from ctrlr.persistence.model_file import load_model
 from tests import planted
-from tests.clusters import log_loss, predictions, same_bytes
+from tests.clusters import after_steps, log_loss, predictions, same_bytes
 from tests.rows import fit
 
 pytest.importorskip("distributed")
 pytestmark = pytest.mark.usefixtures("few_rounds", "data_files")
-
-
-def after_steps(count, action):
-    """A progress report that acts once, after so many rounds or passes."""
-    steps = iter(range(1, 1 << 30))
-
-    def progress(stage, rows, fraction, detail=""):
-        if stage != "reading" and next(steps) == count:
-            action()
-
-    return progress
 
 
 def test_a_lost_worker_changes_no_bit_and_costs_only_its_tasks(cluster, doomed, write, caplog):
@@ -43,6 +33,66 @@ def test_a_lost_worker_changes_no_bit_and_costs_only_its_tasks(cluster, doomed, 
     fit(names, "test.svm", **given, output="m", progress=progress)
     assert caplog.text.count("lost the worker") == 1
     assert same_bytes("m", "unbroken")
+
+
+def pause(cluster):
+    """As Dask does itself when a worker is short of memory."""
+    from distributed import Client, Status
+
+    def paused(dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = False
+        dask_worker.status = Status.paused
+
+    with Client(cluster.address, set_as_default=False) as client:
+        client.run(paused, workers=[min(client.nthreads())])
+
+
+def freeze(cluster):
+    cluster.workers[0].send_signal(signal.SIGSTOP)
+
+
+def slow_down(cluster):
+    from distributed import Client
+
+    def stalled():
+        import time
+
+        from ctrlr.training.learner import Learner
+
+        Learner.learn = lambda *_: time.sleep(600)
+
+    with Client(cluster.address, set_as_default=False) as client:
+        client.run(stalled, workers=[min(client.nthreads())])
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"), [(pause, "is paused"), (freeze, "does not answer"), (slow_down, "too slow")]
+)
+def test_a_worker_that_stalls_is_left_behind(cluster, doomed, monkeypatch, caplog, fault, said):
+    fit("train.svm", epochs=2, output="unbroken", scheduler=cluster.address)
+
+    def stall():
+        monkeypatch.setattr(health, "_SLOWER", 1)
+        fault(doomed)
+
+    monkeypatch.setattr(health, "PATIENCE_SECONDS", 6)
+    fit("train.svm", epochs=2, output="m", scheduler=doomed.address, progress=after_steps(2, stall))
+    assert said in caplog.text
+    assert same_bytes("m", "unbroken")
+
+
+def test_a_worker_of_another_version_is_named(ctrlr, doomed):
+    from distributed import Client
+
+    def older():
+        from ctrlr.distributed import cluster
+
+        cluster.__version__ = "0.0.1"
+
+    with Client(doomed.address, set_as_default=False) as client:
+        client.run(older, workers=[worker := min(client.nthreads())])
+    done = ctrlr("train", "train.svm", "--scheduler", doomed.address, "-o", "m", status=1)
+    assert f"The worker at {worker} has ctrlr 0.0.1. Install ctrlr" in done.err
 
 
 def test_a_shard_that_is_read_again_must_be_the_same(doomed, write):
@@ -106,6 +156,6 @@ def test_a_signal_saves_the_rounds_that_are_done(ctrlr, cluster, on_cluster):
         progress = after_steps(6, lambda: signal.raise_signal(signal.SIGTERM))
         fit("train.svm", **given, output="m", progress=progress)
     at = load_model("m.ckpt").checkpoint
-    assert (at.epoch, at.window) == (2, 2)
+    assert (at.epoch, at.window) == (2, 3)  # with the round that it came in
     ctrlr("train", "train.svm", "--resume", "m.ckpt", *on_cluster, "-o", "m")
     assert same_bytes("m", "unbroken")

@@ -6,10 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctrlr.config.encode import DataOptions
-from ctrlr.distributed.shards import plan_shards
+from ctrlr.data.block import Needs
+from ctrlr.distributed.shards import Reading, plan_shards, true_end
 from ctrlr.errors import DataError
 from ctrlr.io.inputs import find_inputs
 from tests import planted
+
+
+def shards_of(inputs, count):
+    reading = Reading(DataOptions(), Needs(), None)
+    return plan_shards(inputs, count, reading, lambda parts: [true_end(x, reading) for x in parts])
 
 
 def content(part):
@@ -30,7 +36,7 @@ def test_shards_hold_each_line_once_and_in_order(lengths, count, ending, mark, l
         lines = ["1" + "".join(f" {index}:1" for index in range(row)) for row in rows]
         texts[f"{number}.svm"] = (ending.join(lines) + ending * last_newline).encode()
         Path(f"{number}.svm").write_bytes(mark.encode() + texts[f"{number}.svm"])
-    shards = plan_shards(find_inputs(texts), count, DataOptions())
+    shards = shards_of(find_inputs(texts), count)
     assert len(shards) <= count
     read = dict.fromkeys(texts, b"")
     for part in (part for shard in shards for part in shard):
@@ -45,7 +51,7 @@ def test_shards_hold_each_line_once_and_in_order(lengths, count, ending, mark, l
 
 def test_plain_files_make_shards_of_one_size(write):
     names = [write(f"{rows}.svm", planted.libsvm(rows)) for rows in (100, 3000, 900)]
-    shards = plan_shards(find_inputs(names), 4, DataOptions())
+    shards = shards_of(find_inputs(names), 4)
     rows = [sum(content(part).count(b"\n") for part in shard) for shard in shards]
     assert rows == pytest.approx([1000] * 4, abs=10)
 
@@ -56,17 +62,16 @@ def test_plain_files_make_shards_of_one_size(write):
         gzip.compress(planted.libsvm(200).encode()),
         planted.libsvm(200).encode("utf-16"),
         planted.libsvm(200).replace("\n", "\r"),
-        planted.log(200),
     ],
-    ids=["gzip", "utf-16", "returns", "raw log"],
+    ids=["gzip", "utf-16", "returns"],
 )
 def test_other_files_stay_whole(write, stored):
-    ((part,),) = plan_shards(find_inputs([write("data", stored)]), 4, DataOptions())
+    ((part,),) = shards_of(find_inputs([write("data", stored)]), 4)
     assert part.span is None
 
 
 def test_a_file_that_a_worker_sees_otherwise_is_an_error(write):
-    ((part,),) = plan_shards(find_inputs([write("a.svm", "1 1:1\n")]), 1, DataOptions())
+    ((part,),) = shards_of(find_inputs([write("a.svm", "1 1:1\n")]), 1)
     write("a.svm", "1 1:1\n0 2:1\n")
     with pytest.raises(DataError, match=r"a\.svm: its size has changed"):
         part.open()

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ctrlr.distributed import online
 from ctrlr.persistence.model_file import load_model
 from tests import planted
 from tests.clusters import log_loss, predictions, same_bytes
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("few_rounds", "data_files")
 @pytest.mark.parametrize(
     "options",
     [
+        "--epochs 1",
         "--lr 0.5 --epochs 3",
         "--lr 0.5 --epochs 3 --model fm --factor-lr 0.05",
         "--lr 0.05 --epochs 6 --optimizer sgd",
@@ -22,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("few_rounds", "data_files")
         "--prior-variance 1 --optimizer bayes",
     ],
 )
-def test_online_learning_comes_close_to_one_machine(ctrlr, on_cluster, options):
+def test_each_online_optimizer_learns_from_few_rows(ctrlr, on_cluster, options):
     local = ctrlr("train", "train.svm", *options.split(), "-o", "local", "--json").json
     spread = ctrlr("train", "train.svm", *options.split(), *on_cluster, "-o", "m", "--json").json
     assert (spread["rows"], spread["features"]) == (local["rows"], local["features"]) == (3000, 120)
@@ -71,9 +73,28 @@ def test_workers_read_raw_logs_and_the_model_keeps_the_encoder(ctrlr, on_cluster
     ctrlr("train", *options, "-o", "local")
     done = ctrlr("train", *options, *on_cluster, "--shards", 8, "-o", "m")
     assert done.err.count("b.csv.gz: ignoring columns") == 1
-    assert "makes only 2 of 8 shards" in done.err
     assert load_model("m").feature_count == load_model("local").feature_count
-    assert log_loss(ctrlr, "m", "test.csv") < log_loss(ctrlr, "local", "test.csv") + 0.01
+    assert log_loss(ctrlr, "m", "test.csv") < log_loss(ctrlr, "local", "test.csv") + 0.005
+    packed = ctrlr("train", "b.csv.gz", "--label", "click", *on_cluster, "-o", "m")
+    assert "makes only 1 of 2 shards" in packed.err
+
+
+def test_eight_shards_are_as_good_as_one_machine(ctrlr, on_cluster, monkeypatch):
+    monkeypatch.setattr(online, "_ROUNDS", 16)
+    for name, rows, seed in (("long.svm", 400_000, 0), ("held.svm", 100_000, 1)):
+        ctrlr("synth", "--rows", rows, "--seed", seed, "--hash-bits", 18, "-o", name)
+    ctrlr("train", "long.svm", "-o", "local")
+    ctrlr("train", "long.svm", *on_cluster, "--shards", 8, "-o", "m")
+    assert log_loss(ctrlr, "m", "held.svm") < log_loss(ctrlr, "local", "held.svm") + 0.0005
+
+
+def test_ffm_learns_what_the_linear_model_cannot(ctrlr, on_cluster, write):
+    a, b, noise = np.random.default_rng(0).integers(0, [[4], [4], [10]], (3, 6000))
+    clicks = ((a + b) % 2 == 0) ^ (noise == 0)
+    write("xor.csv", "click,a,b\n" + "".join(map("{:d},{},{}\n".format, clicks.tolist(), a, b)))
+    options = "--label", "click", "--model", "ffm", "--epochs", 4
+    ctrlr("train", "xor.csv", *options, *on_cluster, "-o", "m")
+    assert log_loss(ctrlr, "m", "xor.csv") < 0.4
 
 
 def test_validation_stops_early_and_keeps_the_best_epoch(ctrlr, on_cluster, write):
