@@ -83,8 +83,8 @@ def _keep_freed_memory() -> None:
     trim_threshold, top_pad, mmap_threshold, most_arenas = -1, -2, -3, -8
     with contextlib.suppress(AttributeError, OSError, TypeError):
         set_option = ctypes.CDLL(None).mallopt
-        set_option(trim_threshold, 64 << 20)
-        set_option(top_pad, 16 << 20)
+        set_option(trim_threshold, 24 << 20)
+        set_option(top_pad, 4 << 20)
         set_option(mmap_threshold, 32 << 20)
         set_option(most_arenas, 1)  # what one thread frees, another can then use
 

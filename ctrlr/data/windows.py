@@ -65,24 +65,35 @@ def rows_of(block: Block, features: FeatureMap) -> Rows:
 
 def rows_at(rows: Rows, places: Array) -> Rows:
     """A copy of the rows at those places."""
-    offsets, entries = _spans(rows.offsets, places)
-    value_offsets, values = _spans(rows.value_offsets, places)
+    offsets, value_offsets = (_offsets_at(x, places) for x in (rows.offsets, rows.value_offsets))
     return Rows(
         offsets,
-        rows.slots[entries],
+        _entries_at(rows.slots, rows.offsets, places, offsets),
         value_offsets,
-        rows.values[values],
-        rows.fields[entries] if len(rows.fields) else _NO_FIELDS,
+        _entries_at(rows.values, rows.value_offsets, places, value_offsets),
+        _entries_at(rows.fields, rows.offsets, places, offsets),
         rows.labels[places],
         rows.weights[places],
     )
 
 
-def _spans(offsets: Array, places: Array) -> tuple[Array, Array]:
-    """The new offsets of those rows, and the old position of each of their entries."""
-    lengths = offsets[places + 1] - offsets[places]
-    new = np.append(0, lengths.cumsum()).astype(np.int32)
-    return new, np.arange(new[-1], dtype=np.int32) + np.repeat(offsets[places] - new[:-1], lengths)
+def _offsets_at(offsets: Array, places: Array) -> Array:
+    return np.append(0, (offsets[places + 1] - offsets[places]).cumsum()).astype(np.int32)
+
+
+def _entries_at(entries: Array, old: Array, places: Array, new: Array) -> Array:
+    if not len(entries):
+        return entries.copy()
+    taken = np.empty(new[-1], entries.dtype)
+    _copy_spans(entries, old[places], new, taken)
+    return taken
+
+
+@kernel
+def _copy_spans(entries: Array, starts: Array, offsets: Array, taken: Array) -> None:
+    for row, start in enumerate(starts):
+        for entry in range(offsets[row], offsets[row + 1]):
+            taken[u64(entry)] = entries[u64(start + entry - offsets[row])]
 
 
 def windows(
@@ -108,7 +119,7 @@ class _Builder:
         self._features, self._digest = features, digest
         self._rows = Rows(
             np.zeros(WINDOW_ROWS + 1, np.int32),
-            np.empty(WINDOW_ENTRIES, np.uint32),
+            np.empty(0, np.uint32),
             np.zeros(WINDOW_ROWS + 1, np.int32),
             _NO_VALUES,
             _NO_FIELDS,
@@ -144,6 +155,8 @@ class _Builder:
 
     def _reserve(self, block: Block, adding: int, values: int) -> Rows:
         needed = {"slots": self._entries}
+        # Room for a window of rows like these. Much more would pin memory that others could reuse.
+        whole = min(WINDOW_ROWS / self.row_count * 33 / 32, 1 << 10)
         if block.values is not None:
             needed["values"] = values + adding
         if block.fields is not None:
@@ -151,7 +164,7 @@ class _Builder:
         for name, size in needed.items():
             old = getattr(self._rows, name)
             if len(old) < size:
-                new = np.empty(max(size, min(8 * size, WINDOW_ENTRIES)), old.dtype)
+                new = np.empty(max(size, min(int(whole * size), WINDOW_ENTRIES)), old.dtype)
                 new[: len(old)] = old
                 self._rows = self._rows._replace(**{name: new})
         return self._rows

@@ -13,6 +13,8 @@ AS_IT_IS, AS_WHOLE, AS_LIST = range(3)
 
 def respelled(cells: TextCells, ways: Array) -> TextCells:
     """`ways` has one of those three for each column."""
+    if not ways.any():
+        return cells
     whole, rows = np.count_nonzero(ways == AS_WHOLE), np.arange(cells.rows)
     listed = np.flatnonzero(ways == AS_LIST).tolist()
     if not whole and not any(ord("[") in cells.first_bytes(column, rows) for column in listed):

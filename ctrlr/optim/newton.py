@@ -27,7 +27,7 @@ from ctrlr.optim.state import (
     rescaled,
 )
 from ctrlr.runtime.arrays import Array
-from ctrlr.runtime.jit import compiled, f32, f64, subroutine
+from ctrlr.runtime.jit import compiled, f32, f64, kernel, subroutine
 from ctrlr.runtime.lanes import Lanes, maximum, sqrt, where
 
 TRACE = LAST_STEP
@@ -35,7 +35,6 @@ _BIAS_PRECISION = 0.25
 # In the order of the evidence, with their ranges. Near 0 a value's effect could not be measured.
 _ADAPTED = {"prior_variance": (1e-12, 1e4), "lr": (0.004, 2.0)}
 _CERTAIN = 1600.0  # evidence that places a value within 2.5%, and is then forgotten
-_CHUNK = 1 << 16  # rows of the table
 
 
 @compiled
@@ -199,11 +198,16 @@ def _move_weights(table: Array, old: TrainOptions, new: TrainOptions) -> None:
     """To about where they would be, had the new values held from the start."""
     assert old.lr and new.lr and old.prior_variance and new.prior_variance
     by_prior, by_lr = math.log(new.prior_variance / old.prior_variance), math.log(new.lr / old.lr)
-    for first in range(BIAS, len(table), _CHUNK):
-        cells = table[first : first + _CHUNK]
-        drift = old.lr * np.sqrt(cells[:, SQUARES])
-        change = by_prior / (1 + old.prior_variance * cells[:, SQUARES])
-        cells[:, WEIGHT] += cells[:, TRACE] * (change + by_lr * drift / (1 + drift))
+    _follow_traces(table, old.lr, old.prior_variance, by_lr, by_prior)
+
+
+@kernel
+def _follow_traces(table: Array, lr: float, prior: float, by_lr: float, by_prior: float) -> None:
+    for slot in range(BIAS, len(table)):
+        squares = table[slot, SQUARES]
+        drift = lr * math.sqrt(squares)
+        change = by_prior / (1 + prior * squares) + by_lr * drift / (1 + drift)
+        table[slot, WEIGHT] += table[slot, TRACE] * change
 
 
 SPEC = NewtonSpec()

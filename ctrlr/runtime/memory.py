@@ -38,6 +38,13 @@ def zeros(count: int, dtype: DTypeLike) -> Array:
     return raw[start : start + size].view(dtype)
 
 
+def reserved(count: int, dtype: DTypeLike) -> Array:
+    """For a lasting buffer of which little is written. In the heap it would pin used pages."""
+    return np.frombuffer(
+        mmap.mmap(-1, count * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY), dtype
+    )
+
+
 def grown(array: Array, used: int, count: int) -> Array:
     """A longer array with the same first `used` elements, and zeros after them."""
     longer = zeros(count, array.dtype)

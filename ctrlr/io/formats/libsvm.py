@@ -18,6 +18,7 @@ from ctrlr.io.libsvm.faults import explain
 from ctrlr.io.libsvm.parser import Parsed, ParseFault, RowSyntax, parse_chunk
 from ctrlr.io.lines import LineCounts, parse_lines
 from ctrlr.io.tables.columns import looks_delimited
+from ctrlr.runtime import memory
 
 _ROW_START = re.compile(rb"(?:(?:qid|[-+.0-9]+):[^\s,;]*|[-+.0-9eE]+(?:\s+[0-9.]+(?=\s+\S+:))?)")
 _PAIRS = re.compile(rb"(?:\s+(?:qid|[-+.0-9]+):[^\s,;]*)*")
@@ -133,16 +134,18 @@ class LibsvmSource:
         if kept is None or len(kept.offsets) < rows:
             rows, entries = rows + rows // 8, entries + entries // 4
             kept = self._scratch.parsed = Parsed(
-                offsets=np.empty(rows, np.int64),
-                labels=np.empty(rows, np.float64),
-                weights=np.empty(rows, np.float32),
-                groups=np.empty(rows, np.uint64),
+                offsets=memory.reserved(rows, np.int64),
+                labels=memory.reserved(rows, np.float64),
+                weights=memory.reserved(rows, np.float32),
+                groups=memory.reserved(rows, np.uint64),
                 indices=np.empty(0, np.uint64),
-                values=np.empty(entries, np.float32),
-                fields=np.empty(entries, np.uint16),
+                values=memory.reserved(entries, np.float32),
+                fields=memory.reserved(entries, np.uint16),
                 faults=np.empty((min(rows, self.bad_rows.allowed + 1), 4), np.int64),
-                blanks=np.empty(2 * rows + 32, np.int32),
-                twins=np.empty(merge_scratch_size(min(entries, limits.FEATURES_PER_ROW)), np.int32),
+                blanks=memory.reserved(2 * rows + 32, np.int32),
+                twins=memory.reserved(
+                    merge_scratch_size(min(entries, limits.FEATURES_PER_ROW)), np.int32
+                ),
             )
         return kept._replace(
             indices=np.empty(size // self.entry_bytes + 2, np.uint64),

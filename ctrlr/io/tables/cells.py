@@ -39,9 +39,9 @@ class TextCells(NamedTuple):
 
     def first_bytes(self, column: int, rows: Array) -> Array:
         """An empty cell gives a space."""
-        cells = rows * self.step + self.firsts[column]
-        starts = self.ends.take(cells) + self.gap
-        return np.where(self.ends[1:].take(cells) > starts, self.text.take(starts), ord(" "))
+        found = np.empty(len(rows), np.uint8)
+        _first_bytes(self, column, rows, found)
+        return found
 
     def words(self, column: int, most: int) -> list[str]:
         """Its first cells."""
@@ -90,6 +90,13 @@ def put_bytes(source: Array, start: int, end: int, text: Array, position: int) -
         done += 8
         if done >= end - start:
             return position + end - start
+
+
+@kernel
+def _first_bytes(cells: TextCells, column: int, rows: Array, found: Array) -> None:
+    for place, row in enumerate(rows):
+        start, end = cell_span(cells, column, row)
+        found[place] = cells.text[u64(start)] if end > start else ord(" ")
 
 
 @kernel

@@ -15,7 +15,7 @@ from ctrlr.runtime.jit import inline, kernel, u64
 
 RecordText = bytes | bytearray
 
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 1 << 20
 MISQUOTED = -1
 _QUOTE, _NEWLINE, _RETURN, _TAB = b'"\n\r\t'
 
