@@ -24,7 +24,6 @@ from ctrlr.inference.predictor import Predictor
 from ctrlr.io.tables.batch import Batch, compute, take
 from ctrlr.io.tables.numbers import read_numbers
 from ctrlr.metrics.accumulators import ClickAccumulator
-from ctrlr.metrics.fitting import fit_platt
 from ctrlr.metrics.results import Metrics, interval
 from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
@@ -169,6 +168,8 @@ def _calibrated(model: TrainedModel, sample: SampledRows, name: str) -> TrainedM
     log.info("The model gives no probabilities, so importance is measured after a calibration.")
     accumulator = ClickAccumulator()
     accumulator.add(sample.labels, sample.margins, sample.weights)
+    from ctrlr.metrics.fitting import fit_platt  # scipy.optimize is slow to import
+
     return dataclasses.replace(model, calibration=fit_platt(accumulator.ranking()))
 
 

@@ -11,7 +11,7 @@ from ctrlr.config.encode import column_key
 from ctrlr.data.block import Block, Labels, Needs
 from ctrlr.errors import DataError, quoted, readable_size
 from ctrlr.features.column_kinds import WEIGHTED_TAGS, Tokenizer
-from ctrlr.features.encoder import Encoder
+from ctrlr.features.encoder import Encoder, Vocabulary
 from ctrlr.features.fields import FieldPart
 from ctrlr.features.indexing import Entries, Indexer, index_rows, new_row_buffers
 from ctrlr.features.notations import WITH_OFFSET
@@ -26,6 +26,7 @@ from ctrlr.features.tokenize import (
     new_tag_table,
     new_tokens,
     new_word_digests,
+    plain_token,
     room_needed,
     tag_room,
     tokenize_rows,
@@ -206,6 +207,21 @@ class Featurizer:
         tokens = new_tokens(*(room.sum(1) + room_needed(self.plan, total, batch.rows)))
         tag_table = new_tag_table(longest)
         return tokens, tokenize_rows(self.plan, cells, numbers.reshape(-1), good, tokens, tag_table)
+
+    def digests(self, batch: Batch) -> tuple[Array, Callable[[int], str]]:
+        """Those of the good rows' tokens, and what gives the text at a place among them."""
+        plan, known = self.plan, self._word_digests
+        if plan.plain < len(plan.field_numbers):
+            tokens, count = self.tokens(batch, with_reals=True)
+            return tokens.digests[:count], Vocabulary(tokens.text, tokens.ends).token
+        good, _, cells, numbers, _ = self.check(batch)
+        digests = hash_plain_fields(plan, cells, numbers.reshape(-1), known).T[good].reshape(-1)
+
+        def token(place: int) -> str:
+            row, field = divmod(place, plan.plain)
+            return plain_token(plan, cells, known, field, good[row], digests[place])
+
+        return digests, token
 
     def _tag_room(self, checker: _Checker, cells: TextCells) -> Array:
         counts = {}

@@ -1,7 +1,7 @@
 """Raw logs as a source of blocks, and fitting an encoder to them."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -80,6 +80,11 @@ class LogSource:
             raise NoRowsError("no row has an impression.", self.name)
         if checks is not None:
             checks.finish()
+
+    def digests(self) -> Iterator[tuple[Array, Callable[[int], str]]]:
+        """`Featurizer.digests` of each batch."""
+        self._reader.bad_rows = BadRows(self.bad_rows.allowed, quiet=True)
+        return self._reader.map(self._featurizer.digests, self._featurizer.settle)
 
     def tokens(self, with_reals: bool = True) -> Iterator[tuple[Tokens, int]]:
         """Every token of every good row, in batches."""

@@ -62,18 +62,17 @@ def name_features(
     found: dict[int, list[str]] = {}
     source = LogSource(tables, options or DataOptions(), _QUIETLY, encoder)
     left: float = math.inf if thorough else _LEAST_TOKENS
-    for tokens, count in source.tokens():
-        digests = tokens.digests[:count]
+    for digests, text_of in source.digests():
         slots = np.asarray(hashed_index(digests, encoder.dimensions))  # type: ignore[arg-type]
         hits = np.flatnonzero(np.isin(slots, wanted))
         for token in np.sort(hits[np.unique(digests[hits], return_index=True)[1]]).tolist():
             if token >= left and len(found) == len(wanted):
                 break
-            name = tokens.text[tokens.ends[token] : tokens.ends[token + 1]].tobytes().decode()
+            name = text_of(token)
             names = found.setdefault(int(slots[token]), [])
             if name not in names and len(names) <= _MOST_NAMES:
                 names.append(name)
-        left -= count
+        left -= len(digests)
         if left <= 0 and len(found) == len(wanted):
             break
     return encoder.names(indices) | {

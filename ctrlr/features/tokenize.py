@@ -166,6 +166,17 @@ def hash_plain_fields(plan: Plan, cells: TextCells, numbers: Array, known: Array
     return digests
 
 
+def plain_token(
+    plan: Plan, cells: TextCells, known: Array, field: int, row: int, digest: int
+) -> str:
+    """The text behind one of the digests that `hash_plain_fields` gave."""
+    if plan.kinds[field] == _CATEGORY:
+        value = cells.word(plan.sources[field], row)
+    else:
+        value = _WORDS[int(np.argmax(known[field] == digest))]
+    return plan.words.word(0, _FIRST_PREFIX + field) + value
+
+
 @kernel
 def _hash_tiles(
     plan: Plan, cells: TextCells, numbers: Array, known: Array, scratch: Array, digests: Array

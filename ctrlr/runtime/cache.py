@@ -87,7 +87,7 @@ def _roots() -> Iterator[Path]:
 @functools.cache
 def cache_folder() -> Path | None:
     name = f"kernels-{sys.implementation.cache_tag}-{numba.__version__}"
-    for root in _roots():
+    for root in _roots():  # one that is there already may be read-only
         with contextlib.suppress(OSError):
             (root / name).mkdir(parents=True, exist_ok=True)
             return root / name

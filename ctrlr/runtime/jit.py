@@ -14,6 +14,7 @@ import numpy as np
 from numba.extending import overload_method, register_jitable
 
 from ctrlr.runtime.cache import KernelCache
+from ctrlr.runtime.linking import CalleeCompiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
@@ -27,7 +28,8 @@ f32: Callable[[Any], float] = cast(Any, np.float32)
 f64: Callable[[Any], float] = cast(Any, np.float64)
 
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_INLINED = {**_OPTIONS, "forceinline": True}
+_CALLED = {**_OPTIONS, "pipeline_class": CalleeCompiler}
+_INLINED = {**_CALLED, "forceinline": True}
 _TUPLES = cast(Any, numba.types).BaseNamedTuple
 _methods: set[str] = set()
 _defaults: dict[str, Callable[..., Any]] = {}
@@ -47,7 +49,7 @@ def inline(function: Function) -> Function:
 
 def subroutine(function: Function) -> Function:
     """Like `inline`, for long or rarely run code that would only bloat its callers."""
-    return cast(Function, register_jitable(**_OPTIONS)(function))
+    return cast(Function, register_jitable(**_CALLED)(function))
 
 
 def compiled(cls: Class) -> Class:

@@ -43,6 +43,10 @@ class TextCells(NamedTuple):
         _first_bytes(self, column, rows, found)
         return found
 
+    def word(self, column: int, row: int) -> str:
+        cell = self.firsts[column] + row * self.step
+        return str(self.text.data[self.ends[cell] + self.gap : self.ends[cell + 1]], "utf-8")
+
     def words(self, column: int, most: int) -> list[str]:
         """Its first cells."""
         starts, ends = (each[:most].tolist() for each in self.spans(column))
