@@ -120,8 +120,8 @@ def compare(entrants: dict[str, Entrant], arguments: argparse.Namespace) -> str:
     return markdown_table(["test log loss (time)", *names], list(table.values()))
 
 
-def planted(folder: Path, rows: int) -> str:
-    run(python(BENCH / "planted_cross.py", folder, rows))
+def planted(folder: Path, share: float) -> str:
+    run(python(BENCH / "hard_logs.py", "cross", folder, 0, share))
     known, table = json.loads((folder / "truth.json").read_text()), []
     for flags in ("", "--cross app,slot", "--cross auto", "--model auto"):
         loss = ours(folder, Log(""), 0, *flags.split()).log_loss
@@ -140,7 +140,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="to take the mean of; default: 3")
     parser.add_argument("--only", default="", help="just the rows whose names contain this")
     parser.add_argument("--compiled", action="store_true", help="skip the untimed first runs")
-    parser.add_argument("--rows", type=int, default=400_000, help="for cross; default: 400,000")
+    parser.add_argument("--rows", type=float, default=1, help="for cross: a factor on its rows")
     parser.add_argument("--work", type=Path, default=Path("bench"), help="default: bench")
     arguments = parser.parse_args()
     if arguments.table == "cross":

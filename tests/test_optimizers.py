@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.optimize import brentq
 
 from tests.rows import by_index, click_rows, dense, fit, margins, write_rows
 
@@ -104,6 +105,29 @@ def test_bayes():
     model = fit(path, optimizer="bayes", prior_variance=0.2, shuffle=False)
     expected = matrix @ w / np.sqrt(1 + np.pi / 8 * matrix**2 @ v)
     assert margins(model, path) == pytest.approx(expected, abs=2e-5)
+
+
+def test_newton():
+    path, matrix, labels = prepared(real=False)
+    w, curvatures, precisions = (
+        np.zeros(WIDTH),
+        np.zeros(WIDTH),
+        np.where(PENALISED, 1 / 0.05, 0.25),
+    )
+    w[0] = np.log((labels.sum() + 0.5) / ((1 - labels).sum() + 0.5))
+    for x, y in zip(matrix, labels, strict=True):
+        moves = (1 + 0.1 * np.sqrt(curvatures)) / (precisions + curvatures) * x
+        p, reach = sigmoid(w @ x), moves @ x
+        damping = 1 / (1 + p * (1 - p) * reach)
+        gradient, curvature = (p - y) * damping, p * (1 - p) * damping
+        if abs(gradient) * reach > 1:
+            shift = brentq(lambda s, m=w @ x, y=y, r=reach: s + r * (sigmoid(m + s) - y), -50, 50)
+            p = sigmoid(w @ x + shift)
+            gradient, curvature = p - y, p * (1 - p) / (1 + p * (1 - p) * reach)
+        w -= gradient * moves
+        curvatures += curvature * x / (1 - curvature * moves * x)
+    found = learned(path, optimizer="newton", lr=0.1, prior_variance=0.05)
+    assert found == pytest.approx(w, abs=2e-4)
 
 
 def test_softmax_with_any_labels():

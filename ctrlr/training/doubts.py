@@ -14,7 +14,8 @@ from ctrlr.runtime.randomness import permutation
 
 _PART_ROWS, _MOST_PARTS = 2048, 16
 _SLIGHT = 1e-3  # of the loss
-_CHANCE_NATS = 2.0  # a gain in summed log loss that luck alone may bring
+_CHANCE_NATS = 4.0  # a gain in summed log loss that luck alone may bring
+_FEWEST_OF_A_LABEL = 30  # rows; with fewer, held-out rows flatter a model by chance
 _FAR = 6.0  # standard deviations
 
 
@@ -72,7 +73,8 @@ def doubts(
     """`clicks` and `weight` are of all training rows, and `sample` has a few of those."""
     if model.options.positive_weight != 1:
         return  # it is meant to be off, and training has said so
-    best, base = model.history.best, _entropy(clicks / weight)
+    history = model.history
+    best, base = history.best, _entropy(clicks / weight)
     own = _Outcome.of(model, model.spec, sample)
     name, loss, constant, rows = "training", best["train_loss"], base, weight
     if "valid_ctr" in best:
@@ -82,13 +84,15 @@ def doubts(
         name, loss = "cross-validated", base * best["cv_normalized_entropy"]
     elif model.optimizer.online:
         name, loss = "progressive", model.history.epochs[0]["train_loss"]
-    # Weights that are no counts would make a few rows pass for many.
-    rows = min(rows, 100 * best["rows"])
+    rows = min(rows * _rows_per_weight(sample), 100 * best["rows"])
     if constant and loss > constant * (1 - _SLIGHT) - _CHANCE_NATS / rows:
         yield (
             f"the {name} log loss of {loss:.4g} is hardly better, or worse, than the base rate's "
             f"{constant:.4g}. {_advice(model)}"
         )
+    elif (rarer := min(history.positives, history.rows - history.positives)) < _FEWEST_OF_A_LABEL:
+        label = "clicks" if rarer == history.positives else "non-clicks"
+        yield f"with {label} in only {rarer} rows, the model may be no better than the base rate."
     elif own.weight and own.loss > own.weight * _entropy(own.clicks / own.weight) + 3 * _FAR:
         yield (
             "on the rows that it learned from, the final model is worse than the base rate. If "
@@ -110,6 +114,12 @@ def doubts(
                 f"on the validation rows {held_out.in_words()}. If non-clicks were sampled, give "
                 "--negatives-kept. If the rate has changed, run `ctrlr calibrate` on recent rows."
             )
+
+
+def _rows_per_weight(sample: Sequence[Rows]) -> float:
+    """Weights that are no counts would make a few rows pass for many (Kish)."""
+    weights = np.concatenate([np.zeros(0), *(rows.weights for rows in sample)])
+    return float(weights.sum() / (weights @ weights)) if (weights % 1).any() else 1.0
 
 
 def _entropy(rate: float) -> float:

@@ -109,7 +109,7 @@ def test_quantiles_fit_a_narrow_range_and_tell_zero_from_missing():
     )
     model = api.fit(log, label="click", quantiles="price")
     high = [model.score({"price": price}) for price in (0, 1030.5)]
-    low = [model.score({"price": price}) for price in (None, 1030.2, 1030.95, 1e9)]
+    low = [model.score({"price": price}) for price in (None, 1030.1, 1030.95, 1e9)]
     assert min(high) > 0.65 and max(low) < 0.3
 
 

@@ -53,3 +53,9 @@ def test_models_are_compared_beside_the_true_probabilities():
     linear, best = (line.split(" | ") for line in table.splitlines()[2:4])
     assert (linear[0], best[0]) == ("| linear", "| true probabilities")
     assert 0.55 < float(linear[1]) < float(best[1])
+
+
+def test_the_defaults_are_compared_with_a_solver():
+    table = script("compare_defaults.py", "outlier", "--seeds", 1, "--rows", 0.05)
+    gains = [int(line.split("|")[3].partition("%")[0]) for line in table.splitlines()[2:4]]
+    assert min(gains) > 50

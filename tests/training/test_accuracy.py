@@ -26,11 +26,16 @@ def scored(ctrlr, real_data):
 
 
 @pytest.mark.parametrize("name", PEERS)
-@pytest.mark.parametrize(("model", "slack"), [("linear", 0.003), ("fm", 0.002), ("dnn", 0.002)])
+@pytest.mark.parametrize(("model", "slack"), [("linear", 0.001), ("fm", 0.002), ("dnn", 0.002)])
 def test_with_validation_and_no_other_option(scored, name, model, slack):
     loss = scored(name, "--model", model, validated=True)["log_loss"]
     assert loss <= PEERS[name][model] + slack
     assert loss <= 0.6195 or model == "linear"
+
+
+@pytest.mark.parametrize("name", PEERS)
+def test_with_no_option_at_all(scored, name):
+    assert scored(name)["log_loss"] <= PEERS[name]["linear"] + 0.001
 
 
 @pytest.mark.parametrize("name", PEERS)

@@ -159,3 +159,18 @@ def test_no_fold_trains_on_its_future_or_on_its_own_rows(shuffled):
 )
 def test_nonsense_is_refused_before_reading(ctrlr, write, flags, cause):
     assert cause in ctrlr("tune", write("bad", "?"), "-o", "m", *flags.split(), status=2).err
+
+
+def test_a_slow_starter_that_wins_is_not_dropped(ctrlr):
+    flags = "--valid v.svm --optimizer sgd --lr 0.003,1 --l2 0.001 --epochs 60"
+    ranking = tuned(ctrlr, flags)["candidates"]
+    assert (ranking[0]["options"]["lr"], ranking[0]["status"]) == (0.003, "finished")
+    assert ranking[0]["best_epoch"] > 20
+
+
+def test_only_its_own_unchanged_config_is_written_over(ctrlr, write):
+    flags = "--valid v.svm --lr 0.1,0.3"
+    assert tuned(ctrlr, flags)["config"] == tuned(ctrlr, flags)["config"] == "best.toml"
+    write("best.toml", edited := Path("best.toml").read_text() + "# mine\n")
+    assert tuned(ctrlr, flags)["config"] == "best.2.toml"
+    assert Path("best.toml").read_text() == edited
