@@ -8,92 +8,119 @@ The cluster is on this machine and listens on 127.0.0.1 only. Keep the machine q
 """
 
 import argparse
+import contextlib
 import itertools
 import logging
+import multiprocessing
+import statistics
 import tempfile
-from collections import defaultdict
+from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 from bench.results import environment, markdown_table, megabytes
 from distributed import Client, LocalCluster, get_task_stream
+from tornado.iostream import IOStream
 
 from ctrlr import Model
 from ctrlr.config.train import FitOptions
 from ctrlr.distributed.online import round_count
-from ctrlr.distributed.slices import ParameterSlice
 from ctrlr.io.inputs import find_inputs
-from ctrlr.training.callbacks import Callback
 from ctrlr.workflows.train import train
 
 MACHINES, ROWS, NETWORK_BYTES_PER_SECOND = 32, 4_000_000_000, 10e9 / 8
+READING, HANDING = ("findings_of", "visits", "visitor"), ("handed_out", "handed_back")
+MERGING = ("coverage", "merge", *HANDING)
 
 
-def held_out_loss(model, path):
-    return Model(model).evaluate(path)["log_loss"]
+class Measured(NamedTuple):
+    model: object
+    shards: int
+    by_round: float  # bytes through the client in a usual round
+    in_all: int
+    sizes: Counter  # of the results of each kind of task
+    seconds: Counter
+
+
+def serve(workers, pipe):
+    """In a process of its own, so that this one's traffic is the client's alone."""
+    with LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+        memory_limit=0,
+        silence_logs=logging.CRITICAL,
+    ) as cluster:
+        pipe.send(cluster.scheduler_address)
+        pipe.recv()
+
+
+@contextlib.contextmanager
+def counting(moved):
+    """Appends the size of each read from a socket, and of each write."""
+
+    def counted(name):
+        def call(stream, buffer, original=getattr(IOStream, name)):  # noqa: B008
+            moved.append((size := original(stream, buffer)) or 0)
+            return size
+
+        return mock.patch.object(IOStream, name, call)
+
+    with counted("read_from_fd"), counted("write_to_fd"):
+        yield
 
 
 def measure(client, path, given):
-    """Train, and return the model, the epochs' seconds, and bytes and seconds by kind of task."""
-    sizes, seconds, epochs, slice_of = defaultdict(int), defaultdict(float), [], ParameterSlice.of
+    moved, marks, sizes, seconds = [], [], Counter(), Counter()
 
-    timer = Callback()
-    timer.on_epoch = epochs.append
+    def progress(stage, *_):
+        marks.extend([sum(moved)] * stage.startswith("epoch"))
 
-    def counted(parameters, slots):
-        part = slice_of(parameters, slots)
-        sizes["sent"] += part.table.nbytes
-        sizes["features"] += len(slots)
-        return part
-
-    with get_task_stream(client) as stream, mock.patch.object(ParameterSlice, "of", counted):
-        model = train(find_inputs([path]), FitOptions.parse(given), callbacks=[timer])
+    with get_task_stream(client) as stream, counting(moved):
+        model = train(find_inputs([path]), FitOptions.parse(given), progress=progress)
     for task in stream.data:
-        kind = task["key"].rpartition("-")[0]
+        kind = task["key"].partition("-")[0]
         sizes[kind] += task["nbytes"]
         computing = (span for span in task["startstops"] if span["action"] == "compute")
         seconds[kind] += sum(span["stop"] - span["start"] for span in computing)
-    return model, sum(epoch["seconds"] for epoch in epochs), sizes, seconds
+    by_round = statistics.median(later - earlier for earlier, later in itertools.pairwise(marks))
+    return Measured(model, given["shards"], by_round, sum(moved), sizes, seconds)
 
 
 def warm_up(client, path, given):
     """So that neither imports nor compiling are timed."""
     with tempfile.TemporaryDirectory() as folder, open(path, "rb") as file:
         few = Path(folder, "few.svm")
-        few.write_bytes(b"".join(itertools.islice(file, 256 * given["shards"])))
-        measure(client, few, given)
+        few.write_bytes(b"".join(itertools.islice(file, 8192)))
+        measure(client, few, given | {"shards": 4})
 
 
-def report(model, wall, sizes, seconds, workers, shards):
-    rows, passes = model.history.rows, len(model.history.epochs)
-    merges = passes * round_count(rows // shards)
-    learning = seconds["learn"] + seconds["touched_ids"]
-    # All of a round's time that the workers do not spend on rows.
-    per_merge = (wall - learning / workers) / merges
-    # Each task's result counts, though some stay on their worker.
-    by_client = (sizes["sent"] + sizes["touched_ids"]) / merges
-    by_tree = (sizes["learn"] + sizes["merge"]) / merges
-    touched = sizes["features"] / merges / shards
-
-    big_merges = round_count(ROWS // MACHINES)
-    growth = MACHINES * model.feature_count / (shards * touched)
-    read_rate, learn_rate = rows / seconds["findings_of"], passes * rows / learning
-    big_merge = growth * (per_merge + by_client / NETWORK_BYTES_PER_SECOND)
-    reading, learning = (ROWS / MACHINES / rate for rate in (read_rate, learn_rate))
-    total = reading + learning + big_merges * big_merge
+def projection(run):
+    model, rows = run.model, run.model.history.rows
+    rounds, big_rounds = round_count(rows // run.shards), round_count(ROWS // MACHINES)
+    turns, width = rounds * run.shards, 4 * model.parameters.layout.width
+    handed = sum(run.sizes[kind] for kind in HANDING) / turns
+    touched = run.sizes["handed_out"] / turns / (width + 4)
+    merging = sum(run.seconds[kind] for kind in MERGING) / turns
+    growth = model.feature_count / touched
+    big_merge = growth * (merging + handed / NETWORK_BYTES_PER_SECOND)
+    rates = rows / sum(run.seconds[kind] for kind in READING), rows / run.seconds["learn"]
+    reading, learning = (ROWS / MACHINES / rate for rate in rates)
+    total = reading + learning + big_rounds * big_merge
     figures = {
-        "rows, shards": (f"{rows:,}, {shards}", f"{ROWS:,}, {MACHINES}"),
-        "merges in a pass": (f"{merges // passes}", f"{big_merges}"),
+        "rows, shards": (f"{rows:,}, {run.shards}", f"{ROWS:,}, {MACHINES}"),
+        "rounds in a pass": (f"{rounds}", f"{big_rounds}"),
         "features a shard touches in a round": (f"{touched:,.0f}", f"{model.feature_count:,}"),
-        "a merge: weights and indices": (megabytes(by_client), megabytes(by_client * growth)),
-        "a merge: results up the tree": (megabytes(by_tree), megabytes(by_tree * growth)),
-        "a merge: time": (f"{per_merge:.2f} s", f"{big_merge:.0f} s"),
-        "reading, on one core": (f"{read_rate:,.0f} rows/s", f"{reading:,.0f} s"),
-        "learning, on one core": (f"{learn_rate:,.0f} rows/s", f"{learning:,.0f} s"),
+        "a shard's traffic in a round": (megabytes(handed), megabytes(handed * growth)),
+        "its share of a merge": (f"{merging:.3f} s", f"{big_merge:.1f} s"),
+        "reading, on one core": (f"{rates[0]:,.0f} rows/s", f"{reading:,.0f} s"),
+        "learning, on one core": (f"{rates[1]:,.0f} rows/s", f"{learning:,.0f} s"),
         "reading and one pass": ("", f"{total / 60:,.0f} minutes"),
     }
-    lines = [[name, *pair] for name, pair in figures.items()]
-    print(markdown_table(["", "measured", "projected"], lines))
+    return markdown_table(["", "measured", "projected"], [[x, *figures[x]] for x in figures])
 
 
 def main():
@@ -101,34 +128,35 @@ def main():
     parser.add_argument("train")
     parser.add_argument("test")
     parser.add_argument("--workers", type=int, default=2, help="at most one for each core")
-    parser.add_argument("--shards", type=int, default=8)
+    parser.add_argument("--shards", type=int, nargs="+", default=[2, 8, 32])
     parser.add_argument("--model", choices=["linear", "fm"], default="linear")
     arguments = parser.parse_args()
 
-    given = {"model": arguments.model}
+    def loss(model):
+        return f"{Model(model).evaluate(arguments.test)['log_loss']:.4f}"
+
+    given, spawning = {"model": arguments.model}, multiprocessing.get_context("spawn")
     alone = train(find_inputs([arguments.train]), FitOptions.parse(given))
-    losses = [["one machine, 1 pass", f"{held_out_loss(alone, arguments.test):.4f}"]]
-    with (
-        LocalCluster(
-            n_workers=arguments.workers,
-            threads_per_worker=1,
-            processes=True,
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-            memory_limit=0,
-            silence_logs=logging.ERROR,
-        ) as cluster,
-        Client(cluster) as client,
-    ):
-        given |= {"scheduler": cluster.scheduler_address, "shards": arguments.shards}
-        warm_up(client, arguments.train, given)
-        for passes in (1, 2):
-            model, *costs = measure(client, arguments.train, {**given, "epochs": passes})
-            name = f"{arguments.shards} shards, {passes} pass{'es' * (passes > 1)}"
-            losses.append([name, f"{held_out_loss(model, arguments.test):.4f}"])
-    print(environment(), markdown_table(["run", "held-out log loss"], losses), sep="\n\n")
-    report(model, *costs, arguments.workers, arguments.shards)
+    ours, theirs = spawning.Pipe()
+    (cluster := spawning.Process(target=serve, args=(arguments.workers, theirs))).start()
+    try:
+        given["scheduler"] = ours.recv()
+        with Client(given["scheduler"]) as client:
+            warm_up(client, arguments.train, given)
+            runs = [
+                measure(client, arguments.train, given | {"shards": n}) for n in arguments.shards
+            ]
+    finally:
+        ours.send("stop")
+        cluster.join()
+    header = ["one pass", "held-out log loss", "through the client: in a round", "in all"]
+    table = [["one machine", loss(alone), "", ""]] + [
+        [f"{x.shards} shards", loss(x.model), f"{x.by_round / 1e3:.1f} kB", megabytes(x.in_all)]
+        for x in runs
+    ]
+    print(
+        environment(), markdown_table(header, table), projection(runs[len(runs) // 2]), sep="\n\n"
+    )
 
 
 if __name__ == "__main__":

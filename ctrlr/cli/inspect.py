@@ -95,6 +95,8 @@ def main(
 
 
 def _fact_rows(model: "TrainedModel", facts: Mapping[str, Any]) -> list[tuple[str, str]]:
+    from ctrlr.models.options import caps_by_default
+
     history, encoder = model.history, model.encoder
     trained, features = f"{history.rows:,} rows", f"{model.feature_count:,}"
     if facts["positives"] is not None and history.rows:
@@ -102,6 +104,8 @@ def _fact_rows(model: "TrainedModel", facts: Mapping[str, Any]) -> list[tuple[st
     if facts["nonzero_weights"] is not None:
         features += f", with {facts['nonzero_weights']:,} non-zero weights"
     chosen = model.options.changed()
+    if chosen.get("cap_outliers") == caps_by_default(model.options):
+        del chosen["cap_outliers"]
     rows = {
         "model": f"{facts['model']}, {facts['loss']} loss, {facts['optimizer']}",
         "state": "a checkpoint: finish it with `ctrlr train --resume`" * facts["checkpoint"],

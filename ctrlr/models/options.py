@@ -48,10 +48,13 @@ def resolve(options: TrainOptions) -> TrainOptions:
     """The options of a new model, with those that the others imply, checked."""
     options = with_implied(options)
     if options.cap_outliers is None:
-        # Under an unbounded loss a huge value may well belong to a huge label.
-        capping = optimizer_of(options).caps_outliers and loss_of(options).bounded_gradient
-        options = options.replace(cap_outliers=capping)
+        options = options.replace(cap_outliers=caps_by_default(options))
     return check(options)
+
+
+def caps_by_default(options: TrainOptions) -> bool:
+    """Under an unbounded loss a huge value may well belong to a huge label."""
+    return optimizer_of(options).caps_outliers and loss_of(options).bounded_gradient
 
 
 def preferred_optimizer(options: TrainOptions) -> dict[str, str]:

@@ -87,7 +87,7 @@ def doubts(
     rows = min(rows * _rows_per_weight(sample), 100 * best["rows"])
     if constant and loss > constant * (1 - _SLIGHT) - _CHANCE_NATS / rows:
         yield (
-            f"the {name} log loss of {loss:.4g} is hardly better, or worse, than the base rate's "
+            f"the {name} log loss of {loss:.4g} is not clearly below the base rate's "
             f"{constant:.4g}. {_advice(model)}"
         )
     elif (rarer := min(history.positives, history.rows - history.positives)) < _FEWEST_OF_A_LABEL:

@@ -87,7 +87,7 @@ def test_a_long_log_gets_nearly_all_that_a_solver_does(ctrlr, rate):
 
 def test_the_hyperparameters_go_on_adapting_after_a_misleading_start(ctrlr):
     (noise, _), (train, _), test = drawn(LONG, 1, strength=0), drawn(2 * LONG, 2), drawn(20_000, 3)
-    assert "hardly better" in trained(ctrlr, noise)
+    assert "not clearly below" in trained(ctrlr, noise)
     timid = load_model("m").options.prior_variance
     trained(ctrlr, train, "--resume", "m")
     assert load_model("m").options.prior_variance > 3 * timid
