@@ -79,6 +79,12 @@ class RowSample:
         self._pieces, self._held = [whole := self._copied(joined[kept], spans)], len(kept)
         return whole.text, whole.ends, len(kept)
 
+    def reorder(self, order: Array) -> None:
+        """Put the rows that `cells` gives in another order."""
+        text, ends, rows = self.cells()
+        starts, ends = (each.reshape(-1, rows)[:, order] for each in (ends[:-1], ends[1:]))
+        self._pieces = [self._copied(self._pieces[0].keys[order], Spans(text, starts, ends))]
+
     def _rows(self) -> int:
         share = min(1.0, _CELLS_IN_A_ROW / max(len(self.columns), 1))
         return max(_FEWEST_ROWS, int(self._size * share))

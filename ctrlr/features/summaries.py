@@ -17,6 +17,7 @@ from ctrlr.io.tables.batch import Batch
 from ctrlr.io.tables.cell_grid import CellGrid
 from ctrlr.io.tables.cells import TextCells, read_only
 from ctrlr.io.tables.numbers import read_numbers
+from ctrlr.io.tables.times import TimeReader
 from ctrlr.runtime.arrays import Array
 
 _VALUES, _QUANTILES = 16, 20
@@ -43,15 +44,33 @@ def add_to_sample(sample: RowSample, batch: Batch, good: Array, featurizer: Feat
 
 def sampled_rows(sample: RowSample, encoder: Encoder) -> tuple[Batch, Block]:
     """The rows of a sample that has some: as they were written, and as a model would score them."""
-    text, ends, rows = sample.cells()
-    places = {name: place * rows for place, name in enumerate(sample.columns)}
-    cells = TextCells(read_only(text, np.uint8), read_only(ends, np.int32), np.empty(0), rows, 1, 0)
-    columns = CellGrid(cells, places)
-    batch = Batch("the sample", rows, columns, lambda row: row + 1, False, sample.decimal)
+    batch = _batch_of(sample)
     featurizer = Featurizer(encoder, Needs(Labels.IGNORED, fields=True), None, sample.time_format)
     featurizer.settle(batch)
     table = empty_table() if encoder.vocabulary is None else TokenCounter(encoder.vocabulary).table
     return batch, featurizer.block(batch, featurizer.check(batch), table, np.zeros(0, np.uint8))
+
+
+def sort_if_shuffled(sample: RowSample, encoder: Encoder) -> bool:
+    """By time, since how the end of a log differs from its start tells what change is ordinary."""
+    times = [name for name, kind in _column_kinds(encoder).items() if kind == "time"]
+    if not (times and sample.time_format):
+        return False
+    reader = TimeReader(sample.time_format, times[0])
+    order = np.argsort(reader.clock(_batch_of(sample).cells(times)), kind="stable")
+    cut = last_tenth(len(order))
+    shuffled = 2 * np.count_nonzero(order[cut:] >= cut) < len(order) - cut
+    if shuffled:
+        sample.reorder(order)
+    return bool(shuffled)
+
+
+def _batch_of(sample: RowSample) -> Batch:
+    text, ends, rows = sample.cells()
+    places = {name: place * rows for place, name in enumerate(sample.columns)}
+    cells = TextCells(read_only(text, np.uint8), read_only(ends, np.int32), np.empty(0), rows, 1, 0)
+    columns = CellGrid(cells, places)
+    return Batch("the sample", rows, columns, lambda row: row + 1, False, sample.decimal)
 
 
 def summarize(batch: Batch, encoder: Encoder) -> list[ColumnSummary]:

@@ -9,7 +9,7 @@ import numpy as np
 from ctrlr.data.feature_map import FIRST_FEATURE
 from ctrlr.data.profile import Period, past_of, with_period
 from ctrlr.evaluation.findings import find_changes, period_of
-from ctrlr.features.summaries import sampled_rows, summarize
+from ctrlr.features.summaries import sampled_rows, sort_if_shuffled, summarize
 from ctrlr.inference.column_use import late_unseen_shares, reliance, unseen_shares
 from ctrlr.io.inputs import Matrix, name_of
 from ctrlr.models.trained import TrainedModel
@@ -49,6 +49,7 @@ def _learned_period(model: TrainedModel, record: RunRecord, files: int) -> Perio
     period = dataclasses.replace(period, run_marks=run_marks, row_marks=row_marks)
     if model.encoder is None or not record.sample.rows_seen:
         return period
+    in_order = not sort_if_shuffled(record.sample, model.encoder) and record.in_order
     batch, block = sampled_rows(record.sample, model.encoder)
     columns = summarize(batch, model.encoder)
     relied = reliance(model, block, [column.name for column in columns])
@@ -56,7 +57,7 @@ def _learned_period(model: TrainedModel, record: RunRecord, files: int) -> Perio
     period = dataclasses.replace(period, sampled=batch.rows, columns=tuple(columns))
 
     # All is new in a column's first period, so there the end of it is held against the rest.
-    unseen = late_unseen_shares(model, block, record.in_order)
+    unseen = late_unseen_shares(model, block, in_order)
     if before := model.history.features_before:
         known = np.arange(model.features.count) < before + FIRST_FEATURE
         unseen |= _of_older_columns(unseen_shares(model, block, known), model)

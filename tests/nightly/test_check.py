@@ -190,3 +190,9 @@ def test_the_nightly_script_of_the_guide_swaps_only_after_a_sound_night(ctrlr, l
     assert night("broken.csv", days[4]) == (3, [False, False])
     assert night(days[3], days[3]) == (3, [False, False])
     assert night(days[3], days[4]) == (0, [True, True])
+
+
+def test_the_test_part_of_a_run_is_like_its_shuffled_training_part(ctrlr, real_data):
+    done = ctrlr("run", "avazu", real_data / "logs" / "avazu.csv.gz", "-o", "out")
+    assert "never seen" not in done.err
+    ctrlr("check", "out/model.ctrlr", "out/parts/test.csv", "--min-row-ratio", 0)
