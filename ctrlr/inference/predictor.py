@@ -41,11 +41,11 @@ class Predictor:
 
     def score(self, row: Mapping[str, Any]) -> Any:
         """One raw row's score: a float or, for softmax, an array with one for each class."""
-        scorer = self._scorers.borrow()
+        scorer = (pool := self._scorers).borrow()
         try:
             return scorer.score(row)
         finally:
-            self._scorers.idle.append(scorer)
+            pool.idle.append(scorer)
 
     def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Array:
         """The score of each candidate, whose columns are laid over those of the context."""

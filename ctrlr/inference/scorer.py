@@ -57,6 +57,7 @@ class Scorer:
         )
         self._shift, self._calibration = model.sampling_shift, model.calibration
         self._link, self._learned = model.link, model.encoder.transform
+        self._apply_one = model.link.apply_one
         self._added = self._learned.most_added if self._learned else 0
         self._bytes = self._candidates = self._entries = self._longest = 0
         self._reserve(1 << 12, 1, 4 * len(fields), 2 * len(fields))
@@ -77,12 +78,22 @@ class Scorer:
     def score(self, row: Cells) -> Any:
         if self.multiclass:
             return self.rank(None, (row,))[0]
-        margin = self._margins(None, (row,)).item(0) + self._shift
+        # Nearly always nothing needs to grow or be read again, and each call in between counts.
+        try:
+            request = pack((_NO_CONTEXT, (row,)))
+            usual = len(request) <= self._usual_bytes and self._encode(request) == DONE
+        except _UNPACKABLE:
+            usual = False
+        if usual and (made := self._make_rows(1)) != NO_ROOM:
+            self._score(1, made)
+            margin = self._out.item(0) + self._shift
+        else:
+            margin = self._margins(None, (row,)).item(0) + self._shift
         if not math.isfinite(margin):
             raise _overflow(0, None)
         if self._calibration is not None:
             margin = float(self._calibration.apply(margin))
-        return self._link.apply_one(margin)
+        return self._apply_one(margin)
 
     def rank(self, context: Cells | None, rows: Sequence[Cells]) -> Array:
         """Without a context, errors speak of rows and not of candidates."""
@@ -200,7 +211,10 @@ class Scorer:
         parameters, spec = self._model.parameters, self._model.spec
         layout = parameters.layout
         self._out = np.zeros((count, layout.outputs))
-        self._encode = self._score = None
+        self._encode: Any = None
+        self._score: Any = None
+        direct = self._encoder.is_compiled and spec.ranks and self._learned is None
+        self._usual_bytes = self._bytes * direct
         if self._encoder.is_compiled:
             self._encode = self._encoder.bound(self._bytes, self._found)
         slots = np.zeros(size, np.uint32)
