@@ -7,7 +7,7 @@ import numpy as np
 
 from ctrlr.config.encode import DataOptions
 from ctrlr.errors import DataError, ModelError
-from ctrlr.evaluation.model_scores import ModelScores, weights_are_counts
+from ctrlr.evaluation.model_scores import ModelScores
 from ctrlr.features.dataset import Data
 from ctrlr.metrics.accumulators import ClickAccumulator
 from ctrlr.metrics.calibration import Calibration
@@ -37,7 +37,7 @@ def calibrate_model(
         dataclasses.replace(model, calibration=None), data, options, progress=progress
     )
     sampled = scores.negatives_kept < 1
-    counts = weights_are_counts(model) and not sampled
+    counts = model.weights_are_counts and not sampled
     if sampled:
         log.info(
             "Each non-click is weighted by %g, to undo the sampling.", 1 / scores.negatives_kept

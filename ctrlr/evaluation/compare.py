@@ -14,7 +14,6 @@ from ctrlr.evaluation.kept_rows import columns_named
 from ctrlr.evaluation.model_scores import (
     accumulator_for,
     is_libsvm,
-    weights_are_counts,
 )
 from ctrlr.evaluation.paired_rows import ROLES, PairedRows, pair_rows
 from ctrlr.features.dataset import Data
@@ -164,7 +163,7 @@ def _compare(
     }
     metrics = {"outcome": outcome, "rows": sides["baseline"]["rows"]}
     if options.requirements:
-        counts = all(map(weights_are_counts, models))
+        counts = all(model.weights_are_counts for model in models)
         metrics["breaches"] = gate.breaches(told, metric, rows, counts, options, miss)
     return metrics | {"difference": settled(difference)} | sides, accumulators
 
@@ -176,7 +175,7 @@ def _differences(
     loss_key: str,
 ) -> tuple[dict[str, Estimate | Undefined], Undefined | None]:
     """Candidate less baseline for each metric, and why they have no interval, if they have none."""
-    counts = all(map(weights_are_counts, models))
+    counts = all(model.weights_are_counts for model in models)
     labels, weights = rows.labels, rows.weights
     estimates: dict[str, Estimate | Undefined] = {}
     if models[0].loss.binary:

@@ -22,7 +22,6 @@ from ctrlr.data.profile import (
     usual_unseen,
 )
 from ctrlr.errors import quoted
-from ctrlr.evaluation.model_scores import weights_are_counts
 from ctrlr.metrics.results import Metrics
 from ctrlr.models.trained import TrainedModel
 
@@ -75,7 +74,7 @@ def period_of(
 ) -> Period:
     """One without columns, of rows that were read for this model."""
     has_mean = labelled and not model.loss.multiclass
-    return totals.period(files, has_mean, negatives_kept, labelled and weights_are_counts(model))
+    return totals.period(files, has_mean, negatives_kept, labelled and model.weights_are_counts)
 
 
 def find_changes(log: Period, model: TrainedModel, options: CheckOptions) -> list[Finding]:

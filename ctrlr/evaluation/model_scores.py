@@ -24,17 +24,11 @@ from ctrlr.runtime.progress import Progress, silent
 QID = "qid"
 
 
-def weights_are_counts(model: TrainedModel) -> bool:
-    """Whether a row's weight is a number of impressions, each a separate observation."""
-    options = None if model.encoder is None else model.encoder.options
-    return options is not None and bool(options.impressions) and not options.weight
-
-
 def accumulator_for(model: TrainedModel, options: EvalOptions) -> MetricAccumulator:
     if not model.loss.binary:
         return model.loss.accumulator(model.classes)
     scale = Scale.LOGIT if model.gives_probabilities else Scale.MARGIN
-    return ClickAccumulator(scale, options.threshold, options.at, weights_are_counts(model))
+    return ClickAccumulator(scale, options.threshold, options.at, model.weights_are_counts)
 
 
 def carried_columns(

@@ -120,6 +120,12 @@ class TrainedModel:
         return self.loss.link if self.calibration is None else SIGMOID
 
     @property
+    def weights_are_counts(self) -> bool:
+        """Whether a row's weight is a number of impressions, each a separate observation."""
+        options = None if self.encoder is None else self.encoder.options
+        return options is not None and bool(options.impressions) and not options.weight
+
+    @property
     def gives_probabilities(self) -> bool:
         return self.link.gives_probabilities
 

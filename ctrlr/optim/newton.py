@@ -27,7 +27,7 @@ from ctrlr.optim.state import (
     rescaled,
 )
 from ctrlr.runtime.arrays import Array
-from ctrlr.runtime.jit import compiled, f32, f64, kernel, subroutine
+from ctrlr.runtime.jit import compiled, f32, f64, kernel, subroutine, u64
 from ctrlr.runtime.lanes import Lanes, maximum, sqrt, where
 
 TRACE = LAST_STEP
@@ -198,16 +198,17 @@ def _move_weights(table: Array, old: TrainOptions, new: TrainOptions) -> None:
     """To about where they would be, had the new values held from the start."""
     assert old.lr and new.lr and old.prior_variance and new.prior_variance
     by_prior, by_lr = math.log(new.prior_variance / old.prior_variance), math.log(new.lr / old.lr)
-    _follow_traces(table, old.lr, old.prior_variance, by_lr, by_prior)
+    _follow_traces(table, *map(f32, (old.lr, old.prior_variance, by_lr, by_prior)))
 
 
 @kernel
 def _follow_traces(table: Array, lr: float, prior: float, by_lr: float, by_prior: float) -> None:
+    one = f32(1)
     for slot in range(BIAS, len(table)):
-        squares = table[slot, SQUARES]
-        drift = lr * math.sqrt(squares)
-        change = by_prior / (1 + prior * squares) + by_lr * drift / (1 + drift)
-        table[slot, WEIGHT] += table[slot, TRACE] * change
+        cell = table[u64(slot)]
+        drift, doubt = lr * np.sqrt(cell[SQUARES]), one + prior * cell[SQUARES]
+        change = (by_prior * (one + drift) + by_lr * drift * doubt) / (doubt * (one + drift))
+        cell[WEIGHT] += cell[TRACE] * change
 
 
 SPEC = NewtonSpec()

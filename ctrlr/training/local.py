@@ -40,7 +40,7 @@ def on_this_machine(job: Job) -> Iterator[tuple[Trainer, TrainingMonitor]]:
     stream = job.record.watching(stream, features, job.options.train)
     with open_validation(held_out, resources) as validation, contextlib.ExitStack() as stack:
         if threads > 1:
-            stream = stack.enter_context(contextlib.closing(in_background(stream)))
+            stream = stack.enter_context(contextlib.closing(in_background(stream, 2)))
         first = first_windows(stream, job.options.train)
         if model is None:
             sample = Sample(first, features, name, threads, validation, capping.caps)

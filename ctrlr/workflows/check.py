@@ -12,7 +12,6 @@ from ctrlr.data.profile import LabelTotals, Period
 from ctrlr.data.row_sample import RowSample
 from ctrlr.errors import ModelError, UsageError, quoted
 from ctrlr.evaluation.findings import CheckResult, Finding, find_changes, period_of
-from ctrlr.evaluation.model_scores import weights_are_counts
 from ctrlr.features.dataset import is_raw, open_for_scoring, sampled
 from ctrlr.features.logs import absent_columns, rereadable
 from ctrlr.features.sidecar import find_sidecar
@@ -93,7 +92,7 @@ def _judged(
     found, unchecked = find_changes(period, model, options), []
     if not labelled:
         unchecked.append("It has no labels, so they were not checked.")
-    if not labelled and weights_are_counts(model):
+    if not labelled and model.weights_are_counts:
         found = [each for each in found if each.check != "rows"]
         unchecked.append("Nor was its size, which is counted in impressions.")
     if not (period.columns and any(each.columns for each in model.profile)):
