@@ -1,6 +1,7 @@
 import uuid
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import ctrlr as api
@@ -66,6 +67,15 @@ def test_awkward_columns_are_read_as_they_print(column, texts):
     model = api.fit(pd.DataFrame({"y": [1, 0, 1], "x": column}), label="y", one_hot=True)
     names = {each["name"] for each in model.inspect()["strongest"]}
     assert names == {f"x={text}" for text in texts}
+
+
+@pytest.mark.parametrize("hidden", ["", "old"], ids=["no bytes", "bytes"])
+def test_a_null_is_empty_whatever_bytes_lie_under_it(hidden):
+    _, ends, content = pa.array(["cut", "a", hidden, "b"]).buffers()
+    marks = pa.py_buffer(bytes([0b1011]))
+    column = pa.Array.from_buffers(pa.string(), 4, [marks, ends, content]).slice(1)
+    model = api.fit(pa.table({"y": [1, 0, 1], "x": column}), label="y", one_hot=True)
+    assert {each["name"] for each in model.inspect()["strongest"]} == {"x=a", "x=", "x=b"}
 
 
 def test_a_dropped_column_is_never_an_error():

@@ -1,5 +1,6 @@
 """A run of a table's rows as columns of text."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -78,10 +79,11 @@ class Batch:
         if isinstance(columns := self._holding(names), CellGrid):
             cells = columns.cells(names)
         else:
-            cells, rows = (
-                joined([take(columns[name], rows) for name in names]),
-                np.arange(len(rows)),
-            )
+            if isinstance(columns, LazyColumns):
+                few = columns.at(rows)
+            else:
+                few = {name: take(columns[name], rows) for name in names}
+            cells, rows = joined([few[name] for name in names]), np.arange(len(rows))
         places = cells.firsts[:, None] + rows * cells.step
         return Spans(cells.text, cells.ends[places] + cells.gap, cells.ends[places + 1])
 
@@ -90,6 +92,14 @@ class Batch:
         while isinstance(columns, Overlay) and not columns.over.keys() & names:
             columns = columns.under
         return columns
+
+
+class LazyColumns(Mapping[str, Any]):
+    """Columns whose text is written only when it is asked for."""
+
+    @abstractmethod
+    def at(self, rows: Array) -> Mapping[str, Any]:
+        """Those rows alone, so that no others are written."""
 
 
 class Overlay(Mapping[str, Any]):

@@ -8,16 +8,19 @@ plain digits, and a list as JSON.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ctrlr.config.encode import column_key
 from ctrlr.errors import DataError, quoted
 from ctrlr.io import arrow as pa
-from ctrlr.io.tables.batch import Batch, compute, text_array
+from ctrlr.io.tables.batch import Batch, LazyColumns, compute, take, text_array
 from ctrlr.io.tables.columns import Wanted
+from ctrlr.runtime.arrays import Array
 
 # The name of a column, then of the fields within it.
 FieldPath = Sequence[str]
 
-_BATCH_CELLS = 1 << 18
+_BATCH_CELLS = 1 << 19
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
 
 
@@ -51,8 +54,8 @@ def typed_batch(
     decimal: str | None = None,
 ) -> Batch:
     """`piece` is a pyarrow RecordBatch. `decimal` is for numbers that it holds as text."""
-    arrays = {name: _column_at(piece, path) for name, path in columns.items()}
-    texts = _Texts(file, arrays, wanted)
+    texts = _Texts(file, piece, columns, wanted)
+    arrays = texts.arrays
     batch = Batch(file, len(piece), texts, lambda row: rows_before + row + 1, has_lines=False)
     batch.typed = {name: each for name, each in arrays.items() if _is_ready(each.type, wanted)}
     # Other numbers are written with a point, whatever the text beside them has.
@@ -87,12 +90,21 @@ def _is_vector(kind: Any) -> bool:
     return _is_list(kind) and pa.types.is_floating(kind.value_type)
 
 
-class _Texts(Mapping[str, Any]):
+class _Texts(LazyColumns):
     """Each column is written out when it is first asked for. Null and NaN are empty cells."""
 
-    def __init__(self, file: str, arrays: Mapping[str, Any], wanted: Wanted) -> None:
-        self._file, self._arrays, self._wanted = file, arrays, wanted
+    def __init__(
+        self, file: str, piece: Any, paths: Mapping[str, FieldPath], wanted: Wanted
+    ) -> None:
+        self._file, self._piece, self._paths, self._wanted = file, piece, paths, wanted
+        self.arrays = {name: _column_at(piece, path) for name, path in paths.items()}
         self._written: dict[str, Any] = {}
+
+    def at(self, rows: Array) -> Mapping[str, Any]:
+        try:
+            return _Texts(self._file, take(self._piece, rows), self._paths, self._wanted)
+        except pa.ArrowNotImplementedError:  # as for string views
+            return {name: take(self[name], rows) for name in self}
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._written:
@@ -100,16 +112,16 @@ class _Texts(Mapping[str, Any]):
         return self._written[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._arrays
+        return name in self.arrays
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
+        return iter(self.arrays)
 
     def __len__(self) -> int:
-        return len(self._arrays)
+        return len(self.arrays)
 
     def _checked_text(self, name: str) -> Any:
-        column = self._arrays[name]
+        column = self.arrays[name]
         if _is_vector(column.type) and self._wanted.spelling > 1:
             raise DataError(
                 f"the column {quoted(name)} holds vectors of real numbers, and those are not read "
@@ -179,4 +191,11 @@ def _in_plain_digits(column: Any) -> Any:
 
 
 def _filled(text: Any) -> Any:
-    return compute().coalesce(text, _word("")) if text.null_count else text
+    if not text.null_count:
+        return text
+    # Nulls nearly always hold no bytes, and then need only lose their mark.
+    _, ends, content = text.buffers()
+    offsets = np.frombuffer(ends, np.int32, len(text) + 1, 4 * text.offset)
+    if compute().sum(compute().binary_length(text)).as_py() == offsets[-1] - offsets[0]:
+        return pa.Array.from_buffers(text.type, len(text), [None, ends, content], 0, text.offset)
+    return compute().coalesce(text, _word(""))
