@@ -100,7 +100,7 @@ class EpochPrinter(Callback):
         self._console = console
 
     def on_search(self, findings: Mapping[str, Any]) -> None:
-        self.search = dict(findings)
+        self.search, self.seen = dict(findings), []  # the epochs that follow are the winner's
         self._console.say(describe_search(findings))
 
     def on_epoch(self, epoch: Mapping[str, Any]) -> None:

@@ -69,6 +69,10 @@ def train(
         finish(job, model, monitor)
         if plan is not None:
             plan.finish(model)  # the checks above know nothing of its trees
+        if plan is not None and plan.rematch is not None:
+            model = plan.rematch.decide(
+                model, lambda its, own: train(data, its, valid, None, None, [own], progress), hooks
+            )
         if output is not None:
             save_model(model, output)
     if job.model_file is not None and leaves_checkpoint:

@@ -1,6 +1,7 @@
 """--model auto, --cross auto and --trees, on synthetic logs."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ from pyarrow import csv
 
 import ctrlr as api
 from ctrlr.cli.main import run
+from ctrlr.registry import AUTO_MODELS
+from ctrlr.workflows.auto.candidates import try_out
 
 KINDS = ["--label", "click", "--numeric", "x", "--real", "y"]
 AUTO = ["train.csv", *KINDS, "--model", "auto", "--valid", "valid.csv"]
@@ -116,6 +119,48 @@ def test_a_sample_stands_for_more_rows_and_the_last_tenth_judges(ctrlr):
     assert figures["mean_prediction"] == pytest.approx(figures["ctr"], abs=0.025)
     ctrlr("train", "long.csv", *flags, "--valid", "valid.csv", "-o", "m")
     assert loss(ctrlr, "m") < 1.02 * loss(ctrlr, "auto")
+
+
+def write_triples(path, rows, seed, triple):
+    """A pair interacts, and so does a triple, which only a network can learn."""
+    generator = np.random.default_rng(seed)
+    values, truth = generator.integers(0, 6, (5, rows)), np.random.default_rng(0)
+    values[2:] %= 2
+    margins = 2 * truth.normal(size=(6, 6))[values[0], values[1]]
+    margins += triple * (values[2:].sum(axis=0) % 2 - 0.5)
+    table = np.vstack(
+        [generator.logistic(size=rows) < margins, values + np.arange(1, 31, 6)[:, None]]
+    )
+    np.savetxt(path, table.T, "%d" + "".join(f" {field}:%d:1" for field in range(5)))
+
+
+@pytest.mark.parametrize(
+    ("triple", "kept"),
+    [(4, "deepfm"), (0, "fm")],
+)
+def test_a_network_that_lost_on_the_sample_is_tried_on_all_rows(ctrlr, monkeypatch, triple, kept):
+    margins = {}
+
+    def handicapped(sample, train, *rest):
+        """On the sample, the network comes between the other two."""
+        entrant = try_out(sample, train, *rest)
+        if train.model == "deepfm":
+            return replace(entrant, margins=(margins["linear"] + margins["fm"]) / 2)
+        margins[train.model] = entrant.margins
+        return entrant
+
+    monkeypatch.setattr("ctrlr.workflows.auto.search.try_out", handicapped)
+    monkeypatch.setitem(AUTO_MODELS, "deepfm", 0)
+    write_triples("train.ffm", 40_000, 1, triple)
+    write_triples("valid.ffm", 3000, 2, triple)
+    data = ["train.ffm", "--valid", "valid.ffm", "--threads", 1]
+    done = ctrlr("train", *data, "--model", "auto", "--search-rows", 3000, "-o", "m", "--json")
+    assert "Training deepfm on all the rows too" in done.err
+    flags = done.json["search"]["options"].split()
+    assert flags[:2] == ["--model", kept]
+    pinned = ctrlr("train", *data, *flags, "-o", "pinned", "--json").json
+    assert len(done.json["epochs"]) == len(pinned["epochs"])
+    assert loss(ctrlr, "m", "valid.ffm") == loss(ctrlr, "pinned", "valid.ffm")
 
 
 def test_random_labels_give_a_constant(ctrlr):

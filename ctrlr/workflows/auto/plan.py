@@ -6,25 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ctrlr.config.encode import EncodeOptions
 from ctrlr.config.options import as_flags
 from ctrlr.config.train import FitOptions
-from ctrlr.data.windows import rows_of
 from ctrlr.errors import UsageError
-from ctrlr.features.dataset import Data, open_for_scoring
+from ctrlr.features.dataset import Data
 from ctrlr.features.learned.transform import Transform
 from ctrlr.io.replay import Replay
-from ctrlr.models.base import model_of, needs_of
+from ctrlr.models.base import model_of
 from ctrlr.models.trained import TrainedModel
 from ctrlr.registry import AUTO_MODELS
-from ctrlr.runtime.arrays import Array
 from ctrlr.training.blending import best_share, blend_in, weighted_trees
 from ctrlr.training.callbacks import Callbacks
 from ctrlr.training.learned_options import search_flag, tree_conflict
 from ctrlr.training.tree_inputs import FittedTrees
-from ctrlr.workflows.auto.candidates import Entrant
+from ctrlr.workflows.auto.findings import Findings
+from ctrlr.workflows.auto.rematch import Rematch, find_challenger
 from ctrlr.workflows.auto.sample import SearchSample, are_logs, draw_sample
 from ctrlr.workflows.auto.search import ModelSearch
 
@@ -42,6 +39,7 @@ class TrainingPlan:
     sample: SearchSample | None = None  # these three are for a blend
     trees: FittedTrees | None = None
     tree_share: float = 0.0
+    rematch: Rematch | None = None
 
     def finish(self, model: TrainedModel) -> None:
         """For the model that was trained by this plan."""
@@ -51,7 +49,7 @@ class TrainingPlan:
         share, fields = self.tree_share, model.encoder.fields
         if self.valid is not None and self.sample.train_share < 1:
             # The model has now learned from more rows than the trees.
-            margins = self._held_out_margins(model, self.valid, self.sample.valid_numbers)
+            margins = self.sample.held_out_margins(model, self.valid, self.options.data)
             share = best_share(margins, self.trees.margins, self.sample.held)
         trees = weighted_trees(self.trees, share).moved(self.sample.fields, fields)
         transform = model.encoder.transform or Transform(fields)
@@ -60,18 +58,6 @@ class TrainingPlan:
         log.info(
             "Blended with %d trees, which give %.0f%% of the log-odds.", len(trees), 100 * share
         )
-
-    def _held_out_margins(self, model: TrainedModel, valid: Data, numbers: Array) -> Array:
-        needs = dataclasses.replace(needs_of(model.options), quiet=True)
-        margins, before = [], 0
-        for block in open_for_scoring(
-            valid, self.options.data, needs, model.encoder
-        ).source.blocks():
-            first, last = numbers.searchsorted([before, before + block.rows])
-            rows = model.capped(rows_of(block, model.features))
-            margins.append(model.spec.margins(model.parameters, rows)[numbers[first:last] - before])
-            before += block.rows
-        return np.asarray(np.concatenate(margins) + model.sampling_shift)
 
 
 def plan_training(
@@ -106,18 +92,15 @@ def plan_training(
     train = winner.train.replace(trees=asked.trees or winner.tree_share > 0 or asked.trees)
     if valid is None and train.epochs is None and winner.epochs > 1:
         train = train.replace(epochs=winner.epochs)
-    picked = [name for name, value in train.as_dict().items() if value != getattr(asked, name)]
-    chosen = {"model": train.model} | {name: getattr(train, name) for name in picked}
-    callbacks.on_search(
-        {
-            "rows": sample.train.rows,
-            "held_out_rows": sample.valid.rows,
-            "leaderboard": _leaderboard(entrants, winner, given, sample),
-            "options": as_flags(chosen | _added(winner.encode, given)),
-        }
-    )
-    plan = TrainingPlan(data, valid, _with_encoding(options, winner.encode).replace(train=train))
-    plan = dataclasses.replace(plan, picked=picked)
+    findings = Findings(asked, given, sample.held)
+    callbacks.on_search(findings.of(entrants, winner, train, sample.train.rows))
+    final = _with_encoding(options, winner.encode).replace(train=train)
+    plan = TrainingPlan(data, valid, final, findings.picked(train))
+    challenger = None if asked.trees else find_challenger(entrants, winner, sample)
+    if challenger is not None and valid is not None:
+        its = _with_encoding(options, challenger.encode).replace(train=challenger.train)
+        rematch = Rematch(winner, challenger, its, sample.without_rows(), valid, findings)
+        plan = dataclasses.replace(plan, rematch=rematch)
     if not winner.tree_share:
         return plan
     return dataclasses.replace(
@@ -134,22 +117,3 @@ def _rereadable(data: Any, options: FitOptions) -> Any:
 
 def _with_encoding(options: FitOptions, encode: EncodeOptions) -> FitOptions:
     return options.replace(data=options.data.replace(encode=encode))
-
-
-def _added(encode: EncodeOptions, given: EncodeOptions) -> dict[str, Any]:
-    return {name: each for name, each in encode.changed().items() if each != getattr(given, name)}
-
-
-def _leaderboard(
-    entrants: Sequence[Entrant], winner: Entrant, given: EncodeOptions, sample: SearchSample
-) -> list[dict[str, Any]]:
-    rows = [
-        {
-            "model": each.train.model,
-            "features": [*_added(each.encode, given), *["trees"] * (each.tree_share > 0)],
-            "log_loss": each.loss(sample.held),
-            "chosen": each is winner,
-        }
-        for each in entrants
-    ]
-    return sorted(rows, key=lambda row: row["log_loss"])

@@ -12,12 +12,15 @@ from ctrlr.config.train import FitOptions
 from ctrlr.data.block import Block, Learned, Needs, Source
 from ctrlr.data.regrouping import concatenated, only_entries, regrouped, with_entries
 from ctrlr.data.reservoir import Reservoir, reweighted
+from ctrlr.data.windows import rows_of
 from ctrlr.features.dataset import Data, is_raw, open_for_scoring, open_for_training
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.fields import Field, plan_fields
 from ctrlr.features.learned.kernels import FIRST_POSITION
 from ctrlr.features.learned.transform import keys_and_numbers
 from ctrlr.io.inputs import Matrix
+from ctrlr.models.base import needs_of
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.progress import Progress
 from ctrlr.runtime.randomness import scramble
@@ -56,11 +59,22 @@ class SearchSample:
         return self.encoder.fields if self.encoder else ()
 
     def without_rows(self) -> "SearchSample":
-        """All that a blend still needs, once training proper wants the memory."""
+        """All that a blend or a rematch still needs, once training proper wants the memory."""
         labels = self.valid.labels
         valid = Block(np.zeros(len(labels) + 1, np.int64), np.empty(0, np.uint64), labels)
         valid = dataclasses.replace(valid, weights=self.valid.weights)
         return dataclasses.replace(self, train=valid, valid=valid)
+
+    def held_out_margins(self, model: TrainedModel, valid: Data, options: DataOptions) -> Array:
+        """Of the rows that were drawn from `valid`, which is read again."""
+        needs = dataclasses.replace(needs_of(model.options), quiet=True)
+        numbers, margins, before = self.valid_numbers, [], 0
+        for block in open_for_scoring(valid, options, needs, model.encoder).source.blocks():
+            first, last = numbers.searchsorted([before, before + block.rows])
+            rows = model.capped(rows_of(block, model.features))
+            margins.append(model.spec.margins(model.parameters, rows)[numbers[first:last] - before])
+            before += block.rows
+        return np.asarray(np.concatenate(margins) + model.sampling_shift)
 
     def keys_and_numbers(self) -> tuple[Array, Array]:
         """Of the training rows, and then the held-out ones."""
