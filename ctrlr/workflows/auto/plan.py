@@ -20,8 +20,8 @@ from ctrlr.training.blending import best_share, blend_in, weighted_trees
 from ctrlr.training.callbacks import Callbacks
 from ctrlr.training.learned_options import search_flag, tree_conflict
 from ctrlr.training.tree_inputs import FittedTrees
-from ctrlr.workflows.auto.findings import Findings
 from ctrlr.workflows.auto.rematch import Rematch, find_challenger
+from ctrlr.workflows.auto.report import SearchReport
 from ctrlr.workflows.auto.sample import SearchSample, are_logs, draw_sample
 from ctrlr.workflows.auto.search import ModelSearch
 
@@ -92,14 +92,14 @@ def plan_training(
     train = winner.train.replace(trees=asked.trees or winner.tree_share > 0 or asked.trees)
     if valid is None and train.epochs is None and winner.epochs > 1:
         train = train.replace(epochs=winner.epochs)
-    findings = Findings(asked, given, sample.held)
-    callbacks.on_search(findings.of(entrants, winner, train, sample.train.rows))
+    report = SearchReport(asked, given, sample.held)
+    callbacks.on_search(report.of(entrants, winner, train, sample.train.rows))
     final = _with_encoding(options, winner.encode).replace(train=train)
-    plan = TrainingPlan(data, valid, final, findings.picked(train))
+    plan = TrainingPlan(data, valid, final, report.picked(train))
     challenger = None if asked.trees else find_challenger(entrants, winner, sample)
     if challenger is not None and valid is not None:
         its = _with_encoding(options, challenger.encode).replace(train=challenger.train)
-        rematch = Rematch(winner, challenger, its, sample.without_rows(), valid, findings)
+        rematch = Rematch(winner, challenger, its, sample.without_rows(), valid, report)
         plan = dataclasses.replace(plan, rematch=rematch)
     if not winner.tree_share:
         return plan

@@ -15,7 +15,7 @@ from ctrlr.models.base import model_of
 from ctrlr.models.trained import TrainedModel
 from ctrlr.training.callbacks import Callback
 from ctrlr.workflows.auto.candidates import Entrant
-from ctrlr.workflows.auto.findings import Findings
+from ctrlr.workflows.auto.report import SearchReport
 from ctrlr.workflows.auto.sample import SearchSample
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Rematch:
     options: FitOptions  # the challenger's
     sample: SearchSample
     valid: Data
-    findings: Findings
+    report: SearchReport
 
     def decide(
         self,
@@ -67,9 +67,9 @@ class Rematch:
         if not second.beats(first, self.sample.held, 1.0):
             log.info("%s was no better, and is dropped.", name)
             return model
-        rival.history.picked += self.findings.picked(second.train)
+        rival.history.picked += self.report.picked(second.train)
         rows = self.sample.all_rows
-        callback.on_search(self.findings.of([first, second], second, second.train, rows))
+        callback.on_search(self.report.of([first, second], second, second.train, rows))
         for metrics in epochs.seen:
             callback.on_epoch(metrics)
         return rival

@@ -12,7 +12,7 @@ from ctrlr.workflows.auto.candidates import Entrant
 
 
 @dataclass(frozen=True)
-class Findings:
+class SearchReport:
     train: TrainOptions  # these two are the user's
     encode: EncodeOptions
     held: LabelledRows
