@@ -28,9 +28,9 @@ class Calibration:
     margins: tuple[float, ...] = ()
     logits: tuple[float, ...] = ()
 
-    def apply(self, margins: Array | float) -> Array:
+    def apply(self, margins: Array | float) -> Any:
         if self.method == "platt":
-            return np.asarray(self.slope * margins + self.intercept)
+            return self.slope * margins + self.intercept
         return np.asarray(np.interp(margins, self.margins, self.logits))
 
     def stored(self) -> dict[str, Any]:

@@ -69,10 +69,12 @@ def train(
         finish(job, model, monitor)
         if plan is not None:
             plan.finish(model)  # the checks above know nothing of its trees
-        if plan is not None and plan.rematch is not None:
-            model = plan.rematch.decide(
-                model, lambda its, own: train(data, its, valid, None, None, [own], progress), hooks
-            )
+            if plan.rematch is not None:
+                model = plan.rematch.decide(
+                    model,
+                    lambda its, own: train(data, its, valid, callbacks=[own], progress=progress),
+                    hooks,
+                )
         if output is not None:
             save_model(model, output)
     if job.model_file is not None and leaves_checkpoint:
