@@ -63,9 +63,9 @@ def _kinds_by_type(table: Any, options: Mapping[str, Any], clicks: bool) -> dict
     Lists are tags, the first time gives hour and weekday, and numbers are amounts or ids.
     """
     given = EncodeOptions.parse(options)
-    named = {column_key(name) for name, _ in given.roles()}
     while any(pa.types.is_struct(kind) for kind in table.schema.types):
         table = table.flatten()
+    named = {column_key(name) for name, _ in given.with_outcomes_among(table.column_names).roles()}
     kinds = {
         each.name: each.type
         for each in table.schema

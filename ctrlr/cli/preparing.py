@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 UNUSED = ("no_labels", "checkpoint_every")
 # What --help shows of the commands that train.
 EVERYDAY = (
-    "label", "drop", "numeric", "time", "cross", "model", "epochs", "keep_negatives", "threads",
-    "categorical", "ratio", "by", "folds", "period",
+    "label", "drop", "outcomes", "numeric", "time", "cross", "model", "epochs", "keep_negatives",
+    "threads", "categorical", "ratio", "by", "folds", "period",
 )  # fmt: skip
 
 
@@ -38,7 +38,7 @@ EVERYDAY = (
     everyday=EVERYDAY,
     examples="""
     ctrlr init clicks.csv.gz -o clicks.toml
-    ctrlr init 'days/*.parquet' --label converted --drop price_paid -o clicks.toml
+    ctrlr init 'days/*.parquet' --label converted --outcomes price_paid -o clicks.toml
     """,
 )
 @data_argument

@@ -1,5 +1,7 @@
 """Options for raw logs: how a table becomes features, and sampling."""
 
+import fnmatch
+from collections.abc import Sequence
 from typing import Any
 
 from ctrlr.config import common
@@ -23,7 +25,7 @@ from ctrlr.io.formats import ENCODED_FORMATS
 
 DEFAULT_HASH_BITS = 24
 LEARNED_OPTIONS = ("quantiles", "counts", "position")  # training fits their features
-_NO_FEATURES = ("label", "weight", "impressions", "position")
+_NO_FEATURES = ("label", "weight", "impressions", "position", "outcomes")
 _SEARCH = ("auto",)
 _RATE = number(above=0, most=1, metavar="R")
 
@@ -47,6 +49,9 @@ class EncodeOptions(Options, group="Encoding a raw log"):
         1, integer(1), "With --one-hot, values in fewer rows share a slot per column."
     )
     drop: tuple[str, ...] = option((), COLUMNS, "Columns that are no features.")
+    outcomes: tuple[str, ...] = option(
+        (), COLUMNS, "Columns known only after the impression, so no features. Takes * and ?."
+    )
     numeric: tuple[str, ...] = option((), COLUMNS, "Numbers to put in log-scale buckets.")
     real: tuple[str, ...] = option((), COLUMNS, "Numbers to use as they are.")
     whole: tuple[str, ...] = option((), COLUMNS, "Not needed: 3.0 is 3 in every category.")
@@ -137,9 +142,31 @@ class EncodeOptions(Options, group="Encoding a raw log"):
     def tag_columns(self) -> tuple[str, ...]:
         return self.multi + self.weighted_tags
 
+    def with_outcomes_among(self, columns: Sequence[str]) -> "EncodeOptions":
+        """With a name for each column that a glob matches, unless another option names it.
+
+        The label is an outcome in any case, so one list serves whichever of them is predicted.
+        """
+        written = {column_key(name): name for name in columns if name}
+        taken = set(map(column_key, self.named()))
+        names = []
+        for name in self.outcomes:
+            if (key := column_key(name)) in written or not is_glob(name):
+                names += [name] * (key != column_key(self.label or ""))
+            elif matches := [each for each in written if fnmatch.fnmatchcase(each, key)]:
+                names += [written[each] for each in matches if each not in taken]
+            else:
+                raise UsageError(f"--outcomes {quoted(name)} matches no column.")
+        return self.replace(outcomes=tuple(dict.fromkeys(names)))
+
+    @property
+    def left_out(self) -> list[str]:
+        """The columns that are named as no features. A later log may lack them."""
+        return [*self.drop, *(name for name in self.outcomes if not is_glob(name))]
+
     def named(self) -> list[str]:
         """The columns that the log must have."""
-        needed = [name for name, role in self.roles() if role != "drop"]
+        needed = [name for name, role in self.roles() if role not in ("drop", "outcomes")]
         crossed = (name for names in self.named_crosses for name in names)
         return [*needed, *self.whole, *self.counts, *crossed]
 
@@ -149,6 +176,8 @@ class EncodeOptions(Options, group="Encoding a raw log"):
         singles = ("label", "time", "weight", "impressions", "position")
         roles = [(name, role) for role in lists for name in getattr(self, role)]
         roles += [(getattr(self, role), role) for role in singles if getattr(self, role)]
+        settled = set(map(column_key, (*self.drop, self.label or "")))
+        roles += [(name, "outcomes") for name in self.outcomes if column_key(name) not in settled]
         # Quantiles may stand beside another form of the same number.
         numbers = set(map(column_key, self.numeric + self.real))
         alone = (name for name in self.quantiles if column_key(name) not in numbers)
@@ -182,6 +211,10 @@ class OutputOptions(Options):
 
     format: str = option("libsvm", choice(*ENCODED_FORMATS), "ffm adds each feature's field.")
     seed: int = option(DEFAULT_SEED, SEED, "Chooses the non-clicks that are kept.", "Down-sampling")
+
+
+def is_glob(name: str) -> bool:
+    return "*" in name or "?" in name
 
 
 def column_key(name: str) -> str:

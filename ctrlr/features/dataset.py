@@ -165,6 +165,10 @@ def check_options(encoder: Encoder, options: DataOptions) -> None:
     """An encoder that exists cannot be changed by options, though they may repeat it."""
     for name, value in options.encode.explicit().items():
         stored = getattr(encoder.options, name)
+        if name == "outcomes":  # they may be globs, and are no change if none is a feature
+            named = encoder.options.replace(outcomes=value).with_outcomes_among(encoder.columns)
+            if _comparable(named.outcomes).isdisjoint(column_key(x.column) for x in encoder.parts):
+                continue
         # A later log may write its times in another way, and still give the same features.
         if name != "time_format" and _comparable(value) != _comparable(stored):
             was = as_flags({name: stored}) if stored else f"no {flag_of(name)}"

@@ -70,7 +70,10 @@ _LEARNED = "learned."  # before the names of a transform's arrays
 GONE = 0  # no encoder gives this index
 
 # An encoder stores these options only if they are set, since the first ones had none of them.
-_LATER_OPTIONS = {"weighted_tags": (), "whole": (), "quantiles": (), "counts": (), "position": None}
+_LATER_OPTIONS = {
+    "weighted_tags": (), "whole": (), "quantiles": (), "counts": (), "position": None,
+    "outcomes": (),
+}  # fmt: skip
 StoredEncodeOptions: Any = record_of(EncodeOptions, _LATER_OPTIONS, omit_defaults=True, label=str)
 
 

@@ -131,6 +131,7 @@ class Featurizer:
             optional=[] if labelled else outcomes,
             numbers=self.numbers + outcomes,
             layout=encoder.columns,
+            outcomes=options.outcomes,
             advice={outcomes[0]: " A log without labels is for predict, or encode --no-labels."},
             rules=encoder.rules,
             tag_separator=options.tag_separators[0],

@@ -224,10 +224,11 @@ def _new_encoder(tables: Tables, options: DataOptions, quiet: bool) -> Encoder:
     positive_label = options.read.positive_label
     if encoding.impressions and positive_label:
         raise UsageError("With --impressions the label counts clicks, so drop --positive-label.")
-    wanted = ColumnSpec([encoding.label, *encoding.named(), *encoding.drop])
+    wanted = ColumnSpec([encoding.label, *encoding.named(), *encoding.left_out])
     file, columns = TableReader(tables, options, wanted).first_columns(late=True)
     names = tuple(name.strip() for name in columns)
     find_columns(names, ColumnSpec([*wanted.columns, *filter(None, names)]), file)
+    encoding = encoding.with_outcomes_among(names)
     if "" in names:
         place = names.index("") + 1
         notes(quiet).warning("%s: ignoring column %d, which has no name.", file, place)

@@ -152,6 +152,7 @@ def _changed_options(old: Encoder, change: SchemaOptions, given: EncodeOptions) 
     if given.time and column_key(given.time) in added and not values.get("time", stored.time):
         values |= {"time": given.time, "time_format": given.time_format}
     values["drop"] = _without(stored.drop, added) + _without(change.drop_column, _keys(stored.drop))
+    values["outcomes"] = _without(stored.outcomes, added)
     crosses = _without(stored.cross, _keys(change.drop_cross))
     crosses = tuple(names for names in crosses if not _keys(names) & dropped)
     return stored.replace(**values, cross=crosses + _without(change.add_cross, _keys(crosses)))
@@ -174,7 +175,7 @@ def _columns(old: Encoder, change: SchemaOptions, layout: tuple[str, ...]) -> tu
     """They name the columns of later logs without a header, so --columns sets their order."""
     columns = old.columns + _without(change.add_column, _keys(old.columns))
     written = {column_key(name): name for name in columns}  # tokens hold the name as written
-    needed = set(written) - _keys([*old.options.drop, *change.drop_column]) - {""}
+    needed = set(written) - _keys([*old.options.left_out, *change.drop_column]) - {""}
     if layout and needed <= _keys(layout) <= set(written):
         return tuple(written[column_key(name)] for name in layout)
     return columns

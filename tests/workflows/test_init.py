@@ -139,7 +139,7 @@ def test_an_ad_platforms_report(ctrlr, write, log, random):
     figures = ctrlr("run", "log.csv", "-o", "out", "--json").json
     encode = tomllib.loads(Path("out/config.toml").read_text())["encode"]
     assert (encode["label"], encode["impressions"]) == ("Clicks", "Impr.")
-    assert encode["drop"] == ["CTR", "Cost", "Sessions"]
+    assert encode["outcomes"] == ["CTR", "Cost", "Sessions"]
     assert figures["mean_prediction"] == pytest.approx(figures["ctr"], rel=0.05)
 
 
@@ -157,9 +157,9 @@ LEAKS = {
 @pytest.mark.parametrize("leak", LEAKS)
 def test_a_column_that_gives_the_label_away_is_dropped(ctrlr, init, log, random, leak):
     log["after"] = LEAKS[leak](log["click"], random)
-    assert init(log)["encode"]["drop"] == ["after"]
+    assert init(log)["encode"]["outcomes"] == ["after"]
     assert "'after'" in ctrlr("init", "log.csv", "--quiet", "-o", "c.toml").err
-    assert "drop" not in init(log, "--categorical", "after")["encode"]
+    assert "outcomes" not in init(log, "--categorical", "after")["encode"]
 
 
 def test_strong_and_rare_features_are_no_leaks(init, log, random):
@@ -169,7 +169,7 @@ def test_strong_and_rare_features_are_no_leaks(init, log, random):
         "visible": click | (random.random(ROWS) < 0.6),
         "rare": np.arange(ROWS) == click.argmax(),
     }
-    assert "drop" not in init(log)["encode"]
+    assert not {"drop", "outcomes"} & set(init(log)["encode"])
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,9 @@ class Csv(Format):
         optional = set(map(column_key, wanted.optional))
         in_path = set(map(column_key, source.partition))
         layouts = [
-            [name for name in layout if column_key(name) not in lacking]
+            [name for name in layout if column_key(name) not in lacking | later]
             for lacking in (set(), in_path, optional | in_path, optional)
+            for later in (set(), set(map(column_key, wanted.outcomes)))
         ]
         expected = (*wanted.columns, *wanted.optional, *wanted.layout)
         self._dialect = dialect = detect_dialect(

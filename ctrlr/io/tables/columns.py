@@ -37,6 +37,7 @@ class ColumnSpec:
     # The table that is expected: it names the columns of a file without a header, and a
     # column outside it gets a warning.
     layout: Sequence[str] = ()
+    outcomes: Sequence[str] = ()  # in the layout, but a file without a header may lack them all
     advice: Mapping[str, str] = field(default_factory=dict)  # for a file that lacks that column
     rules: TextRules = TextRules()
     tag_separator: str = ","  # for rules without `json_lists`

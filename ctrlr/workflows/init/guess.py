@@ -37,7 +37,7 @@ _COUNTS = frozenset(["impressions", "impr", "imps", "clicks", "klicks", "impress
 
 _GIVEN = "given as a flag"
 _TIME = ("time", "time_format")  # `choose_order` writes these, whether given or not
-_SHOWN = 30
+_LEFT_OUT = ("drop", "outcomes")
 
 
 def choose_decimal(draft: Draft, given: str | None) -> None:
@@ -86,7 +86,7 @@ def choose_kinds(draft: Draft, encode: EncodeOptions, target: Target) -> None:
             same = "always empty" if column.empty[0] else "the same in every row"
             draft.take(column, "drop", same)
         elif not crossed and (cause := leak(column, target)):
-            draft.take(column, "drop", cause)
+            draft.take(column, "outcomes", cause)
             leaks.append(column)
         elif own:
             draft.take(column, "multi", "lists of tags")
@@ -219,12 +219,11 @@ def _for_a_log(draft: Draft, options: InitOptions) -> Draft:
         raise UsageError("No column holds times in that --time-format. Name one with --time.")
     choose_kinds(draft, encode, target)
 
-    if len(draft.columns_for("label", "impressions", "weight", "drop")) == len(draft.columns):
-        dropped = [each for each in draft.choices if each.option == "drop"]
+    if len(draft.columns_for("label", "impressions", "weight", *_LEFT_OUT)) == len(draft.columns):
+        dropped = [each for each in draft.choices if each.option in _LEFT_OUT]
         why = "".join(f" {each.value[0]!r}: {each.reason}." for each in dropped[:5])
         advice = "Keep one with --categorical or --numeric."
         raise DataError(f"no column is left to learn from.{why} {advice}")
     if names := [column.name for column in draft.columns_for(None)]:
-        shown = ", ".join(names[:_SHOWN]) + ", …" * (len(names) > _SHOWN)
-        draft.note("encode", f"Every other column is a category: {shown}.")
+        draft.note("encode", f"Every other column is a category: {', '.join(names)}.")
     return draft

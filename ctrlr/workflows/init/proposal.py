@@ -74,6 +74,7 @@ class Draft(Proposal):
         if self.headerless:
             self.add("encode", "columns", sample.made_up_names, "the log has no header")
         self.ranks: Array | None = None  # of the rows in time, once a column has told them
+        given = given.with_outcomes_among(list(sample.columns))
         crossed = [name for name in given.named() if name not in dict(given.roles())]
         self.crossed = set(map(self.column, crossed))
         self._roles = {self.column(name): role for name, role in given.roles()}

@@ -99,7 +99,7 @@ def draw_sample(
     parsed = sum(batch.rows for batch in batches)
     rows = min(parsed, _ROWS, max(1000, _CELLS // len(names)))
     chosen = _evenly(parsed, rows)
-    dropped = set(map(column_key, options.encode.drop))
+    dropped = set(map(column_key, options.encode.with_outcomes_among(names).left_out))
     columns = {}
     for name in filter(None, names):
         try:
@@ -125,7 +125,7 @@ def _header(tables: Tables, options: DataOptions, likely: Sequence[str]) -> tupl
         reader = TableReader(tables, options, ColumnSpec((), expected), quiet=True)
         return tuple(name.strip() for name in reader.first_columns(late=True)[1])
 
-    if given := [*options.encode.named(), *options.encode.drop]:
+    if given := [*options.encode.named(), *options.encode.left_out]:
         with contextlib.suppress(DataError):
             return names(given)
     try:
