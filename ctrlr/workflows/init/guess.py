@@ -14,15 +14,17 @@ from ctrlr.io.formats.base import detect_format, is_table
 from ctrlr.io.inputs import Input, name_of
 from ctrlr.losses.base import loss_of
 from ctrlr.runtime.progress import Progress, silent
+from ctrlr.workflows.init.outcomes import find_outcomes
 from ctrlr.workflows.init.proposal import Draft, Proposal
 from ctrlr.workflows.init.roles import LABEL_NAMES, choose_order, choose_outcome
 from ctrlr.workflows.init.sample import (
     ColumnProfile,
+    Keys,
     Target,
     draw_sample,
+    equal_pairs,
     follows_the_label,
     is_amount,
-    leak,
 )
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _FEWEST_ROWS = 50  # to call a column unique
 _RECURRING_SHARE = 0.05
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 _AT_ONCE = 0.01  # of the rows
 _WITH_UNIT = r"^\s*-?([A-Z]{0,3}\p{Sc}\s?-?\d[\d.,]*|\d[\d.,]*[\s\x{a0}]?[%\p{Sc}])\s*$"
 _TAG_NAMES = re.compile("tag|keyword|interest|segments|topics|genres|categories|labels")
@@ -76,37 +79,65 @@ def _decimal_shown(draft: Draft) -> str | None:
     return "comma" if votes["comma"] > votes["point"] else "point" if commas else None
 
 
+def without_copies(draft: Draft, target: Target) -> Target:
+    """Keeps one of each row's copies. They agree on their label, unlike rows equal by chance."""
+    groups, raised = np.zeros(draft.rows, np.uint64), target.values > target.values.mean()
+    for column in draft.columns:
+        # An outcome would make rows agree, and a row's number would tell copies apart.
+        sides = (column.codes[raised], column.codes[~raised])
+        spread = all(np.bincount(side).max(initial=0) <= len(side) / 2 for side in sides)
+        if spread and len(column.values) < column.rows and column not in draft.columns_for("label"):
+            groups = groups * _ODD + column.codes.astype(np.uint64)
+    _, rows, codes = np.unique(groups, return_index=True, return_inverse=True)
+    if not _FEWEST_ROWS < len(rows) < draft.rows:
+        return target
+    first, second = raised[equal_pairs(codes)]
+    if np.mean(first != second) >= 0.2 * raised.var():  # a tenth of what chance gives
+        return target
+    draft.keep(rows := np.sort(rows))
+    shown = None if target.impressions is None else target.impressions[rows]
+    return Target(target.values[rows], target.clicks, shown)
+
+
 def choose_kinds(draft: Draft, encode: EncodeOptions, target: Target) -> None:
     separator = encode.tag_separators if "tag_separators" in encode.given else None
-    tags, leaks, units = [], [], []
+    kinds, tags = {}, {}
+    keys = Keys(draft.columns_for(None), target)
     for column in draft.open_columns():
         crossed = column in draft.crossed
-        own = None if crossed else _tag_separator(column, separator)
         if not crossed and len(column.values) == 1:
             same = "always empty" if column.empty[0] else "the same in every row"
             draft.take(column, "drop", same)
-        elif not crossed and (cause := leak(column, target)):
-            draft.take(column, "outcomes", cause)
-            leaks.append(column)
-        elif own:
-            draft.take(column, "multi", "lists of tags")
-            tags.append((column, own))
-        else:
-            units += [column] * _has_units(column)
-            _choose_for_single_values(draft, column, target)
+        elif not crossed and (own := _tag_separator(column, separator)):
+            kinds[column], tags[column] = ("multi", "lists of tags"), own
+        elif kind := _kind_of_single_values(draft, column, keys, target):
+            kinds[column] = kind
+    outcomes = find_outcomes(
+        [column for column in draft.open_columns() if column not in draft.crossed],
+        [column for column, (option, _) in kinds.items() if option == "numeric"],
+        keys.without(kinds),
+        target,
+    )
+    units = [each for each in draft.open_columns() if each not in outcomes and _has_units(each)]
+    for column in draft.open_columns():
+        if column in outcomes:
+            draft.take(column, "outcomes", outcomes[column])
+            tags.pop(column, None)
+        elif column in kinds:
+            draft.take(column, *kinds[column])
     _warn(
-        leaks,
-        "leaving out what gives the label away: %s. If a column is known before the click, name "
-        "it with --categorical or --numeric.",
+        list(outcomes),
+        "leaving out what seems to be known only after the impression: %s. To keep a column that "
+        "is known before it, name it with --categorical or --numeric.",
     )
     _warn(
         units,
         "amounts with a sign such as $ or %% are read as text: %s. Save them as plain numbers, "
         "and the model can use their size.",
     )
-    used = "".join(sorted({own for _, own in tags}))
+    used = "".join(sorted(set(tags.values())))
     others = [re.escape(each) for each in encode.tag_separators if each not in used]
-    if not separator and any(column.matches(each).any() for column, _ in tags for each in others):
+    if not separator and any(column.matches(each).any() for column in tags for each in others):
         draft.add("encode", "tag_separators", used, "the other marks are part of a tag")
     words = {
         word.lower(): word
@@ -127,18 +158,21 @@ def _has_units(column: ColumnProfile) -> bool:
     return len(column.values) > _FEWEST_ROWS and column.share(column.matches(_WITH_UNIT)) > 0.9
 
 
-def _choose_for_single_values(draft: Draft, column: ColumnProfile, target: Target) -> None:
-    amount = is_amount(column, target, draft.total_rows)
+def _kind_of_single_values(
+    draft: Draft, column: ColumnProfile, keys: Keys, target: Target
+) -> tuple[str, str] | None:
+    """An option and its reason. None is a category."""
+    amount = is_amount(column, target, draft.total_rows, keys)
     unique = column not in draft.crossed and _is_unique(draft, column)
     if unique and column.ordered:
         amount = False
     elif unique and not (amount or column.named_as_id):
         amount = follows_the_label(column, target)
     if amount:
-        draft.take(column, "numeric", "amounts, which go into log-scale buckets")
-    elif unique:
-        reason = "its values do not recur later, so there is nothing to learn from them"
-        draft.take(column, "drop", reason)
+        return "numeric", "amounts, which go into log-scale buckets"
+    if unique:
+        return "drop", "its values do not recur later, so there is nothing to learn from them"
+    return None
 
 
 def _is_unique(draft: Draft, column: ColumnProfile) -> bool:
@@ -217,7 +251,7 @@ def _for_a_log(draft: Draft, options: InitOptions) -> Draft:
     choose_order(draft, encode, options.split, target)
     if encode.time_format and not any(choice.option == "time" for choice in draft.choices):
         raise UsageError("No column holds times in that --time-format. Name one with --time.")
-    choose_kinds(draft, encode, target)
+    choose_kinds(draft, encode, without_copies(draft, target))
 
     if len(draft.columns_for("label", "impressions", "weight", *_LEFT_OUT)) == len(draft.columns):
         dropped = [each for each in draft.choices if each.option in _LEFT_OUT]

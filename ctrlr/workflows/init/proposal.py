@@ -93,6 +93,14 @@ class Draft(Proposal):
         """None is the role of a category."""
         return [column for column in self.columns if self._roles.get(column) in roles]
 
+    def keep(self, rows: Array) -> None:
+        """Judge the columns on these rows alone from now on."""
+        self.total_rows, self.rows = self.total_rows * len(rows) / self.rows, len(rows)
+        if self.ranks is not None:
+            self.ranks = self.ranks[rows].argsort().argsort()
+        for column in self.columns:
+            column.keep(rows)
+
     def take(self, column: ColumnProfile, option: str, reason: str) -> None:
         """Give it the role that this option names."""
         self._roles[column] = option

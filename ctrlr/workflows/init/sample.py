@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import math
 import re
@@ -13,7 +14,7 @@ import numpy as np
 
 from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.data.block import Labels
-from ctrlr.errors import DataError, NoRowsError, quoted
+from ctrlr.errors import DataError, NoRowsError
 from ctrlr.io import arrow as pa
 from ctrlr.io.formats.base import BatchJob
 from ctrlr.io.reader import TableReader, Tables
@@ -44,11 +45,8 @@ _ID_WORDS = (
     "sku", "index", "idx", "hash", "phone", "type", "version", "category",
 )  # fmt: skip
 
-_EXPLAINED_SHARE = 0.9
-_FEWEST_OF_A_CLASS = 5
-_CHANCE = 1e-8  # small, as every column is tried
 _CLEAR_GAIN = 6.0  # nats
-_FEWEST_REPORT_ROWS = 20
+_KEYS, _FEWEST_PAIRS = 24, 10
 _FEW_VALUES = 1000
 _AMOUNT_WORDS = (
     "age", "amount", "avg", "bid", "budget", "cnt", "cost", "count", "counts", "days", "distance",
@@ -62,12 +60,6 @@ _THINGS = (
     "os", "page", "placement", "product", "publisher", "region", "segment", "site", "slot",
     "source", "store", "user",
 )  # fmt: skip
-_RESULT_WORDS = (
-    "click", "clicks", "conv", "conversion", "conversions", "cost", "cpa", "cpc", "cpm", "ctr",
-    "cvr", "engagements", "installs", "interaction", "interactions", "leads", "orders", "purchase",
-    "purchases", "results", "revenue", "roas", "sales", "sold", "spend", "spent",
-)  # fmt: skip
-_SETTING_WORDS = ("bid", "max", "target", *PAST_WORDS)
 
 
 @dataclass(frozen=True)
@@ -174,8 +166,13 @@ class ColumnProfile:
         self.values = encoded.dictionary
         self.codes: Array = np.from_dlpack(encoded.indices)
         self.counts = np.bincount(self.codes)
+        self._numbers: dict[str, Array | None] = {}
         spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
         self.words = tuple(re.findall(r"[^\W\d_]+", spaced.casefold()))  # of its name
+
+    def keep(self, rows: Array) -> None:
+        self.codes, self.rows = self.codes[rows], len(rows)
+        self.counts = np.bincount(self.codes, minlength=len(self.values))
 
     def named(self, words: Collection[str], last: bool = False) -> bool:
         return any(word in words for word in self.words[-1 if last else 0 :])
@@ -230,7 +227,11 @@ class ColumnProfile:
 
     def read(self, decimal: str) -> Array | None:
         """By value, with NaN for no number. None if it is no column of numbers."""
-        numbers = self._readings[decimal]
+        if decimal not in self._numbers:
+            self._numbers[decimal] = self._without_words(self._readings[decimal])
+        return self._numbers[decimal]
+
+    def _without_words(self, numbers: Array) -> Array | None:
         stray = np.isinf(numbers) & ~self.blank
         if not np.isfinite(numbers).any() or stray.sum() > _MOST_STRAY_WORDS:
             return None
@@ -281,65 +282,48 @@ class Target:
         return -len(groups) / 2 * math.log(max(1e-9, 1 - self.explained(groups)))
 
 
-def leak(column: ColumnProfile, target: Target) -> str | None:
-    """How the column gives the label away, if it does."""
-    if not target.clicks:
-        return None
-    if target.impressions is not None:
-        return _result_in_a_report(column, target) or _only_on_clicks(column, target.values > 0)
-    clicked = target.values > 0
-    if min(clicked.sum(), (~clicked).sum()) < _FEWEST_OF_A_CLASS:
-        return _only_on_clicks(column, clicked)
-    if target.explained(column.blank[column.codes].astype(np.intp)) >= _EXPLAINED_SHARE:
-        return "whether it is empty gives the label away"
-    numbers = column.numbers
-    if target.explained(column.codes) >= _EXPLAINED_SHARE or (
-        numbers is not None and _explained_by_a_cut(numbers, clicked) >= _EXPLAINED_SHARE
-    ):
-        return "it gives the label away"
-    return _only_on_clicks(column, clicked)
+def equal_pairs(codes: Array) -> Array:
+    """Two rows of places: each with another of its code, at random, as the log may be sorted."""
+    rows = len(codes)
+    shuffled = np.random.RandomState(0).permutation(rows)
+    order = shuffled[np.sort(codes[shuffled].astype(np.int64) * rows + np.arange(rows)) % rows]
+    pairs = np.array([order[:-1], order[1:]])
+    return pairs.compress(codes[pairs[0]] == codes[pairs[1]], axis=1)
 
 
-def _only_on_clicks(column: ColumnProfile, clicked: Array) -> str | None:
-    """A conversion or a dwell time has one value wherever there was no click."""
-    if clicked.all() or not clicked.any():
-        return None
-    usual = int(np.bincount(column.codes[~clicked]).argmax())
-    unusual = column.codes != usual
-    hits = int(np.count_nonzero(unusual & clicked))
-    if np.count_nonzero(unusual & ~clicked) > hits / 100 or clicked.mean() ** hits > _CHANCE:
-        return None
-    if (1 - unusual.mean()) ** (~clicked).sum() > 1e-3:
-        return None
-    value = "empty" if column.empty[usual] else quoted(column.values[usual].as_py())
-    return f"it is {value} wherever there is no click, so it gives clicks away"
+class Keys:
+    """Columns that may name things, such as users or videos, which other columns describe."""
 
+    def __init__(self, columns: Sequence[ColumnProfile], target: Target) -> None:
+        several = (each for each in reversed(columns) if 2 < len(each.values) < each.rows)
+        self._columns = sorted(several, key=lambda each: len(each.values))[-_KEYS:]
+        self._labels = target.values
+        self._pairs: dict[ColumnProfile, Array] = {}
 
-def _explained_by_a_cut(numbers: Array, clicked: Array) -> float:
-    order = np.argsort(numbers, kind="stable")
-    rows, rate = len(order), clicked.mean()
-    below = np.arange(1, rows)
-    excess = np.cumsum(clicked[order] - rate)[:-1]
-    explained = excess**2 / (below * (rows - below) * rate * (1 - rate))
-    return float(explained[np.diff(numbers[order]) > 0].max(initial=0))
+    def without(self, columns: Collection[ColumnProfile]) -> "Keys":
+        fewer = copy.copy(self)
+        fewer._columns = [each for each in self._columns if each not in columns]
+        return fewer
 
-
-def _result_in_a_report(column: ColumnProfile, target: Target) -> str | None:
-    figures = column.share(column.matches(r"^\D{0,4}\d[\d.,\s\x{a0}]*\D{0,4}$")) > 0.9
-    if not figures or column.named_as_id:
+    def described_by(self, column: ColumnProfile) -> ColumnProfile | None:
+        """The coarsest key whose rows share the column's value, though their labels differ."""
+        # Of two that are as fine, the later describes the earlier.
+        start = self._columns.index(column) + 1 if column in self._columns else 0
+        usual = column.counts.argmax()
+        for key in self._columns[start:]:
+            if len(key.values) >= len(column.values):
+                first, second = column.codes[self._pairs_of(key)]
+                telling = (first != usual) | (second != usual)
+                if telling.sum() >= _FEWEST_PAIRS and np.mean((first == second)[telling]) > 0.9:
+                    return key
         return None
-    if column.named(_RESULT_WORDS) and not column.named(_SETTING_WORDS):
-        return "a result of the clicks, not known before them"
-    numbers, shown = column.numbers, target.impressions
-    if numbers is None or shown is None or column.rows < _FEWEST_REPORT_ROWS:
-        return None
-    numbers, clicks = np.nan_to_num(numbers), target.values * shown
-    by_clicks = correlation(numbers, clicks)
-    if correlation(numbers, target.values) > 0.99 or (
-        by_clicks > 0.9 and by_clicks > correlation(numbers, shown)
-    ):
-        return "it follows the clicks, so it gives them away"
-    return None
+
+    def _pairs_of(self, key: ColumnProfile) -> Array:
+        if key not in self._pairs:
+            first, second = pairs = equal_pairs(key.codes)
+            telling = (self._labels[first] != self._labels[second]) & ~key.blank[key.codes[first]]
+            self._pairs[key] = pairs.compress(telling, axis=1)
+        return self._pairs[key]
 
 
 def correlation(first: Array, second: Array) -> float:
@@ -347,7 +331,9 @@ def correlation(first: Array, second: Array) -> float:
         return float(np.nan_to_num(np.corrcoef(first, second)[0, 1]))
 
 
-def is_amount(column: ColumnProfile, target: Target, total_rows: float) -> bool:
+def is_amount(
+    column: ColumnProfile, target: Target, total_rows: float, keys: Keys | None = None
+) -> bool:
     """Whether its numbers measure something, so that near ones are alike. Ids are not."""
     numbers = column.numbers
     if numbers is None or column.matches(r"^\s*0\d").any():
@@ -356,11 +342,17 @@ def is_amount(column: ColumnProfile, target: Target, total_rows: float) -> bool:
     fractional = bool((known % 1).any())
     if column.named_as_id and not column.named(_AMOUNT_WORDS):
         return fractional and len(column.values) > 100
-    buckets = np.unique(numbers.view(np.uint64) >> 50, return_inverse=True)[1]
-    exact = np.unique(numbers, return_inverse=True)[1]
-    if fractional and exact.max() > 100:
+    if fractional and len(np.unique(known)) > 100:
         return True
-    lead = target.gain(buckets) - target.gain(exact)
+    measures = not column.named(("n", "num")) or _is_long_tailed(known)  # store_num does not
+    if column.named(_AMOUNT_WORDS) and measures and len(column.values) > _FEW_VALUES:
+        return True
+    lead = _lead_of_buckets(numbers, target)
+    if lead < -_CLEAR_GAIN and keys and (key := keys.described_by(column)):
+        # A video's exact length stands in for its id, so see which tells more of other videos.
+        _, first, things, rows = np.unique(key.codes, True, True, True)
+        means = np.bincount(things, target.values) / rows
+        lead = _lead_of_buckets(numbers[first], Target(means, False, rows))
     if abs(lead) > _CLEAR_GAIN:
         return lead > 0
     if fractional or column.named(_AMOUNT_WORDS):
@@ -369,6 +361,15 @@ def is_amount(column: ColumnProfile, target: Target, total_rows: float) -> bool:
     # whereas counts lose little as categories once each value has many rows.
     plenty = total_rows > 10 * column.rows and len(column.values) < _FEW_VALUES
     return not plenty and not column.named(_THINGS, last=True) and _is_long_tailed(known)
+
+
+def _lead_of_buckets(numbers: Array, target: Target) -> float:
+    """How much better they predict a row that is held out than exact values do."""
+    values, exact = np.unique(numbers, return_inverse=True)
+    buckets = np.unique(values.view(np.uint64) >> 50, return_inverse=True)[1]
+    if buckets.max() == len(values) - 1:
+        return 0.0
+    return target.gain(buckets[exact]) - target.gain(exact)
 
 
 def _is_long_tailed(numbers: Array) -> bool:
