@@ -46,8 +46,8 @@ EVERYDAY = (
 def init_command(call: Call, data: Args, output: str) -> None:
     """Look at a log, and write a config for it with the reason for each choice.
 
-    It guesses the label, the time, numbers, tags and what to drop. A flag overrides the guess for
-    the columns that it names, and is written into the config.
+    It guesses the label, the time, numbers, tags, outcomes and what to drop. A flag overrides the
+    guess for the columns that it names, and is written into the config.
     """
     from ctrlr.runtime.files import atomic_output
     from ctrlr.runtime.outputs import head_of

@@ -120,7 +120,7 @@ class ColumnChecks(Observer):
                 "leak",
                 leaking,
                 "all but gives the label away: it may leak. If it is not known before the label, "
-                "leave it out with --drop.",
+                "leave it out with --outcomes.",
             ),
         ):
             warn(Finding(check, x.column, f"the column {quoted(x.column)} {fault}") for x in parts)

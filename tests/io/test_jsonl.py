@@ -161,7 +161,7 @@ def test_late_keys_are_guessed_and_checked_for_leaks(ctrlr, write):
         write(f"days/{day}.json", as_lines(rows))
     ctrlr("run", "days", "-o", "out")
     guessed = tomllib.loads(Path("out/config.toml").read_text())["encode"]
-    assert (guessed["drop"], guessed["numeric"]) == (["dwell"], ["price"])
+    assert (guessed["outcomes"], guessed["numeric"]) == (["dwell"], ["price"])
 
 
 def test_keys_that_are_data_are_refused_unless_they_are_dropped(write):

@@ -336,6 +336,11 @@ def test_flags_win_and_the_kept_config_repeats_the_run(ctrlr, log, random):
     assert Path("out/config.toml.1.bak").read_text() == text
 
 
+def test_the_guess_names_every_column(ctrlr, log, random):
+    save(log | {f"kind{n}": random.choice(["p", "q"], ROWS) for n in range(40)})
+    assert "kind39" in ctrlr("init", "log.csv", "-o", "c.toml").out
+
+
 def test_run_tells_a_config_from_data(ctrlr, write, log):
     data = Path(save(log)).read_bytes()
     assert "Guessed" in ctrlr("run", write("demo", data), "-o", "a").out

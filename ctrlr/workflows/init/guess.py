@@ -193,9 +193,10 @@ def _is_unique(draft: Draft, column: ColumnProfile) -> bool:
 
 def _tag_separator(column: ColumnProfile, given: str | None) -> str | None:
     """Tags recur in other company. The halves of "Portland, OR" do not."""
-    if column.numbers is not None:
+    marks = {each: re.escape(each) for each in given or ",;|"}
+    if column.numbers is not None or not column.matches("|".join([r"\[", *marks.values()])).any():
         return None
-    shares = {each: column.share(column.matches(re.escape(each))) for each in given or ",;|"}
+    shares = {each: column.share(column.matches(mark)) for each, mark in marks.items()}
     separator = max(shares, key=shares.__getitem__)
     if column.share(column.matches(r"(?s)^\s*\[.*\]\s*$")) > 0.99:
         return separator

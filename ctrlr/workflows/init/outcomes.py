@@ -52,9 +52,9 @@ def find_outcomes(
     for column in columns:
         if cause := _leak(column, target) or _by_name(column, keys):
             found[column] = cause
-    if not target.clicks or target.impressions is not None:
-        return found
     clicked = target.values > 0
+    if not target.clicks or target.impressions is not None or clicked.all():
+        return found
     for column in columns:
         if column not in found and (key := _rate_of(column, keys, clicked)):
             found[column] = f"a click rate for each {quoted(key.name)} that has the row's own click"
