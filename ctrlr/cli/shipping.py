@@ -15,6 +15,7 @@ _TERMS = {
     "bias": "bias",
     "others": "all smaller terms",
     "shrinkage": "shrinkage for uncertainty",
+    "unseen": "values never seen in training",
     "sampling": "correction for sampling",
     "calibration": "calibration",
 }

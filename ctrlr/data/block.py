@@ -55,6 +55,7 @@ class RowSpec:
     # For rows that name their fields: the name of each. Any other name takes the next number.
     namespaces: tuple[str, ...] = ()
     observer: Observer = field(default_factory=Observer)  # of its batches and blocks
+    origins: bool = False  # fields from a raw log, though entries add up as they do without
 
 
 class Targets(NamedTuple):

@@ -37,7 +37,6 @@ from ctrlr.features.dataset import Dataset
 from ctrlr.inference.predictor import SAMPLED_ROWS, Predictor, ScoredStream
 from ctrlr.io.inputs import Input, name_of
 from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator
-from ctrlr.models.base import needs_of
 from ctrlr.models.trained import TrainedModel
 from ctrlr.monitoring.statistics import StatsCollector
 from ctrlr.persistence.model_file import load_model, save_model
@@ -111,7 +110,7 @@ class _Scoring:
         self._negatives_kept = stream.data.negatives_kept
         read = options.read
         read = read.replace(positive_label=read.positive_label or model.positive_label)
-        needs = needs_of(model.options, labelled, tuple(columns))
+        needs = model.needs(labelled, tuple(columns))
         self.reading = Reading(options.replace(read=read), needs, model.encoder)
         self._file = ModelFile(model)
 

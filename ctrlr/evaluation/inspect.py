@@ -209,11 +209,12 @@ class _Explainer:
             slots = rows.slots
             values = np.ones(len(slots)) if block.values is None else rows.values.astype(float)
             scores = stream.predictor.scores(margins)
+            unseen = np.zeros(block.rows) + self._model.unseen_margins(rows)
             for row, (start, end) in enumerate(itertools.pairwise(block.offsets)):
                 # Skipped rows count, so that the number is that of the row's line from predict.
                 number = before + row + 1 + int(block.skipped.searchsorted(row, "right"))
                 output = int(margins[row].argmax())
-                terms = self._terms(slots[start:end], values[start:end], output)
+                terms = self._terms(slots[start:end], values[start:end], output, unseen[row])
                 yield {
                     "row": number,
                     **({"class": self._model.classes[output]} if self._model.classes else {}),
@@ -224,13 +225,15 @@ class _Explainer:
                 }
             before += block.rows + len(block.skipped)
 
-    def _terms(self, slots: Array, values: Array, output: int) -> list[Term]:
+    def _terms(self, slots: Array, values: Array, output: int, unseen: float) -> list[Term]:
         model, numbers = self._model, self._numbers
         terms = [_term("bias", numbers.bias[output]), *self._feature_terms(slots, values, output)]
         if numbers.variances.shape[1]:
             variance = numbers.bias_variance + numbers.variances[slots, 0] @ values**2
             confidence = 1 / math.sqrt(1 + math.pi / 8 * variance)
             terms.append(_term("shrinkage", (confidence - 1) * _sum(terms)))
+        if unseen:
+            terms.append(_term("unseen", unseen))
         if model.sampling_shift:
             terms.append(_term("sampling", model.sampling_shift))
         if model.calibration is not None:

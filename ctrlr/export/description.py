@@ -79,6 +79,7 @@ def folded(model: TrainedModel) -> tuple[Coefficients, float]:
             numbers,
             weights=np.float64(slope) * numbers.weights,
             vectors=math.sqrt(abs(slope)) * numbers.vectors,
+            unseen=slope * numbers.unseen,
         )
     return dataclasses.replace(numbers, bias=bias), offset
 
@@ -202,8 +203,8 @@ def description(model: TrainedModel, indices: Array) -> dict[str, Any]:
         index, cap = next(iter(caps.items()))
         tests.append(_test_row(model, np.array([index], np.uint64), [-2 * cap]))
     return {
-        # A scorer that knows only version 1 would leave the caps out, and 2, misspell values.
-        "version": 3 if encoder and encoder.rules.canonical else 2 if caps else 1,
+        # A scorer that knows only version 1 would leave the caps out, and 2, misread values.
+        "version": 3 if encoder and (encoder.rules.canonical or model.unseen) else 2 if caps else 1,
         "model": model.options.model,
         "loss": model.options.loss,
         "link": model.link.name,

@@ -30,7 +30,9 @@ class Graph:
         self._model.producer_name, self._model.producer_version = "ctrlr", __version__
         self._constants: dict[str, Array] = {}
 
-    def input(self, name: str, kind: int, shape: Shape) -> str:
+    def input(self, name: str, kind: int, shape: Shape, default: Array | None = None) -> str:
+        if default is not None:
+            self._constants[name] = default
         self._model.graph.input.append(helper.make_tensor_value_info(name, kind, shape))
         return name
 

@@ -37,6 +37,8 @@ def write(model: TrainedModel, path: str) -> int:
             "in ctrlr. Use --format onnx or tsv, or train with --no-cap-outliers.",
             named + f" and {len(caps) - 3:,} more" * (len(caps) > 3),
         )
+    if numbers.unseen.any():
+        log.info("LIBLINEAR gives unseen values no effect, unlike --format onnx and tsv.")
     indices, step = numbers.indices.astype(np.int64), _NUMBERS_AT_ONCE // len(numbers.bias)
     with atomic_output(path) as file:
         file.write(f"{_solver(model)}\nnr_feature {highest}\nbias 1\nw\n".encode())

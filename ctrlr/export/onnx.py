@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -26,7 +26,9 @@ def write(model: TrainedModel, path: str) -> int:
     from ctrlr.export.graph import Graph  # it needs the extra
 
     numbers, graph = Coefficients.in_use(model), Graph()
-    margin = model.spec.onnx(_Parts(graph, model, numbers))
+    margin = model.spec.onnx(parts := _Parts(graph, model, numbers))
+    if numbers.unseen.any():
+        margin = graph("Add", margin, parts.unseen())
     if model.sampling_shift:
         margin = graph("Add", margin, model.sampling_shift)
     if model.calibration is not None:
@@ -64,6 +66,19 @@ class _Parts:
             fields = graph("Gather", every, graph.input("fields", _INT64, _ENTRIES))
             marks = graph("Equal", graph("Unsqueeze", fields, [2]), every)
             self.in_field = graph("Cast", marks, to=_FLOAT)
+
+    def unseen(self) -> str:
+        """What the indices that the model lacks add. If `fields` is left out, that is nothing."""
+        graph, effects, fields = self.graph, self._numbers.unseen, "fields"
+        if self.in_field is None:
+            cast("Graph", graph).input(
+                fields, _INT64, ["its_rows", "its_entries"], np.array([[len(effects)]])
+            )
+        lacking = graph("Equal", self._places, len(self._numbers.indices))
+        present = graph("Not", graph("Equal", graph("Squeeze", self._x, [2]), 0.0))
+        own = graph("Gather", np.append(effects, 0.0), fields)
+        summed = graph.sum(graph("Where", graph("And", lacking, present), own, 0.0), 1)
+        return graph("Unsqueeze", summed, [1])
 
     def embedded(self) -> str:
         vectors = self._numbers.vectors

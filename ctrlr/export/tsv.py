@@ -52,6 +52,8 @@ def _header(model: TrainedModel, numbers: Coefficients, offset: float) -> str:
     header = description(model, numbers.indices) | {"bias": numbers.bias.tolist()}
     if numbers.variances.shape[1]:
         header["shrinkage"] = {"bias_variance": numbers.bias_variance, "offset": offset}
+    if numbers.unseen.any():
+        header["unseen"] = numbers.unseen.tolist()
     if (calibration := model.calibration) is not None and calibration.method == "isotonic":
         header["isotonic"] = {"margins": calibration.margins, "logits": calibration.logits}
     header["encoding"] = header.pop("encoding")  # the longest part goes last

@@ -200,7 +200,7 @@ class Featurizer:
     def block(
         self, batch: Batch, checked: Checked, table: TokenTable, sketch: Array = NO_SKETCH
     ) -> Block:
-        rows, labels, weights = checked.outcomes
+        (rows, labels, weights), needs = checked.outcomes, self._needs
         cells, fields = checked.cells, len(self.plan.field_numbers)
         slots = self.encoder.dimensions if self.encoder.vocabulary is None else 0
         plain = slots and self.plan.plain == fields <= MOST_FIELDS
@@ -209,11 +209,12 @@ class Featurizer:
             total, widest = cells.sizes()
             most = room_needed(self.plan, total, batch.rows)[0] + int(checked.tag_room[0].sum())
         most *= 2 if self.encoder.options.impressions else 1
-        out = indexing.new_entries(len(rows), most, self._needs.fields)
+        with_fields = needs.fields or needs.origins or needs.observer.wants_origins
+        out = indexing.new_entries(len(rows), most, with_fields)
         numbers, digests = checked.numbers.reshape(-1), NO_DIGESTS
         if slots:
             digests = hash_plain_fields(self.plan, cells, numbers, self._word_digests)
-        indexer = indexing.Indexer(slots, digests, table, sketch)
+        indexer = indexing.Indexer(slots, digests, table, sketch, needs.fields)
         if plain:
             valued = indexing.index_plain_rows(self.plan.field_numbers, rows, indexer, out)
         else:
@@ -230,7 +231,7 @@ class Featurizer:
             indices=out.indices[:entries],
             targets=Targets(labels, weights),
             values=out.values[:entries] if valued else None,
-            fields=out.fields[:entries] if self._needs.fields else None,
+            fields=out.fields[:entries] if with_fields else None,
             columns=kept,
             skipped=np.searchsorted(rows, np.sort(np.concatenate([batch.skipped, bad]))),
         )

@@ -65,6 +65,7 @@ class Indexer(NamedTuple):
     digests: Array  # [fields, rows] of the plan's first fields, which then need no text
     table: TokenTable
     sketch: Array  # of the tokens seen; may be empty
+    apart: bool  # whether only entries of one field merge. If not, a sum has the first field.
 
 
 class RowBuffers(NamedTuple):
@@ -77,7 +78,7 @@ class RowBuffers(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """Rows in CSR form. Unless `fields` is empty, only entries of one field merge."""
+    """Rows in CSR form. `fields` may be empty."""
 
     offsets: Array
     indices: Array
@@ -170,7 +171,7 @@ def index_tokens(
         _order_by_rank(scratch.keys, count, scratch.order)
     else:
         _order_by_shell_sort(scratch.keys, count, scratch.order)
-    return _put_row(scratch, count, out, entry)
+    return _put_row(scratch, count, indexer.apart, out, entry)
 
 
 @subroutine
@@ -235,7 +236,9 @@ def _order_by_shell_sort(keys: Array, count: int, order: Array) -> None:
 
 
 @inline
-def _put_row(scratch: RowBuffers, count: int, out: Entries, entry: int) -> tuple[int, bool]:
+def _put_row(
+    scratch: RowBuffers, count: int, apart: bool, out: Entries, entry: int
+) -> tuple[int, bool]:
     """Add up the tokens that share an index, and leave out those that come to 0."""
     tokens, with_fields = scratch.tokens, len(out.fields) > 0
     valued = False
@@ -246,7 +249,7 @@ def _put_row(scratch: RowBuffers, count: int, out: Entries, entry: int) -> tuple
         place += 1
         while place < count:
             twin = u64(scratch.order[u64(place)])
-            if scratch.keys[twin] != index or (with_fields and tokens.fields[twin] != field):
+            if scratch.keys[twin] != index or (apart and tokens.fields[twin] != field):
                 break
             value = f32(max(-_LARGEST_FLOAT32, min(value + tokens.values[twin], _LARGEST_FLOAT32)))
             place += 1
@@ -263,8 +266,9 @@ def index_plain_rows(field_numbers: Array, rows: Array, indexer: Indexer, out: E
     count, hashed = indexer.digests.shape
     if len(rows) != hashed or (np.diff(rows) != 1).any():
         indexer = indexer._replace(digests=indexer.digests.take(rows, axis=1))
-    # Without the place of its field a key is half as long, and twice as many sort at once.
-    tile = np.zeros(count * TILE, np.int64 if len(out.fields) else np.int32)
+    # If keys are half as long, twice as many sort at once. Those of int32 have no field.
+    with_field = np.uint32 if indexer.hash_slots << _FIELD_BITS <= 1 << 32 else np.int64
+    tile = np.zeros(count * TILE, with_field if len(out.fields) else np.int32)
     return _index_tiles(field_numbers, indexer, sorting_network(count), tile, out)
 
 
@@ -272,25 +276,26 @@ def index_plain_rows(field_numbers: Array, rows: Array, indexer: Indexer, out: E
 def _index_tiles(
     field_numbers: Array, indexer: Indexer, network: Array, tile: Array, out: Entries
 ) -> bool:
-    (count, rows), with_fields = indexer.digests.shape, len(out.fields) > 0
-    shift = _FIELD_BITS * (tile.itemsize > 4)
+    (count, rows), with_fields = indexer.digests.shape, np.iinfo(tile.dtype).max > _ABOVE_ALL
+    shift = _FIELD_BITS * with_fields
     entry, valued = 0, False
     out.offsets[0] = 0
     for first in range(0, rows, TILE):
         size = min(TILE, rows - first)
         _fill(tile, first, size, shift, indexer)
         sort_tile(tile, network)
-        merging = not with_fields and _has_twins(tile)
+        merging = not indexer.apart and _has_twins(tile, shift)
         for each in range(len(out.values) if merging and not valued else 0):
             out.values[each] = 1.0
         for row in range(size):
-            indices = out.indices[u64(entry) :]
+            indices, fields = out.indices[u64(entry) :], out.fields[u64(entry) :]
             for place in range(count):
-                indices[place] = tile[u64(place * TILE + row)] >> shift
-            for place in range(count if with_fields else 0):
-                field = tile[u64(place * TILE + row)] & (MOST_FIELDS - 1)
-                out.fields[u64(entry + place)] = field_numbers[u64(field)]
-            kept = _merge_twins(indices, out.values[u64(entry) :], count) if merging else count
+                key = tile[u64(place * TILE + row)]
+                indices[place] = (key >> shift) + with_fields
+                if with_fields:
+                    fields[place] = field_numbers[u64(key & (MOST_FIELDS - 1))]
+            values = out.values[u64(entry) :]
+            kept = _merge_twins(indices, values, fields, count) if merging else count
             valued |= kept < count
             entry += kept
             out.offsets[u64(first + row + 1)] = entry
@@ -299,27 +304,26 @@ def _index_tiles(
 
 @inline
 def _fill(tile: Array, first: int, size: int, shift: int, indexer: Indexer) -> None:
-    """Each key is an index and, in `shift` bits below it, the place of its field."""
+    """Each key is an index or else, less 1, that and the place of its field in `shift` bits."""
     for place in range(len(indexer.digests)):
         digests, keys = indexer.digests[place, first:], tile[place * TILE :]
         for row in range(size):
-            keys[row] = hashed_index(digests[row], indexer.hash_slots) << shift | place * (
-                shift > 0
-            )
+            index = hashed_index(digests[row], indexer.hash_slots)
+            keys[row] = (index - 1) << shift | place if shift else index
         for row in range(size if len(indexer.sketch) else 0):
             add_to_sketch(indexer.sketch, u64(digests[row]))
 
 
 @inline
-def _has_twins(tile: Array) -> bool:
+def _has_twins(tile: Array, shift: int) -> bool:
     found = False
     for key in range(len(tile) - TILE):
-        found |= tile[key] == tile[u64(key + TILE)]
+        found |= tile[key] >> shift == tile[u64(key + TILE)] >> shift
     return found
 
 
 @subroutine
-def _merge_twins(indices: Array, values: Array, count: int) -> int:
+def _merge_twins(indices: Array, values: Array, fields: Array, count: int) -> int:
     """Count equal neighbours as one entry. Returns how many entries remain."""
     last = 0
     for place in range(1, count):
@@ -328,4 +332,6 @@ def _merge_twins(indices: Array, values: Array, count: int) -> int:
         else:
             last += 1
             indices[last] = indices[place]
+            if len(fields):
+                fields[last] = fields[place]
     return last + 1

@@ -22,6 +22,7 @@ class Coefficients:
     vectors: Array  # [features, sets, factors]
     variances: Array  # [features, 1], of a Bayesian model's weights
     bias_variance: float
+    unseen: Array  # [fields], if a value that the model lacks has any effect
 
     @classmethod
     def by_slot(cls, model: TrainedModel) -> "Coefficients":
@@ -34,7 +35,8 @@ class Coefficients:
         if model.optimizer.has_variance:
             variances, bias_variance = _variances(parameters)
         bias = weights[BIAS].astype(np.float64)
-        return cls(model.features.ids[:count], weights, bias, vectors, variances, bias_variance)
+        ids, unseen = model.features.ids[:count], model.unseen_effects() if model.unseen else ()
+        return cls(ids, weights, bias, vectors, variances, bias_variance, np.array(unseen))
 
     @classmethod
     def in_use(cls, model: TrainedModel) -> "Coefficients":
@@ -45,9 +47,9 @@ class Coefficients:
         return whole.take(slots[used[slots]])
 
     def used(self) -> Array:
-        """For each row, whether any of its numbers is other than 0."""
+        """For each row, whether it does other than an index that the model lacks."""
         used: Array = np.logical_or(self.weights.any(axis=1), self.variances.any(axis=1))
-        used |= self.vectors.any(axis=(1, 2))
+        used |= self.vectors.any(axis=(1, 2)) | self.unseen.any()
         return used
 
     def take(self, rows: Array | slice) -> "Coefficients":

@@ -14,7 +14,7 @@ from ctrlr.data.windows import Rows, rows_of
 from ctrlr.errors import DataError
 from ctrlr.features.dataset import Data, Dataset, open_for_scoring
 from ctrlr.io.inputs import Matrix
-from ctrlr.models.base import check_fields, needs_of
+from ctrlr.models.base import check_fields
 from ctrlr.models.trained import TrainedModel
 from ctrlr.monitoring.diagnostics import unseen_values, warn
 from ctrlr.monitoring.statistics import StatsCollector
@@ -65,7 +65,7 @@ class Predictor:
         """As [rows] or [rows, classes]. `name` is what an error calls the rows."""
         model = self.model
         check_fields(model.parameters.layout, rows, name)
-        margins = model.spec.margins(model.parameters, rows)
+        margins = model.spec.margins(model.parameters, rows) + model.unseen_margins(rows)
         if not np.isfinite(margins).all():
             raise DataError("a row's values are so large that its score overflows.", name)
         return np.asarray(model.correction()(margins))
@@ -81,7 +81,7 @@ class Predictor:
         """For a Bayesian model, the standard deviation of each row's w·x."""
         model, rows, variances = self.model, self.rows(block), np.empty(block.rows)
         model.spec.margins(model.parameters, rows, variances)
-        # A feature never seen adds nothing to the margin, but all of its prior to the doubt.
+        # A feature never seen adds all of its prior to the doubt.
         unseen = np.diff(np.flatnonzero(rows.slots == UNSEEN).searchsorted(rows.offsets))
         deviations: Array = np.sqrt(variances + unseen * (model.options.prior_variance or 0))
         return deviations
@@ -93,7 +93,7 @@ class Predictor:
         model, read = self.model, options.read
         read = read.replace(positive_label=read.positive_label or model.positive_label)
         stats = StatsCollector(sample_rows=SAMPLED_ROWS)
-        needs = replace(needs_of(model.options, labelled, tuple(columns)), observer=stats)
+        needs = replace(model.needs(labelled, tuple(columns)), observer=stats)
         opened = open_for_scoring(data, options.replace(read=read), needs, model.encoder)
         return ScoredStream(self, opened, options.threads, isinstance(data, Matrix), stats)
 

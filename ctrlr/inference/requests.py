@@ -57,7 +57,7 @@ class RequestEncoder:
     """It never changes, so threads may share it."""
 
     def __init__(self, encoder: Encoder, with_fields: bool = True) -> None:
-        needs = RowSpec(Labels.IGNORED, fields=with_fields, quiet=True)
+        needs = RowSpec(Labels.IGNORED, fields=with_fields, quiet=True, origins=True)
         self._featurizer = Featurizer(encoder, needs, None, None)
         self._plan = plan = self._featurizer.plan
         self.columns = list(dict.fromkeys(self._featurizer.wanted.columns))
@@ -121,7 +121,7 @@ class RequestEncoder:
             integers=np.zeros(4 + len(TimePart), np.int64),
         )
         scratch = new_row_buffers(*room_needed(plan, lengths, 1))
-        indexer = Indexer(self._hash_slots, NO_DIGESTS, self._table, NO_SKETCH)
+        indexer = Indexer(self._hash_slots, NO_DIGESTS, self._table, NO_SKETCH, True)
         return bind(compiled.encode_request, (reading, plan, indexer, space, scratch, out), b"")
 
     def flattened(

@@ -119,20 +119,26 @@ def _merge(
 
 @kernel
 def score_candidates(
-    fixed: Bound[tuple[RankingModel, Rows, Scratch, Scratch, Array]], count: int, made: int
+    fixed: Bound[tuple[RankingModel, Rows, Scratch, Scratch, Array, Array]], count: int, made: int
 ) -> None:
     """Write the margins, [candidates, outputs], of the rows that `make_rows` made."""
-    model, rows, context, scratch, margins = bound_arguments(fixed)
-    apart = i64(made == APART)
+    model, rows, context, scratch, effects, margins = bound_arguments(fixed)
+    apart, shared = i64(made == APART), 0.0
     for number in range(count + apart):
         space = context if number < apart else scratch
         row = _staged(model, rows, number, rows.offsets[count + apart], space)
         model.forward(row, space)
-        if number >= apart:
-            if apart:
-                model.add_context(context, row, scratch)
-            for output in range(len(scratch.margins)):
-                margins[number - apart, output] = scratch.margins[output]
+        unseen = shared
+        for entry in range(row.entries):
+            if space.slots[entry] == UNSEEN:
+                unseen += effects[row.fields[entry]]
+        if number < apart:
+            shared = unseen
+            continue
+        if apart:
+            model.add_context(context, row, scratch)
+        for output in range(len(scratch.margins)):
+            margins[number - apart, output] = scratch.margins[output] + unseen
 
 
 @inline
@@ -283,7 +289,8 @@ class Scorer:
         offsets, end = offsets[: count + 1], offsets[count]
         entries = offsets, slots[:end], offsets, values[:end], fields[:end]
         rows = Rows(*entries, labels[:count], weights[:count])
-        return self._model.spec.margins(self._model.parameters, rows).reshape(count, -1)
+        margins = self._model.spec.margins(self._model.parameters, rows)
+        return np.reshape(margins + self._model.unseen_margins(rows), (count, -1))
 
     def _encode_compiled(self, context: Cells | None, rows: Sequence[Cells]) -> bool:
         try:
@@ -344,7 +351,11 @@ class Scorer:
         self._score: Any = None
         if spec.ranks:
             shape = self._longest, layout.outputs, layout.vector_size, layout.factor_sets
-            fixed = spec.bind(parameters), rows, new_scratch(*shape), new_scratch(*shape), self._out
+            spaces, effects = (
+                (new_scratch(*shape), new_scratch(*shape)),
+                self._model.unseen_effects(),
+            )
+            fixed = spec.bind(parameters), rows, *spaces, effects, self._out
             self._score = bind(score_candidates, fixed, 0, 0)
 
 

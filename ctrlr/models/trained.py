@@ -8,8 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ctrlr.config.train import TrainOptions
-from ctrlr.data.feature_map import FIRST_FEATURE, FeatureMap
+from ctrlr.data.block import RowSpec
+from ctrlr.data.feature_map import FIRST_FEATURE, UNSEEN, FeatureMap
 from ctrlr.data.outliers import within_caps
 from ctrlr.data.profile import Profile
 from ctrlr.data.windows import Rows
@@ -17,7 +20,7 @@ from ctrlr.errors import event_of
 from ctrlr.features.encoder import Encoder
 from ctrlr.losses.base import SIGMOID, Link, LossSpec, loss_of
 from ctrlr.metrics.calibration import Calibration
-from ctrlr.models.base import ModelSpec, model_of
+from ctrlr.models.base import ModelSpec, model_of, needs_of
 from ctrlr.models.parameters import FrozenParameters, Parameters
 from ctrlr.optim.base import OptimizerSpec, optimizer_of
 from ctrlr.runtime.arrays import Array
@@ -84,6 +87,7 @@ class TrainedModel:
     usage: Usage | None = None  # only where features are to be dropped
     test_rows: tuple[dict[str, Any], ...] = ()  # a serving export's test vectors
     caps: dict[int, float] = field(default_factory=dict)  # by index: the largest |x| that counts
+    unseen: dict[str, float] = field(default_factory=dict)  # by field: what an unseen value adds
 
     @property
     def options(self) -> TrainOptions:
@@ -148,6 +152,23 @@ class TrainedModel:
     def capped(self, rows: Rows) -> Rows:
         """The rows as the model takes them: outliers are capped where training met any."""
         return within_caps(rows, self.features, self.caps)
+
+    def unseen_effects(self) -> Array:
+        """In the order of the encoder's fields."""
+        names = self.encoder.field_names if self.encoder else ()
+        return np.array([self.unseen.get(name, 0.0) for name in names])
+
+    def unseen_margins(self, rows: Rows) -> Array | float:
+        """What each row's unseen values add to its raw margin. It takes rows with fields."""
+        if not (self.unseen and len(rows.fields)):
+            return 0.0
+        entries, count = np.flatnonzero(rows.slots == UNSEEN), len(rows.labels)
+        owners = np.arange(count).repeat(np.diff(entries.searchsorted(rows.offsets)))
+        return np.bincount(owners, self.unseen_effects()[rows.fields[entries]], count)
+
+    def needs(self, labelled: bool = True, columns: tuple[str, ...] = ()) -> RowSpec:
+        """Of the rows that it scores."""
+        return replace(needs_of(self.options, labelled, columns), origins=bool(self.unseen))
 
     def copy(self) -> "TrainedModel":
         """One that can be trained without changing this."""

@@ -403,7 +403,7 @@ def unseen_values(
         if unusual:
             names = ", ".join(unusual[:5]) + ", …" * (len(unusual) > 5)
             message = (
-                f"the model has never seen most values of {names}, so they add nothing to the "
-                "scores. They may be spelled in a new way, or in the wrong column."
+                f"the model has never seen most values of {names}, so it cannot tell them "
+                "apart. They may be spelled in a new way, or in the wrong column."
             )
             yield Finding("unseen", None, message)

@@ -56,6 +56,16 @@ def sampled_rows(sample: RowSample, encoder: Encoder) -> Block:
     return featurizer.block(batch, featurizer.check(batch), table_of(encoder.vocabulary))
 
 
+def labelled_rows(sample: RowSample, model: TrainedModel) -> Block:
+    """The same, of a sample that was taken in training a click model."""
+    assert model.encoder is not None
+    batch, encoder = _batch_of(sample), model.encoder
+    label = model.positive_label or encoder.positive_label
+    featurizer = Featurizer(encoder, RowSpec(fields=True), label, sample.time_format)
+    featurizer.infer_time_format(batch)
+    return featurizer.block(batch, featurizer.check(batch), table_of(encoder.vocabulary))
+
+
 def _featurizer(batch: Batch, encoder: Encoder, time_format: str | None) -> Featurizer:
     featurizer = Featurizer(encoder, RowSpec(Labels.IGNORED, fields=True), None, time_format)
     featurizer.infer_time_format(batch)

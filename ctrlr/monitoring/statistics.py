@@ -45,12 +45,12 @@ class StatsCollector(Observer):
         self._options, self._squares = options, np.zeros(0, np.float32)
 
     def on_batch(self, batch: Any, checked: Any, featurizer: Any, /) -> None:
-        sample, options, good = self.sample, self._options, checked.good
-        if options is None or self.profiles or options.prunes:  # pruning asks if rows were raw
-            if not sample.rows_seen:
-                sample.columns, sample.decimal = tuple(featurizer.columns), batch.decimal
-            sample.time_format = sample.time_format or featurizer.times.format
-            sample.see(len(good), lambda rows: batch.spans(sample.columns, good[rows]))
+        sample, good = self.sample, checked.good
+        if not sample.rows_seen:
+            columns = featurizer.wanted.columns if self._options else featurizer.columns
+            sample.columns, sample.decimal = tuple(dict.fromkeys(columns)), batch.decimal
+        sample.time_format = sample.time_format or featurizer.times.format
+        sample.see(len(good), lambda rows: batch.spans(sample.columns, good[rows]))
 
     def on_window(self, window: Window, ids: Array, /) -> None:
         self.totals.add(window.rows.labels, window.rows.weights)

@@ -64,6 +64,7 @@ def save_model(model: TrainedModel, path: str | os.PathLike[str]) -> None:
         checkpoint=checkpoint,
         serving=schema.StoredServing(model.test_rows) if model.is_frozen else None,
         caps=tuple(sorted(model.caps.items())),
+        unseen=model.unseen,
         profile=msgspec.convert(
             model.profile, tuple[schema.StoredPeriod, ...], from_attributes=True
         ),
@@ -102,6 +103,7 @@ def _restored(stored: schema.StoredModel, arrays: dict[str, Array]) -> TrainedMo
     _require(list(stored.classes) == sorted(set(stored.classes)), "classes")
     _require(bool(stored.classes) == loss_of(options).multiclass, "classes")
     _require(set(stored.history.picked) <= set(options.as_dict()), "history")
+    _require(not stored.unseen or bool(stored.encoder and not stored.classes), "unseen values")
     _require(all(index < 1 << 64 for index, _ in stored.caps), "caps")
     _require(all(each.sampled or not each.columns for each in stored.profile), "profile")
     encoder_arrays, best = _taken(arrays, _ENCODER), _taken(arrays, _BEST)
@@ -118,7 +120,7 @@ def _restored(stored: schema.StoredModel, arrays: dict[str, Array]) -> TrainedMo
         parameters = _frozen(parameters, features.count, arrays)
     model = TrainedModel(parameters, features, History(**asdict(stored.history)), usage=usage)
     model.positive_label, model.negatives_kept = stored.positive_label, stored.negatives_kept
-    model.caps = dict(stored.caps)
+    model.caps, model.unseen = dict(stored.caps), stored.unseen
     if stored.serving is not None:
         model.test_rows = stored.serving.test_rows
     if stored.calibration is not None:

@@ -96,3 +96,4 @@ class StoredModel(Record, omit_defaults=True):
     serving: StoredServing | None = None
     caps: tuple[tuple[Index, Rate], ...] = ()
     profile: tuple[StoredPeriod, ...] = ()
+    unseen: dict[str, Annotated[float, Meta(ge=-1e3, le=1e3)]] = {}

@@ -17,6 +17,8 @@ def silent(stage: str, rows: int, fraction: float | None, detail: str = "") -> N
 class Observer:
     """Hooks into reading and training. The first three may run on the thread that reads."""
 
+    wants_origins = False  # in the blocks that it sees: see `RowSpec`
+
     def on_batch(self, batch: Any, checked: Any, featurizer: Any, /) -> None:
         """Some rows of a raw log, and what `Featurizer.check` made of them."""
 
@@ -59,6 +61,7 @@ class Observers(Observer):
 
     def __init__(self, members: Sequence[Observer] = (), progress: Progress = silent) -> None:
         self.progress, self._members = progress, members
+        self.wants_origins = any(each.wants_origins for each in members)
         for name in vars(Observer):
             if name.startswith("on_"):
                 setattr(self, name, self._to_each(name))

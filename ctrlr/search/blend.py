@@ -54,6 +54,7 @@ def blend_in(
     parameters.reserve(model.features.count)
     table, outputs = parameters.table, share * (fitted.margins - fitted.bias)
     table[:, WEIGHT] *= 1 - share
+    model.unseen = {name: (1 - share) * effect for name, effect in model.unseen.items()}
     table[BIAS, WEIGHT] += share * (fitted.bias - model.sampling_shift)
     # Its steps are to be as small as if it had been in every row so far.
     own, scale = table[slots[0]], max(1.0, float(np.abs(outputs).max()))

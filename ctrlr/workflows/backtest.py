@@ -168,6 +168,7 @@ def _score_and_learn(
 class _Scorer(Observer):
     def __init__(self, model: TrainedModel, name: str) -> None:
         self._predictor, self._name = Predictor(model), name
+        self.wants_origins = bool(model.unseen)
         self._accumulator, self._unseen = accumulator_for(model, EvalOptions()), 0
 
     def on_block(self, block: Block, /) -> None:

@@ -143,6 +143,10 @@ def _finalize(model: TrainedModel, stats: StatsCollector, data: Data, options: F
     raw = model.encoder is not None and stats.sample.rows_seen > 0
     if raw:
         from ctrlr.monitoring import profile  # LibSVM needs none of its imports
+        from ctrlr.training.unseen import fit_unseen
+
+        if model.loss.log_odds:
+            fit_unseen(model, profile.labelled_rows(stats.sample, model))
     if not model.options.profile:
         model.profile = ()
     elif stats.profiles and not isinstance(data, Matrix):  # one may be a mini-batch

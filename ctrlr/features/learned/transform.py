@@ -161,7 +161,7 @@ class Transform:
             plan, _entries_of(block), space, statistics, out, counted, not with_fields, block.rows
         )
         indices, values, fields = (array[: out.offsets[-1]] for array in out[1:])
-        kept = fields if with_fields else None
+        kept = fields if with_fields or not counted else None  # scoring may want their origins
         return dataclasses.replace(
             block, offsets=out.offsets, indices=indices, values=values, fields=kept
         )
