@@ -43,7 +43,7 @@ EPOCH_NAMES = {"train_loss": "train loss"} | {
 _OUTCOMES = {"better": "better", "worse": "worse", "unclear": "within noise"}
 _MISHAPS = {  # shown only if there are any
     "unknown_label_rows": "rows with a label that the model does not know",
-    "unseen_entries": "of features never seen in training, which add nothing",
+    "unseen_entries": "of features never seen in training",
 }
 _COUNTS = ("rows", "positives", "weight", *_MISHAPS)
 _LEADING = ("auc", "log_loss", "predicted_over_actual")  # of a click model

@@ -6,7 +6,7 @@ To store more, add a field whose default means what older files meant, and raise
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from ctrlr import limits
 from ctrlr.config.train import TrainOptions
@@ -96,4 +96,4 @@ class StoredModel(Record, omit_defaults=True):
     serving: StoredServing | None = None
     caps: tuple[tuple[Index, Rate], ...] = ()
     profile: tuple[StoredPeriod, ...] = ()
-    unseen: dict[str, Annotated[float, Meta(ge=-1e3, le=1e3)]] = {}
+    unseen: dict[str, Annotated[float, Meta(ge=-1e3, le=1e3)]] = field(default_factory=dict)

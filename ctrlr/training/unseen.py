@@ -18,26 +18,27 @@ from ctrlr.runtime.arrays import Array
 
 _FEWEST_ROWS = 100
 _FEWEST_NEW = 8  # different values, for them to tell of those to come
-_ENTRIES, _ROWS_OF_A_FIELD = 1 << 20, 16  # scored in all, unless that is fewer rows
+_ENTRIES, _ROWS_OF_A_FIELD = 1 << 19, 16  # scored in all, unless that is fewer rows
 _EARLIER_ROWS = 256  # what the effects of earlier runs are worth
 
 
-def fit_unseen(model: TrainedModel, sample: Block) -> None:
-    """`sample` has fields and labels, and the model has just learned its log."""
+def fit_unseen(model: TrainedModel, sample: Block, in_order: bool) -> None:
+    """`sample` has fields and labels, and the model has just learned its log. Its slots may have
+    been given `in_order` of the rows."""
     assert model.encoder is not None
     options, fields = model.options, model.encoder.fields
     if options.l1 or options.l1_sum:  # its exports leave out most values that it has seen
         model.unseen = {}
     elif sample.rows >= _FEWEST_ROWS:
         earlier, kept = model.unseen, _EARLIER_ROWS / (_EARLIER_ROWS + sample.rows)
-        effects = zip(fields, _effects(model, sample).tolist(), strict=True)
+        effects = zip(fields, _effects(model, sample, in_order).tolist(), strict=True)
         model.unseen = {
             field.name: round(own + kept * (earlier.get(field.name, own) - own), 4)
             for field, own in effects
         }
 
 
-def _effects(model: TrainedModel, sample: Block) -> Array:
+def _effects(model: TrainedModel, sample: Block, in_order: bool) -> Array:
     assert model.encoder is not None
     fields, learned = model.encoder.fields, model.encoder.transform or Transform(())
     if model.encoder.transform is not None:
@@ -53,29 +54,32 @@ def _effects(model: TrainedModel, sample: Block) -> Array:
             entries = entries[sample.indices[entries] <= model.encoder.dimensions]
             if fields[number].is_real:
                 continue
-            if len(new := _newest(model, rows.slots, entries)):
+            if len(new := _newest(model, rows.slots[entries], in_order)):
                 if number in counted:  # its counts have learned what a new value does
                     continue
-                entries = newcomers[number] = new
+                entries = newcomers[number] = entries[new]
         if len(entries):
             own, counts = np.unique(owners[entries], return_counts=True)
             chosen = np.arange(len(own)) * 0.6180339887 % 1 * len(own) < most
             own, weights = own[chosen], rows.weights[own[chosen]]
             without = _margins(model, _without(rows, entries).gather(own))
-            shift = _shift(without, weights, weights @ sigmoid(whole[own]))
+            shift = _shift(without, weights, float(weights @ sigmoid(whole[own])))
             effects[number] = shift / (1 if fields[number].is_real else counts[chosen].mean())
     if newcomers and model.options.positive_weight == 1 and not (counted or learned.position):
         _follow_labels(model, rows, owners, newcomers, effects)
     return effects
 
 
-def _newest(model: TrainedModel, slots: Array, entries: Array) -> Array:
-    """The entries of values that came in this run or, failing that, in the later half of all."""
-    for first in (model.history.features_before, model.feature_count // 2):
-        new = entries[slots[entries] >= FIRST_FEATURE + first]
-        if first and len(np.unique(slots[new])) >= _FEWEST_NEW:
-            return np.asarray(new)
-    return entries[:0]
+def _newest(model: TrainedModel, slots: Array, in_order: bool) -> Array:
+    """The places of values that came in this run or, failing that, of the later half of all. For
+    want of an order, the rarest stand in for those."""
+    values, places, counts = np.unique(slots, return_inverse=True, return_counts=True)
+    numbers, before = values.astype(np.int64) - FIRST_FEATURE, model.history.features_before
+    later = numbers >= model.feature_count // 2 if in_order else counts == 1
+    for new in (numbers >= (before or np.inf), later):
+        if np.count_nonzero(new) >= _FEWEST_NEW:
+            return np.flatnonzero(new[places])
+    return places[:0]
 
 
 def _follow_labels(

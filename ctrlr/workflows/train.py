@@ -146,7 +146,7 @@ def _finalize(model: TrainedModel, stats: StatsCollector, data: Data, options: F
         from ctrlr.training.unseen import fit_unseen
 
         if model.loss.log_odds:
-            fit_unseen(model, profile.labelled_rows(stats.sample, model))
+            fit_unseen(model, profile.labelled_rows(stats.sample, model), stats.in_order)
     if not model.options.profile:
         model.profile = ()
     elif stats.profiles and not isinstance(data, Matrix):  # one may be a mini-batch
