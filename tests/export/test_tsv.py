@@ -63,8 +63,9 @@ def test_the_documented_encoder_scores_a_raw_log(ctrlr, docs, flags):
     ctrlr("train", "train.csv", *f"--label click --numeric price {flags} -o model".split())
     header, names, features = exported(ctrlr, docs)
     vocabulary = docs.read_vocabulary(features)
-    encoded = [docs.encode(header["encoding"], vocabulary, row) for row in rows]
-    scores = [docs.score(header, names, features, row) for row in encoded]
+    given = [(header["encoding"], vocabulary, row) for row in rows]
+    encoded = [(docs.encode(*each), docs.fields_of(*each)) for each in given]
+    scores = [docs.score(header, names, features, *row) for row in encoded]
     np.testing.assert_allclose(scores, predicted(ctrlr, data="test.csv"), rtol=0, atol=1e-5)
     buckets = header["encoding"]["test_vectors"]["buckets"]
     assert {cell: docs.bucket(cell) for cell in buckets} == buckets
