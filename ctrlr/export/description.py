@@ -186,6 +186,7 @@ def describe(encoder: Encoder) -> dict[str, Any]:
         "spelling": encoder.spelling,
         "places": encoder.places,
         "utc_offset": encoder.utc_offset,
+        "clock_changes": encoder.clock_changes,
         "missing_numbers": list(options.missing),
         "rules": {**_RULES, "index": _HASH_RULE if hashed else _VOCABULARY_RULE},
         "test_vectors": vectors,

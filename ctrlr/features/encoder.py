@@ -30,6 +30,7 @@ from ctrlr.runtime.arrays import Array
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Amount = Annotated[float, Meta(ge=0, le=1e308)]
+Offset = Annotated[int, Meta(gt=-86400, lt=86400)]
 
 
 class Record(msgspec.Struct, forbid_unknown_fields=True):
@@ -105,7 +106,8 @@ class StoredEncoder(Record, omit_defaults=True):
     notations: dict[str, list[str]] | None = None
     learned: StoredTransform | None = None
     places: dict[str, Annotated[int, Meta(ge=1, le=18)]] = {}
-    utc_offsets: list[Annotated[int, Meta(gt=-86400, lt=86400)]] = []
+    utc_offsets: list[Offset] = []
+    clock_changes: list[tuple[Annotated[int, Meta(gt=-(1 << 40), lt=1 << 40)], Offset]] = []
 
 
 def validated(stored: Any, schema: type[AnyRecord], subject: str) -> AnyRecord:
@@ -136,6 +138,8 @@ class Encoder:
     transform: Transform | None = None  # what training has learned, and applies to encoded rows
     places: dict[str, int] = field(default_factory=dict)  # of fractions, where all have as many
     utc_offsets: list[int] = field(default_factory=list)  # of its times: none, one, or two of many
+    # If one clock changed that offset: each second since 1970 when it did, and the new offset.
+    clock_changes: list[tuple[int, int]] = field(default_factory=list)
 
     @functools.cached_property
     def fields(self) -> tuple[Field, ...]:
@@ -169,7 +173,7 @@ class Encoder:
 
     @property
     def utc_offset(self) -> int | None:
-        """That of the clock which it has learned, in seconds. With None, times are as written."""
+        """That of the clock which it has learned, at first. With None, times are as written."""
         return self.utc_offsets[0] if len(self.utc_offsets) == 1 else None
 
     def summary(self) -> str:
@@ -254,6 +258,7 @@ class Encoder:
             learned=learned,
             places=self.places,
             utc_offsets=self.utc_offsets if self.rules.canonical else [],
+            clock_changes=self.clock_changes,
         )
         if self.vocabulary is not None:
             arrays |= self.vocabulary.stored()
@@ -289,6 +294,7 @@ def _restored(stored: StoredEncoder, arrays: Mapping[str, Array]) -> Encoder:
         stored.notations,
         places=stored.places,
         utc_offsets=stored.utc_offsets or _noted_offsets(stored),
+        clock_changes=sorted(stored.clock_changes),
     )
     _require(encoder.dimensions <= limits.DISTINCT_FEATURES and encoder.fields, "it is too large")
     if stored.learned is not None:

@@ -27,7 +27,7 @@ from ctrlr.io.tables.batch import Batch, blanked, places_among, take
 from ctrlr.io.tables.cells import TextCells
 from ctrlr.io.tables.columns import ColumnSpec
 from ctrlr.io.tables.numbers import explain_number, read_counts, read_numbers
-from ctrlr.io.tables.times import BAD, EPOCHS, MISSING, TimeReader
+from ctrlr.io.tables.times import BAD, EPOCHS, MISSING, NO_MARKS, TimeReader, clock_changes, offset_marks
 from ctrlr.runtime.arrays import Array
 
 _WORDS = [true for _, true in values.TRUTHS]
@@ -67,6 +67,7 @@ class Checked(NamedTuple):
     tag_room: Array  # the tokens and bytes that crosses with tags make of each good row
     fractions: Array  # the look of those in each column of text, as `respelled` tells
     offsets: list[int]  # of its times, in seconds
+    marks: Array  # their `offset_marks`, while an encoder is fitted
 
 
 class _Checker:
@@ -122,6 +123,7 @@ class Featurizer:
         self.times = TimeReader(time_format or options.time_format, self._time)
         self.fitting = False  # whether the encoder is new, and takes its notations from these rows
         self._fractions, self._typed = np.zeros(len(texts), np.int64), set[str]()
+        self._offsets, self._marks = set[int](), NO_MARKS
         self._take_notations()
 
         outcomes = list(filter(None, (options.label, options.weight, options.impressions)))
@@ -142,13 +144,18 @@ class Featurizer:
     def _take_notations(self) -> None:
         texts = self.parts[: len(self.texts)]
         self.styles = np.array([_style(self.encoder, part) for part in texts], np.int64)
-        self._offset = self.encoder.utc_offset
+        self._clock = self.encoder.utc_offset, self.encoder.clock_changes
         self._local_clock = len(self.encoder.utc_offsets) > 1
 
     def note_notations(self, batch: Batch, checked: Checked) -> None:
         """Keep a new encoder up to date with the rows that it has been fitted on."""
         encoder = self.encoder
-        encoder.utc_offsets = sorted({*encoder.utc_offsets, *checked.offsets})[:2]
+        self._offsets.update(checked.offsets)
+        encoder.utc_offsets, encoder.clock_changes = sorted(self._offsets)[:2], []
+        if len(checked.marks):
+            self._marks = offset_marks(*np.concatenate([self._marks, checked.marks]).T)
+        if len(self._offsets) == 2 and (changes := clock_changes(self._marks)):
+            encoder.utc_offsets, encoder.clock_changes = [changes[0][1]], changes[1:]
         self._fractions |= checked.fractions
         self._typed.update(batch.fractional)
         places = {}
@@ -182,9 +189,9 @@ class Featurizer:
 
     def check(self, batch: Batch) -> Checked:
         checker = _Checker(batch)
-        numbers, offsets = self._read_numbers(checker), list[int]()
+        numbers, offsets, marks = self._read_numbers(checker), list[int](), NO_MARKS
         if self._time:
-            words, offsets = self._read_clock(checker)
+            words, offsets, marks = self._read_clock(checker)
             numbers = np.concatenate([numbers, words])
         if self._tags:
             size = sum(map(batch.cells(self._tags).lengths, range(len(self._tags))))
@@ -195,7 +202,7 @@ class Featurizer:
         room = self._tag_room(checker, cells) if self.counted_tags else _NO_ROOM
         outcomes = self._read_outcomes(checker)
         good = np.flatnonzero(~checker.bad)
-        return Checked(good, outcomes, cells, numbers, room, fractions, offsets)
+        return Checked(good, outcomes, cells, numbers, room, fractions, offsets, marks)
 
     def block(
         self, batch: Batch, checked: Checked, table: TokenTable, sketch: Array = NO_SKETCH
@@ -297,15 +304,17 @@ class Featurizer:
             return blanked(column, places_among(column, self._missing) >= 0)
         return self.times.cells_of(batch)
 
-    def _read_clock(self, checker: _Checker) -> tuple[Array, list[int]]:
-        clock, offsets = self.times.clock(self._time_cells(checker.batch), self._offset)
+    def _read_clock(self, checker: _Checker) -> tuple[Array, list[int], Array]:
+        cells = self._time_cells(checker.batch)
+        clock, offsets, marks = self.times.clock(cells, *self._clock, self.fitting)
         checker.refuse(clock == BAD, self._time, lambda _, cell: self.times.explain(cell))
         if self._local_clock and offsets == [0, 0]:
             checker.batch.notes.append(
                 f"{checker.batch.file}: times in {quoted(self._time)} are in UTC, but the model "
                 "learned the hours of local clocks. Write them with the user's own offset."
             )
-        return np.where(clock == MISSING, 0.0, np.stack(tokenize.clock_words(clock))), offsets
+        words = np.where(clock == MISSING, 0.0, np.stack(tokenize.clock_words(clock)))
+        return words, offsets, marks
 
     def _read_outcomes(self, checker: _Checker) -> labelling.Outcomes:
         options, kind = self.encoder.options, self._needs.labels

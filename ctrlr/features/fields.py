@@ -41,7 +41,8 @@ HOUR = ColumnKind(
     "time",
     "clock",
     "name:hour=0 to 23. An epoch time, or one with an offset, is first brought to the clock that "
-    "is utc_offset seconds east of UTC. Where that is null, the clock is as written.",
+    "is utc_offset seconds east of UTC, or from the epoch second of each of clock_changes on, by "
+    "that one's offset. Where utc_offset is null, the clock is as written.",
     suffixed=True,
 )
 WEEKDAY = ColumnKind(

@@ -105,6 +105,7 @@ class RequestPlan(NamedTuple):
     time_steps: Array  # empty if times are numbers
     microseconds: float  # in the unit of those numbers, or 0 to go by their size
     utc_offset: int  # of the model's clock, or NO_ZONE
+    clock_changes: Array  # rows of (second since 1970, offset from then on)
 
 
 class RequestBuffers(NamedTuple):
@@ -366,5 +367,10 @@ def _clock(reading: RequestPlan, space: RequestBuffers, start: int, end: int) ->
         # From 1973 to 2068: digits outside that may well be a date.
         clock = i64(np.rint(number * unit)) if f64(1e14) <= number * unit < 3.1e15 else BAD
         zone = 0
-    moved = clock != BAD and zone != NO_ZONE and reading.utc_offset != NO_ZONE
-    return clock + moved * (reading.utc_offset - zone) * 1_000_000
+    if clock == BAD or zone == NO_ZONE or reading.utc_offset == NO_ZONE:
+        return clock
+    instant, offset = clock - zone * 1_000_000, reading.utc_offset
+    for change in range(len(reading.clock_changes)):
+        if instant >= reading.clock_changes[change, 0] * 1_000_000:
+            offset = reading.clock_changes[change, 1]
+    return instant + offset * 1_000_000

@@ -97,6 +97,7 @@ class RequestEncoder:
             time_steps=np.zeros((0, 5), np.int64) if times.steps is None else times.steps,
             microseconds=times.microseconds,
             utc_offset=NO_ZONE if encoder.utc_offset is None else encoder.utc_offset,
+            clock_changes=np.array(encoder.clock_changes, np.int64).reshape(-1, 2),
         )
 
     def bound(self, request_bytes: int, out: Entries) -> Any:

@@ -118,7 +118,7 @@ def test_plain_numbers_sort_but_have_no_clock():
 def test_the_clock_is_the_one_written_or_the_one_asked_for():
     cells = pa.array(["x", "2024-01-05T23:00-08:00"])[1:]
     for offset, shown in ((None, "2024-01-05T23:00"), (3600, "2024-01-06T08:00")):
-        clock, offsets = TimeReader(None, "t").clock(cells, offset)
+        clock, offsets, _ = TimeReader(None, "t").clock(cells, offset)
         assert (clock.tolist(), set(offsets)) == ([microseconds(shown)], {-8 * 3600})
 
 

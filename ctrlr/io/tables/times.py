@@ -10,7 +10,7 @@ depends on the machine's time zone or locale: a time without an offset is taken 
 import enum
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,8 @@ _NUMBERS = ("number", *EPOCHS)
 _LIKELY = np.array(["1980", "2069"], "datetime64[us]").view(np.int64)
 _LEAST_EPOCH = 1e8
 _FURTHEST = 2.534023008e17  # microseconds: the end of the year 9999
+_HALF_HOUR, _WEEK = 1800 * 10**6, 7 * 86400 * 10**6
+NO_MARKS = np.empty((0, 2), np.int64)
 _SOME_ZONED = "only some times in column %s have an offset. The others are taken as UTC."
 
 
@@ -312,18 +314,29 @@ class TimeReader:
         times -= np.where(zoned & valid, zones, 0) * 1_000_000
         return times
 
-    def clock(self, cells: Any, offset: int | None = None) -> tuple[Array, list[int]]:
-        """Like `instants`, but on a clock that many seconds east of UTC, or else as written. A time
-        without an offset stays as it is. Also gives the least and the greatest of their offsets."""
+    def clock(
+        self,
+        cells: Any,
+        offset: int | None = None,
+        changes: Sequence[tuple[int, int]] = (),
+        marking: bool = False,
+    ) -> tuple[Array, list[int], Array]:
+        """Like `instants`, but on a clock that starts that many seconds east of UTC and has these
+        `clock_changes`, or else as written. A time without an offset stays as it is. Also gives
+        the least and the greatest of their offsets and, if `marking`, their `offset_marks`."""
         times, zones = self._read(cells)
         if self.format in EPOCHS:
-            zones = np.where(zones == NO_ZONE, 0, zones)
+            zones, marking = np.where(zones == NO_ZONE, 0, zones), False
         zoned = (zones != NO_ZONE) & (times > BAD)
         if not zoned.any():
-            return times, []
+            return times, [], NO_MARKS
+        instants = times - np.where(zoned, zones, 0) * 1_000_000
         if offset is not None:
-            times = times + np.where(zoned, offset - zones, 0) * 1_000_000
-        return times, [int(zones[zoned].min()), int(zones[zoned].max())]
+            starts, offsets = np.array([(0, offset), *changes]).T
+            own = offsets[(starts[1:] * 10**6).searchsorted(instants, "right") if changes else 0]
+            times = np.where(zoned, instants + own * 1_000_000, times)
+        marks = offset_marks(instants[zoned], zones[zoned]) if marking else NO_MARKS
+        return times, [int(zones[zoned].min()), int(zones[zoned].max())], marks
 
     def explain(self, cell: str) -> str:
         """Why a cell gave MISSING or BAD."""
@@ -394,6 +407,30 @@ class TimeReader:
                 f"which part is the day and which the month. Say so with {choices}."
             )
         return forms[0]
+
+
+def offset_marks(instants: Array, zones: Array) -> Array:
+    """As rows of (instant, offset): the first and last time of each week for the least offset, and
+    for the greatest. The marks of the marks of a log's parts are those of the log."""
+    marks = []
+    for zone in {zones.min(), zones.max()}:
+        own = np.sort(instants[zones == zone])
+        ends = np.flatnonzero(np.diff(own // _WEEK))
+        own = own[np.concatenate([[0, -1], ends, ends + 1])]
+        marks.append(np.column_stack([own, np.full(len(own), zone)]))
+    return np.concatenate(marks)
+
+
+def clock_changes(marks: Array) -> list[tuple[int, int]]:
+    """If they are those of one clock, as with daylight saving: its first offset and each later one,
+    after the second since 1970 from which it holds. Such a clock moves by up to an hour, on the
+    hour or the half, and weeks apart."""
+    instants, zones = marks[marks[:, 0].argsort()].T
+    firsts = np.flatnonzero(np.diff(zones, prepend=NO_ZONE))
+    starts = instants[firsts] // _HALF_HOUR * _HALF_HOUR
+    apart = (starts[1:] > instants[firsts[1:] - 1]).all() and (np.diff(starts[1:]) > _WEEK).all()
+    changes = zip((starts // 10**6).tolist(), zones[firsts].tolist(), strict=True)
+    return list(changes) if apart and np.ptp(zones) <= 3600 else []
 
 
 def _steps_for(form: str) -> Array | None:
