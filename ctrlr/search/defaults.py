@@ -26,7 +26,7 @@ from ctrlr.rules import is_open, leaves_optimizer_open
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.progress import Observer
 from ctrlr.runtime.randomness import permutation
-from ctrlr.search.evaluate import Ladder, Search, rounds, scaled
+from ctrlr.search.evaluate import CLEAR_GAIN, Ladder, Search, rounds, scaled
 from ctrlr.training.learner import Learner, grow
 from ctrlr.training.pipeline import IN_MEMORY, TrainingData, watched
 
@@ -187,13 +187,17 @@ def _pick_rates(options: TrainOptions, sample: _Sample, shape: Set[str] = frozen
     if penalties and _has_tiny_feature(window):
         # The usual penalty would hold down the large weights that tiny values need.
         picked = search.first_good(scaled(picked, penalties, (1e-4**n for n in range(6))))
+    # A few clicks would mislead the search for a prior: this share of the loss may be luck.
+    clicks = int(np.count_nonzero(labels))
+    luck = 0.5 / max(min(clicks, len(labels) - clicks), 1)
     if optimizer.self_tuning:
-        # It needs only a fair start, and a few clicks would mislead it.
-        clicks = int(np.count_nonzero(labels))
-        gain = max(_SMALL_GAIN, 0.5 / min(clicks, len(labels) - clicks))
+        gain = max(_SMALL_GAIN, luck)  # it needs only a fair start
         picked = search.climb_option(picked, "prior_variance", 3, 12, gain, gain)
     else:
-        for name in ("prior_variance", "lr", *(() if by_proxy else ("factor_lr", "layer_lr"))):
+        # A narrow prior predicts few clicks as well as any, but leaves no doubt about a new item.
+        gains = max(CLEAR_GAIN, luck), max(CLEAR_GAIN, luck / 4)
+        picked = search.climb_option(picked, "prior_variance", 2, 12, *gains)
+        for name in ("lr", *(() if by_proxy else ("factor_lr", "layer_lr"))):
             picked = search.climb_option(picked, name, 2, 12)
     in_full = not (spec.has_layers or optimizer.single_pass) and sample.is_small
     if by_proxy and spec.has_layers and "factor_lr" in picked:

@@ -84,3 +84,13 @@ def test_onnx_has_the_effects_if_it_is_given_fields(ctrlr):
         del given["fields"]
         plain = docs["score"](*table, dict(zip(row["indices"], row["values"], strict=True)))
         assert session.run(["score"], given)[0] == pytest.approx(plain, abs=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_bayes_doubts_a_new_item_more_than_the_commonest_on_rare_clicks(ctrlr, write, seed):
+    random = np.random.default_rng(seed)
+    log = {"item": random.zipf(1.3, 50_000).clip(max=2000), "click": random.random(50_000) < 0.001}
+    pd.DataFrame(log).to_csv("log.csv", index=False)
+    ctrlr("train", "log.csv", "--label", "click", "--optimizer", "bayes", "-o", "model")
+    (_, common), (_, new) = predicted(ctrlr, "--uncertainty", data=write("asked", "item\n1\nnew\n"))
+    assert new > 1.15 * common
