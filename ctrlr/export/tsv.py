@@ -86,6 +86,13 @@ def _with_known_tokens(numbers: Coefficients, encoder: Encoder) -> Coefficients:
         held = getattr(numbers, name)
         spread[name] = np.zeros((len(indices), *held.shape[1:]), held.dtype)
         spread[name][places] = held
+    assert encoder.vocabulary is not None
+    unlearned = np.setdiff1d(known, numbers.indices)  # as their rows were sampled out
+    for field, effect in zip(
+        encoder.fields, numbers.unseen if len(unlearned) else (), strict=False
+    ):
+        own = known[encoder.vocabulary.having_prefix(field.prefix.encode())]
+        spread["weights"][indices.searchsorted(np.intersect1d(own, unlearned))] = effect
     return dataclasses.replace(numbers, indices=indices, **spread)  # type: ignore[arg-type]
 
 

@@ -27,7 +27,15 @@ from ctrlr.io.tables.batch import Batch, blanked, places_among, take
 from ctrlr.io.tables.cells import TextCells
 from ctrlr.io.tables.columns import ColumnSpec
 from ctrlr.io.tables.numbers import explain_number, read_counts, read_numbers
-from ctrlr.io.tables.times import BAD, EPOCHS, MISSING, NO_MARKS, TimeReader, clock_changes, offset_marks
+from ctrlr.io.tables.times import (
+    BAD,
+    EPOCHS,
+    MISSING,
+    NO_MARKS,
+    TimeReader,
+    clock_changes,
+    offset_marks,
+)
 from ctrlr.runtime.arrays import Array
 
 _WORDS = [true for _, true in values.TRUTHS]
