@@ -75,6 +75,13 @@ class Targets(NamedTuple):
         """As float64, also when all are 1."""
         return np.ones(len(self.labels)) if self.weights is None else self.weights.astype(float)
 
+    def unsampled(self, negatives_kept: float) -> "Targets":
+        """With each non-click weighted for those that it stands for."""
+        if negatives_kept == 1:
+            return self
+        weights = self.dense_weights / np.where(self.clicked, 1, negatives_kept)
+        return self._replace(weights=weights.astype(np.float32))
+
     def take(self, rows: Array | slice) -> "Targets":
         return Targets(self.labels[rows], *(x if x is None else x[rows] for x in self[1:]))
 

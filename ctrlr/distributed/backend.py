@@ -46,14 +46,15 @@ def score(held: ShardCache, visited: Visits, *pieces: ParameterSlice) -> list[Ra
 
 
 def judge(
-    weights: ParameterSlice, negatives_kept: float, name: str, *shards: list[RawScores]
+    weights: ParameterSlice, kept: tuple[float, float], name: str, *shards: list[RawScores]
 ) -> Metrics:
-    model = TrainedModel(weights.settings, FeatureMap(), negatives_kept=negatives_kept)
-    return metrics_of(model, itertools.chain(*shards), name)
+    """`kept` has the share of non-clicks among the training rows, and among these."""
+    model = TrainedModel(weights.settings, FeatureMap(), negatives_kept=kept[0])
+    return metrics_of(model, itertools.chain(*shards), name, kept[1])
 
 
 def _validation(
-    cluster: Cluster, valid: Data, count: int, reading: Reading, caps: dict[int, float]
+    cluster: Cluster, valid: Data, count: int, reading: Reading, caps: dict[int, float], kept: float
 ) -> Callable[[TrainedModel], Metrics]:
     """Held-out rows get a quarter of the memory, as on one machine."""
     resources = reading.options.resources.replace(memory=reading.options.resources.memory // 4)
@@ -71,7 +72,9 @@ def _validation(
             for shard in data.shards:
                 pieces = [data.call(x, piece, *each, shard, 0) for x, each in enumerate(both)]
                 scored.append(data.call(shard, score, *ranges.at_home(shard), *pieces))
-            return [data.call(0, judge, weights[0], model.negatives_kept, data.name, *scored)]
+            return [
+                data.call(0, judge, weights[0], (model.negatives_kept, kept), data.name, *scored)
+            ]
 
         metrics: Metrics = cluster.run(lay_out, "validation")[0]
         return metrics
@@ -114,7 +117,9 @@ def on_a_cluster(
             model.caps |= {index: max(cap, model.caps.get(index, 0)) for index, cap in caps.items()}
         validation = None
         if valid is not None:
-            validation = _validation(cluster, valid, count, reading, model.caps)
+            validation = _validation(
+                cluster, valid, count, reading, model.caps, opening.held_out_kept
+            )
         while data.stats:
             diagnostics.stats.merge(data.stats.pop(0))
         for each in inputs:
@@ -148,6 +153,7 @@ class _Opening(NamedTuple):
     picked: list[str]
     encoder: Encoder | None
     negatives_kept: float
+    held_out_kept: float  # the same, of --valid
     bias: Array | None  # its state at the start
     notes: list[Note]
 
@@ -180,4 +186,5 @@ def open_first(
                 if model.optimizer.self_tuning:
                     grow(model, first, data.name)
                     bias = model.parameters.table[BIAS].copy()
-    return _Opening(train, picked, opened[0].encoder, opened[0].negatives_kept, bias, notes)
+    kept, held_out_kept = (each.negatives_kept if each else 1.0 for each in opened)
+    return _Opening(train, picked, opened[0].encoder, kept, held_out_kept, bias, notes)

@@ -98,17 +98,10 @@ def calibrate_model(
         raise ModelError(f"Only a click model can be calibrated, not one with {loss} loss.")
     uncalibrated = dataclasses.replace(model, calibration=None)
     scores = ModelScores(uncalibrated, data, options, progress=progress)
-    sampled, restoring = scores.negatives_kept < 1, 1 / scores.negatives_kept
-    counts = model.weights_are_counts and not sampled
-    if sampled:
-        log.info(f"Each non-click is weighted by {restoring:g}, to undo the sampling.")
+    counts = model.weights_are_counts and scores.negatives_kept == 1
     accumulator = ClickAccumulator(counts=counts)
     for batch in scores:
-        targets = batch.targets
-        if sampled:
-            weights = np.where(targets.clicked, 1, restoring) * targets.dense_weights
-            targets = targets._replace(weights=weights)
-        accumulator.add(targets, batch.scores)
+        accumulator.add(batch.targets, batch.scores)
     ranking = accumulator.ranking()
     fewest = min(each.effective_rows for each in ranking)
     if not fewest:

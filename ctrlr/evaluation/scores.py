@@ -111,7 +111,9 @@ class ModelScores:
             fraction = self._source.fraction_read() if self._source else None
             self._progress(self._stage, self.rows, fraction)
             if block.rows:
-                yield ScoredRows(block.targets, margins, self._keys(block))
+                yield ScoredRows(
+                    block.targets.unsampled(self.negatives_kept), margins, self._keys(block)
+                )
 
     def _blocks(self) -> Iterable[tuple[Block, Array, Array | None]]:
         if isinstance(self.stream, ScoredBlocks):

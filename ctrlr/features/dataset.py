@@ -105,11 +105,8 @@ def open_for_scoring(
         return Dataset(_open_logs(data, options, needs, encoder), encoder, 1.0, len(encoder.fields))
     opened = _open(files, options, needs, encoder)
     if opened.negatives_kept < 1 and needs.labels is not Labels.IGNORED:
-        notes(needs.quiet).warning(
-            "%s holds only %g of its non-clicks, so its log loss and click rate are not the log's.",
-            opened.source.name,
-            opened.negatives_kept,
-        )
+        note = "%s holds only %g of its non-clicks, so each is weighted to undo the sampling."
+        notes(needs.quiet).info(note, opened.source.name, opened.negatives_kept)
     return opened
 
 

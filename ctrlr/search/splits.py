@@ -79,7 +79,8 @@ def folds(data: TrainingData, count: int, shuffled: bool, seed: int) -> Iterator
                 if len((rows := _rows_where(rows, part == fold - shuffled)).labels):
                     # A feature that the fold never trained on gets slot 0, as an unseen one does.
                     held.append(Window(rows._replace(slots=rows.slots * seen[rows.slots]), 0))
-            yield data.part(training, Validation(f"{data.name}, fold {fold}", held), data.threads)
+            name, kept = f"{data.name}, fold {fold}", data.dataset.negatives_kept
+            yield data.part(training, Validation(name, held, negatives_kept=kept), data.threads)
 
 
 def _rows_where(rows: Rows, kept: Array) -> Rows:
@@ -181,9 +182,9 @@ def draw_sample(
     (train, numbers), rates = reservoir.drawn(), reservoir.rates * (opened.negatives_kept, 1)
     share = float(reservoir.rates.min())
     if valid is not None:
-        source = open_for_scoring(valid, reading, needs, opened.encoder).source
-        held = _filled(source, options, 4, progress)
-        (held_rows, numbers), held_rates = held.drawn(), held.rates
+        judging = open_for_scoring(valid, reading, needs, opened.encoder)
+        held = _filled(judging.source, options, 4, progress)
+        (held_rows, numbers), held_rates = held.drawn(), held.rates * (judging.negatives_kept, 1)
     else:
         late = _latest_tenth(train, numbers, reservoir.rows)
         train, held_rows, held_rates = train.gather(~late), train.gather(late), rates

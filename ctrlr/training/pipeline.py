@@ -38,6 +38,7 @@ class Validation:
     spool: Spool
     threads: int = 1
     unread: Iterable[Block] = ()  # they wait until training has seen all its features
+    negatives_kept: float = 1.0
 
     def read(self, features: FeatureMap) -> Spool:
         for block in self.unread:
@@ -49,9 +50,8 @@ class Validation:
             return RawScores.of(model.parameters, model.capped(window.rows), self.name)
 
         spool = self.read(model.features)
-        return metrics_of(
-            model, ordered_map(score, spool, min(self.threads, len(spool))), self.name
-        )
+        scored = ordered_map(score, spool, min(self.threads, len(spool)))
+        return metrics_of(model, scored, self.name, self.negatives_kept)
 
 
 @dataclass
@@ -161,7 +161,9 @@ def assemble(
             blocks = held_out.source.blocks()
             # Unreadable or empty data should fail now, not after the first epoch.
             blocks = itertools.chain([next(blocks)], blocks)
-            data.validation = Validation(held_out.source.name, spool, data.threads, blocks)
+            data.validation = Validation(
+                held_out.source.name, spool, data.threads, blocks, held_out.negatives_kept
+            )
         if ahead and data.threads > 1:
             data.unread = stack.enter_context(contextlib.closing(in_background(data.unread, 2)))
         try:
@@ -194,12 +196,12 @@ class RawScores(NamedTuple):
         return cls(rows.labels, margins, rows.weights)
 
 
-def metrics_of(model: TrainedModel, scored: Iterable[RawScores], name: str) -> Metrics:
-    """The headline metrics, each named as in an epoch's record."""
+def metrics_of(model: TrainedModel, scored: Iterable[RawScores], name: str, kept: float) -> Metrics:
+    """The headline metrics, named as in an epoch's record, of rows that `kept` some non-clicks."""
     accumulator = model.loss.accumulator(model.classes)
     for labels, margins, weights in scored:
         targets = Targets(labels, None if (weights == 1).all() else weights)
-        accumulator.add(targets, margins + model.sampling_shift)
+        accumulator.add(targets.unsampled(kept), margins + model.sampling_shift)
     metrics = {f"valid_{key}": value for key, value in accumulator.headline().items()}
     if watched(model.options, metrics) is None:
         raise DataError("it has only one class or no weight, so it cannot judge.", name)

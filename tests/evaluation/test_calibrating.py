@@ -4,6 +4,8 @@ import pytest
 from pytest import approx
 from sklearn.metrics import log_loss
 
+from ctrlr.persistence.model_file import load_model
+from tests.logs import as_csv, click_log
 from tests.scored import click_log, libsvm_rows, predictions
 
 
@@ -57,3 +59,17 @@ def test_rows_known_to_be_down_sampled_are_weighted_back(ctrlr):
     ctrlr("calibrate", "model", "sampled.svm", "-o", "model")
     found = ctrlr("eval", "model", "log.csv", "--json").json
     assert found["predicted_over_actual"] == approx(1, abs=0.05)
+
+
+def test_sampled_rows_are_judged_as_the_whole_log(ctrlr, write):
+    write("train.csv", as_csv(click_log(4000)))
+    write("valid.csv", as_csv(click_log(8000, seed=1)))
+    ctrlr("encode", "train.csv", "--label", "click", "--keep-negatives", 0.25, "-o", "train.svm")
+    for name, rate in (("whole.svm", 1), ("thin.svm", 0.25)):
+        flags = "--encoder", "train.svm.json", "--keep-negatives", rate
+        ctrlr("encode", "valid.csv", *flags, "-o", name)
+    ctrlr("train", "train.svm", "--valid", "thin.svm", "-o", "m")
+    whole, thin = (ctrlr("eval", "m", name, "--json").json for name in ("whole.svm", "thin.svm"))
+    for metric in ("log_loss", "ctr", "predicted_over_actual"):
+        assert thin[metric] == pytest.approx(whole[metric], rel=0.05)
+    assert load_model("m").history.best["valid_log_loss"] == pytest.approx(thin["log_loss"])
