@@ -10,7 +10,7 @@ from ctrlr.config.encode import DataOptions
 from ctrlr.config.options import flag_of
 from ctrlr.config.scoring import EvalOptions, ScoreOptions
 from ctrlr.data.block import Targets
-from ctrlr.errors import DataError, UsageError, event_of, quoted
+from ctrlr.errors import DataError, UsageError, about, event_of, quoted
 from ctrlr.evaluation.scores import (
     QID,
     KeptRows,
@@ -120,8 +120,8 @@ def _warn_if_unmet(positive_label: str | None, found: Evaluation) -> None:
     """With a named click, every other label passes as a non-click, a mistyped one too."""
     if positive_label is not None and found.metrics.get("positives") == 0:
         log.warning(
-            f"no row has the label {quoted(positive_label)}, which marks a click. If these rows "
-            "use another, name it with --positive-label."
+            f"no row has the label {quoted(positive_label)}, which marks a positive. If these "
+            "rows use another, name it with --positive-label."
         )
 
 
@@ -141,9 +141,10 @@ def evaluate_clicks(
     assert isinstance(found.accumulator, ClickAccumulator)
     clicks, others = found.accumulator.ranking()
     if not margin and ((clicks.scores[:1] < CLIP).any() or (others.scores[-1:] > 1 - CLIP).any()):
+        cause = about(event, "a click has probability 0, or a non-click 1.")
         log.warning(
-            "a click has probability 0, or a non-click 1. The log loss would be infinite, so it "
-            f"takes probabilities as at least {CLIP:.2g} from both."
+            f"{cause} The log loss would be infinite, so it takes probabilities as at least "
+            f"{CLIP:.2g} from both."
         )
     return found
 

@@ -12,7 +12,7 @@ from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.config.options import as_flags, flag_of
 from ctrlr.data.block import Block, FileSource, Labels, RowSpec, Source, notes
 from ctrlr.data.sampling import SampledSource, WatchedSource
-from ctrlr.errors import DataError, UsageError, quoted
+from ctrlr.errors import DataError, UsageError, about, event_of, quoted
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.sidecar import Sidecar, find_sidecar
 from ctrlr.io.formats import TABLE_FORMATS
@@ -106,6 +106,7 @@ def open_for_scoring(
     opened = _open(files, options, needs, encoder)
     if opened.negatives_kept < 1 and needs.labels is not Labels.IGNORED:
         note = "%s holds only %g of its non-clicks, so each is weighted to undo the sampling."
+        note = about(event_of(encoder.options.label if encoder else None), note)
         notes(needs.quiet).info(note, opened.source.name, opened.negatives_kept)
     return opened
 

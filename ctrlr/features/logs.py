@@ -12,7 +12,7 @@ from ctrlr.config.common import DEFAULT_SEED
 from ctrlr.config.encode import DEFAULT_HASH_BITS, DataOptions, column_key
 from ctrlr.data.block import BadRows, Block, Labels, Learned, RowSpec, notes, require_labels
 from ctrlr.data.windows import regrouped, with_entries
-from ctrlr.errors import DataError, NoRowsError, UsageError, masked, quoted
+from ctrlr.errors import DataError, NoRowsError, UsageError, about, event_of, masked, quoted
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.featurizer import Checked, Featurizer
 from ctrlr.features.hashing import TokenCounter, Vocabulary, hash_cells, hashed_index, table_of
@@ -141,7 +141,8 @@ class LogSource:
             learned = transform.learn(block, self._needs.fields, seed)
             if not fitted and transform.position:
                 held = transform.positions[transform.position]
-                log.info("Rows will be scored at %s, which has the most clicks.", held)
+                clicks = about(event_of(self.encoder.options.label), "clicks")
+                log.info("Rows will be scored at %s, which has the most %s.", held, clicks)
             for column, low, high in _beyond_quantiles(block, transform) if fitted else ():
                 if column not in warned:
                     warned.add(column)

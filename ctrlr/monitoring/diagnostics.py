@@ -17,7 +17,7 @@ from ctrlr.config.train import CheckOptions, TrainOptions
 from ctrlr.data.block import Labels
 from ctrlr.data.profile import LogProfile, most_unseen, past_of
 from ctrlr.data.windows import Rows, Window
-from ctrlr.errors import DataError, ModelError, quoted
+from ctrlr.errors import DataError, ModelError, about, quoted
 from ctrlr.features.fields import CATEGORY, FieldPart
 from ctrlr.features.hashing import hash_cells
 from ctrlr.io.inputs import Input
@@ -167,7 +167,7 @@ class Diagnostics(Observer):
 
     def after_training(self, model: TrainedModel) -> None:
         """While the held-out rows are still there."""
-        warn(_unknown_classes(model, self._held_out))
+        warn(unknown_classes(model, self._held_out))
         warn(_outliers(model, self.stats), about=self._name, most=3)
         warn(_convergence(model), worse := list(_divergence(model, self.stats.totals)))
         if not worse:
@@ -183,7 +183,7 @@ def _shifts(options: TrainOptions, negatives_kept: float) -> Iterator[Finding]:
         )
         yield Finding("shift", None, message)
     if negatives_kept != 1 and not log_odds:
-        message = "only the logistic loss can correct for the sampling of non-clicks."
+        message = "only the logistic loss can correct for --keep-negatives or --negatives-kept."
         yield Finding("shift", None, message)
 
 
@@ -213,7 +213,7 @@ def _unmixed_labels(totals: LabelTotals, options: TrainOptions) -> Iterator[Find
         yield Finding("order", None, message)
 
 
-def _unknown_classes(model: TrainedModel, held_out: Any) -> Iterator[Finding]:
+def unknown_classes(model: TrainedModel, held_out: Any) -> Iterator[Finding]:
     windows = held_out.spool if model.classes and held_out else ()
     if not all(np.isin(each.rows.labels, model.classes).all() for each in windows):
         message = f"{held_out.name}: its log loss leaves out classes that training lacks."
@@ -350,9 +350,9 @@ def _shortcomings(
         counts = (rows * best[key] for key in ("valid_ctr", "valid_mean_prediction"))
         if (held_out := _Outcome(rows, next(counts), next(counts), loss, 0.0)).is_far_off(1.2):
             yield (
-                f"on the validation rows {held_out.in_words(model.event)}. If non-clicks were "
-                "sampled, give --negatives-kept. If the rate has changed, run `ctrlr calibrate` "
-                "on recent rows."
+                f"on the validation rows {held_out.in_words(model.event)}. If "
+                f"{about(model.event, 'non-clicks')} were sampled, give --negatives-kept. If the "
+                "rate has changed, run `ctrlr calibrate` on recent rows."
             )
 
 

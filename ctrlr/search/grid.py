@@ -13,6 +13,7 @@ from ctrlr.config.train import TrainOptions, TuneOptions
 from ctrlr.errors import ModelError, UsageError
 from ctrlr.models.base import model_of
 from ctrlr.models.trained import TrainedModel
+from ctrlr.monitoring.diagnostics import unknown_classes, warn
 from ctrlr.optim.base import Candidate, Grid, optimizer_of
 from ctrlr.registry import LOSSES, MODELS
 from ctrlr.rules import is_open, leaves_optimizer_open, resolve, ruling_out, with_implied
@@ -102,6 +103,8 @@ def rank(
             left = [trial for trial in trials if trial.status == "finished"]
             _run_rung(left, fold, metric, progress, f"fold {done} of {count}", peek=False)
             best = min(trial.loss for trial in left)
+            fitted = next(trial.report.model for trial in left if trial.report.model)
+            warn(unknown_classes(fitted, fold.validation))
             for trial in left:
                 trial.reports[-1] = replace(trial.report, model=None)
                 behind = 1 < done < count and trial.loss > best + _CLEARLY_BEHIND * abs(best)

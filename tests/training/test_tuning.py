@@ -179,3 +179,9 @@ def test_only_its_own_unchanged_config_is_written_over(ctrlr, write):
     write("best.toml", edited := Path("best.toml").read_text() + "# mine\n")
     assert tuned(ctrlr, flags)["config"] == "best.2.toml"
     assert Path("best.toml").read_text() == edited
+
+
+def test_folds_tell_of_a_class_that_their_training_lacks(ctrlr, write):
+    write("rows.svm", "".join(f"{row % 2 + (row > 110)} {row % 2 + 1}:1\n" for row in range(120)))
+    flags = "--loss", "softmax", "--lr", "0.1,0.2", "--folds", 2
+    assert "fold 2: its log loss leaves out" in ctrlr("tune", "rows.svm", *flags, "-o", "m").err
