@@ -165,9 +165,12 @@ class Diagnostics(Observer):
         warn(_learned_before(self._unchecked, self._learned))
         warn(_unmixed_labels(self.stats.totals, self._options), about=self._name)
 
+    def check_held_out(self, model: TrainedModel, held_out: Any) -> None:
+        warn(_unknown_classes(model, held_out))
+
     def after_training(self, model: TrainedModel) -> None:
         """While the held-out rows are still there."""
-        warn(unknown_classes(model, self._held_out))
+        self.check_held_out(model, self._held_out)
         warn(_outliers(model, self.stats), about=self._name, most=3)
         warn(_convergence(model), worse := list(_divergence(model, self.stats.totals)))
         if not worse:
@@ -213,7 +216,7 @@ def _unmixed_labels(totals: LabelTotals, options: TrainOptions) -> Iterator[Find
         yield Finding("order", None, message)
 
 
-def unknown_classes(model: TrainedModel, held_out: Any) -> Iterator[Finding]:
+def _unknown_classes(model: TrainedModel, held_out: Any) -> Iterator[Finding]:
     windows = held_out.spool if model.classes and held_out else ()
     if not all(np.isin(each.rows.labels, model.classes).all() for each in windows):
         message = f"{held_out.name}: its log loss leaves out classes that training lacks."

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ctrlr import limits
@@ -13,7 +13,6 @@ from ctrlr.config.train import TrainOptions, TuneOptions
 from ctrlr.errors import ModelError, UsageError
 from ctrlr.models.base import model_of
 from ctrlr.models.trained import TrainedModel
-from ctrlr.monitoring.diagnostics import unknown_classes, warn
 from ctrlr.optim.base import Candidate, Grid, optimizer_of
 from ctrlr.registry import LOSSES, MODELS
 from ctrlr.rules import is_open, leaves_optimizer_open, resolve, ruling_out, with_implied
@@ -22,7 +21,7 @@ from ctrlr.search.defaults import finishing, log_picked, new_model
 from ctrlr.search.evaluate import MOST_AT_ONCE, Report, Reports, Trial, evaluate, rounds
 from ctrlr.search.splits import folds
 from ctrlr.training.fit import fit
-from ctrlr.training.pipeline import TrainingData
+from ctrlr.training.pipeline import TrainingData, Validation
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +92,7 @@ def rank(
     how: TuneOptions,
     metric: str,
     progress: Progress,
+    on_fold: Callable[[TrainedModel, Validation | None], None],
 ) -> TrainedModel:
     """Sort the trials, the best first, and return its model. The rows are loaded."""
     if (count := how.folds) is None:
@@ -103,8 +103,7 @@ def rank(
             left = [trial for trial in trials if trial.status == "finished"]
             _run_rung(left, fold, metric, progress, f"fold {done} of {count}", peek=False)
             best = min(trial.loss for trial in left)
-            fitted = next(trial.report.model for trial in left if trial.report.model)
-            warn(unknown_classes(fitted, fold.validation))
+            on_fold(next(each.report.model for each in left if each.report.model), fold.validation)
             for trial in left:
                 trial.reports[-1] = replace(trial.report, model=None)
                 behind = 1 < done < count and trial.loss > best + _CLEARLY_BEHIND * abs(best)

@@ -232,7 +232,7 @@ def tune(
         data.load()
         if data.validation is not None:
             data.validation.threads = 1  # the candidates use them
-        model = grid.rank(trials, data, how, metric, progress)
+        model = grid.rank(trials, data, how, metric, progress, diagnostics.check_held_out)
         model.encoder, model.positive_label = data.dataset.encoder, data_options.read.positive_label
         diagnostics.after_training(model)
     options = lasting_picks(model) | grid.winning(trials[0])

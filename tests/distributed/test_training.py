@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tests.training.test_unseen import write_log
 
 from ctrlr.distributed import rounds as online
 from ctrlr.persistence.model_file import load_model
@@ -169,3 +170,13 @@ def test_skipped_rows_are_counted_over_all_shards(ctrlr, on_cluster, spoiled):
     assert done.json["rows"] == 159_997
     assert done.err.count("skipped bad.svm, line 130002") == 1
     assert "skipped 3 bad rows in all" in done.err
+
+
+def test_unseen_values_have_their_effects_on_a_cluster(ctrlr, on_cluster):
+    write_log("train.csv")
+    ctrlr("train", "train.csv", "--label", "click", *on_cluster, "-o", "model")
+    test = write_log("test.csv", seed=1, first_ad=400)
+    test.assign(member="").to_csv("test.csv", index=False)
+    here, there = (ctrlr("predict", "model", "test.csv", *each).out for each in ((), on_cluster))
+    assert here == there
+    assert np.loadtxt(here.split()).mean() == pytest.approx(test.chance.mean(), rel=0.12)

@@ -5,7 +5,7 @@ from pytest import approx
 from sklearn.metrics import log_loss
 
 from ctrlr.persistence.model_file import load_model
-from tests.logs import as_csv, click_log
+from tests import logs
 from tests.scored import click_log, libsvm_rows, predictions
 
 
@@ -62,8 +62,8 @@ def test_rows_known_to_be_down_sampled_are_weighted_back(ctrlr):
 
 
 def test_sampled_rows_are_judged_as_the_whole_log(ctrlr, write):
-    write("train.csv", as_csv(click_log(4000)))
-    write("valid.csv", as_csv(click_log(8000, seed=1)))
+    write("train.csv", logs.as_csv(logs.click_log(4000)))
+    write("valid.csv", logs.as_csv(logs.click_log(8000, seed=1)))
     ctrlr("encode", "train.csv", "--label", "click", "--keep-negatives", 0.25, "-o", "train.svm")
     for name, rate in (("whole.svm", 1), ("thin.svm", 0.25)):
         flags = "--encoder", "train.svm.json", "--keep-negatives", rate

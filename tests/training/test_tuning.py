@@ -131,7 +131,7 @@ def test_no_fold_trains_on_its_future_or_on_its_own_rows(shuffled):
         rows = windows.Rows(offsets, slots, offsets, ones, np.empty(0, np.uint16), numbers, ones)
         spool.append(windows.Window(rows, first + 22))
     judged = []
-    source = SimpleNamespace(source=SimpleNamespace(name="a"))
+    source = SimpleNamespace(negatives_kept=1.0, source=SimpleNamespace(name="a"))
     data = TrainingData(source, FeatureMap(np.arange(60, dtype=np.uint64)), Resources(), spool)
     for fold in folds(data, 3, shuffled, 0):
         held_rows = [window.rows for window in fold.validation.read(None)]
