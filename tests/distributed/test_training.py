@@ -3,12 +3,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tests.training.test_unseen import write_log
 
 from ctrlr.distributed import rounds as online
 from ctrlr.persistence.model_file import load_model
 from tests import planted
 from tests.clusters import log_loss, predictions, same_bytes
+from tests.training.test_unseen import write_log
 
 pytest.importorskip("distributed")
 pytestmark = pytest.mark.usefixtures("few_rounds", "data_files")
