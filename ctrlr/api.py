@@ -168,10 +168,11 @@ def fit(
         several = isinstance(valid, tuple) and len(valid) in (2, 3)
         parts = valid if several and not isinstance(valid[1], str | os.PathLike) else (valid,)
         held_out = _data_of(*parts, name="the validation matrix")
-    resumed = None
+    reload = None
     if resume is not None:
-        resumed = resume._stored.copy() if isinstance(resume, Model) else load_model(resume)
-    return Model(train(_data_of(data, labels, weights), fitting, held_out, resumed))
+        reload = resume._stored.copy if isinstance(resume, Model) else lambda: load_model(resume)
+    rows, resumed = _data_of(data, labels, weights), reload() if reload else None
+    return Model(train(rows, fitting, held_out, resumed, reload=reload))
 
 
 def load(path: Path) -> Model:
@@ -240,7 +241,7 @@ def read_libsvm(
         for place, each in enumerate(parts):
             if each.groups is None:
                 parts[place] = each._replace(groups=np.full(len(each.labels), NO_GROUP, np.uint64))
-    labels, weights, groups, _ = Targets.joined(parts)
+    labels, weights, groups, *_ = Targets.joined(parts)
     if needs.labels is Labels.IGNORED:
         labels[:] = np.nan
     more = {name: x for name, x in (("weights", weights), ("qid", groups)) if x is not None}

@@ -1,5 +1,6 @@
 """The commands `train`, `tune`, `backtest` and `run`."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
 def train_command(call: Call, data: Args, output: str, valid: Args, resume: str | None) -> None:
     """Train a model on LibSVM, libffm or a raw log."""
     from ctrlr.rules import resolve
+    from ctrlr.runtime.files import is_stream
     from ctrlr.workflows.train import train
 
     options = call.options(FitOptions)
@@ -77,8 +79,11 @@ def train_command(call: Call, data: Args, output: str, valid: Args, resume: str 
         resolve(options.train)  # wrong usage is named before a missing file
     inputs, held_out = call.inputs(data), call.inputs(valid) or None
     resumed = None if resume is None else call.model(resume)
+    reload = functools.partial(call.model, resume) if resume and not is_stream(resume) else None
     epochs, guard = EpochPrinter(call), call.guard()
-    model = train(inputs, options, held_out, resumed, output, [epochs], call.progress, guard=guard)
+    model = train(
+        inputs, options, held_out, resumed, output, [epochs], call.progress, guard, reload
+    )
     history = model.history
     metrics = {
         "rows": history.epochs[-1]["rows"],

@@ -1,7 +1,7 @@
 """Options for raw logs: how a table becomes features, and sampling."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ctrlr.config import common
@@ -184,13 +184,14 @@ class EncodeOptions(Options, group="Encoding a raw log"):
         return roles + [(name, "quantiles") for name in alone]
 
 
-class SamplingOptions(Options, group="Down-sampling"):
+class SamplingOptions(Options, group="Sampling"):
     keep_negatives: float = option(
         1.0, _RATE, "Keep this share of the non-clicks. Predictions are corrected for it."
     )
     negatives_kept: float | None = option(
         None, _RATE, "The data was sampled already, and holds this share of the non-clicks."
     )
+    keep_copies: bool = option(False, SWITCH, "Learn a row as often as the log repeats it.")
 
 
 class DataOptions(Options):
@@ -200,6 +201,8 @@ class DataOptions(Options):
     encode: EncodeOptions = EncodeOptions()
     sampling: SamplingOptions = SamplingOptions()
     resources: Resources = Resources()
+    # No option: training's stage for a log's blocks, before any feature is learned from them.
+    tidying: Callable[[Iterator[Any]], Iterator[Any]] | None = None
 
     @property
     def threads(self) -> int:
@@ -210,7 +213,7 @@ class OutputOptions(Options):
     """What only the `encode` command takes."""
 
     format: str = option("libsvm", choice(*ENCODED_FORMATS), "ffm adds each feature's field.")
-    seed: int = option(DEFAULT_SEED, SEED, "Chooses the non-clicks that are kept.", "Down-sampling")
+    seed: int = option(DEFAULT_SEED, SEED, "Chooses the non-clicks that are kept.", "Sampling")
 
 
 def is_glob(name: str) -> bool:

@@ -115,7 +115,9 @@ class TrainOptions(Options, group="Learning"):
     cap_outliers: bool | None = adjustable(
         None, SWITCH, "Cap a real value that is far above its others. Default: picked."
     )
-    shuffle: bool = adjustable(True, SWITCH, "Shuffle rows, within windows of 65,536.")
+    shuffle: bool = adjustable(
+        True, SWITCH, "Shuffle within windows of 65,536, and undo any sorting or copying."
+    )
     seed: int = adjustable(DEFAULT_SEED, SEED, "Fixes shuffling, sampling and random starts.")
     epochs: int | None = adjustable(
         None,

@@ -50,6 +50,8 @@ class RowSpec:
     labels: Labels = Labels.BINARY
     fields: bool = False
     columns: tuple[str, ...] = ()  # cells of a raw log to carry along
+    identified: bool = False  # with the ids and times that a raw log has
+    whole_lines: bool = False  # a line of counts is one row, whose label is its click rate
     quiet: bool = False  # no notes or warnings, for data that is read a second time
     learned: Learned = Learned.FOR_SCORING
     # For rows that name their fields: the name of each. Any other name takes the next number.
@@ -64,7 +66,8 @@ class Targets(NamedTuple):
     labels: Array  # float64
     weights: Array | None = None  # float32; None when all are 1
     groups: Array | None = None  # uint64: each row's qid, or NO_GROUP
-    times: Array | None = None  # int64 microseconds since 1970, for a consumer that needs them
+    times: Array | None = None  # int64, as `TimeReader.instants` gives them
+    ids: Array | None = None  # uint64: a hash of what tells rows with the same features apart
 
     @property
     def clicked(self) -> Array:
@@ -131,6 +134,12 @@ class Block:
     def _entries(self, pick: Callable[[Array], Array]) -> dict[str, Any]:
         arrays = {"indices": self.indices, "values": self.values, "fields": self.fields}
         return {name: pick(array) for name, array in arrays.items() if array is not None}
+
+
+def record_numbers(rows: int, skipped: Array, before: int) -> tuple[Array, int]:
+    """Each row's place in its log, in which bad rows count, and the place that follows."""
+    places = np.arange(rows)
+    return before + places + skipped.searchsorted(places, "right"), before + rows + len(skipped)
 
 
 def gathering(offsets: Array, rows: Array | slice) -> tuple[Array, Callable[[Array], Array]]:

@@ -38,17 +38,15 @@ class SampledSource:
             raise NoRowsError("no row is left after sampling. Raise --keep-negatives.", self.name)
 
 
-class WatchedSource:
-    """Shows each block to a function on its way."""
+class StagedSource:
+    """The blocks of `source`, as they come out of a stage."""
 
-    def __init__(self, source: Source, watch: Callable[[Block], None]) -> None:
+    def __init__(self, source: Source, stage: Callable[[Iterator[Block]], Iterator[Block]]) -> None:
         self.name, self.fraction_read = source.name, source.fraction_read
-        self._source, self._watch = source, watch
+        self._source, self._stage = source, stage
 
     def blocks(self) -> Iterator[Block]:
-        for block in self._source.blocks():
-            self._watch(block)
-            yield block
+        return self._stage(self._source.blocks())
 
 
 class Reservoir:

@@ -38,6 +38,7 @@ from ctrlr.training.fit import RemoteData, check_rows
 from ctrlr.training.learner import count_labels, grow
 from ctrlr.training.pipeline import RawScores, assemble, metrics_of, open_data
 from ctrlr.training.resume import check_data
+from ctrlr.training.tidying import Watch
 
 
 def score(held: ShardCache, visited: Visits, *pieces: ParameterSlice) -> list[RawScores]:
@@ -58,7 +59,8 @@ def _validation(
 ) -> Callable[[TrainedModel], Metrics]:
     """Held-out rows get a quarter of the memory, as on one machine."""
     resources = reading.options.resources.replace(memory=reading.options.resources.memory // 4)
-    reading = dataclasses.replace(reading, options=reading.options.replace(resources=resources))
+    options = reading.options.replace(resources=resources, tidying=None)
+    reading = dataclasses.replace(reading, options=options)
     data = ShardedData(cluster, inputs_in(valid), count, ShardSpec(reading, caps=caps))
     ranges = Ranges(data, rounds=1)
     ids = ranges.ids()
@@ -101,6 +103,9 @@ def on_a_cluster(
             "count the values. Use hashing, or run `ctrlr encode --one-hot` first."
         )
     files, held = ([FilePart.of(each) for each in inputs_in(data)] for data in (source, valid))
+    watch = options.data.tidying
+    if isinstance(watch, Watch):  # it judges what the shards survey
+        options = options.replace(data=options.data.replace(tidying=None))
     with connect(options.cluster, options.data.resources) as cluster:
         observers.progress("reading", 0, None)
         asked, name = (files, held, options, encoder, not resumed), name_of(inputs)
@@ -112,7 +117,12 @@ def on_a_cluster(
         model.encoder, saved = opening.encoder, model.checkpoint
         count = saved.shards if saved else options.cluster.shards or len(cluster.workers)
         reading = Reading(options.data, needs_of(model.options), model.encoder)
-        data = ShardedData(cluster, inputs, count, ShardSpec(reading, model.options))
+        identified = dataclasses.replace(
+            reading, needs=dataclasses.replace(reading.needs, identified=True)
+        )
+        data = ShardedData(cluster, inputs, count, ShardSpec(identified, model.options))
+        if isinstance(watch, Watch):
+            watch.judge(data.survey)
         for caps in data.caps:
             model.caps |= {index: max(cap, model.caps.get(index, 0)) for index, cap in caps.items()}
         validation = None

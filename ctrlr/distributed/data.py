@@ -12,7 +12,7 @@ import numpy as np
 
 from ctrlr.config.train import TrainOptions
 from ctrlr.data.outliers import within_caps
-from ctrlr.data.sampling import SampledSource
+from ctrlr.data.sampling import SampledSource, StagedSource
 from ctrlr.data.windows import Rows, Spool
 from ctrlr.distributed.cluster import Cluster, Ref
 from ctrlr.distributed.shards import ShardReport, ShardSource, ShardSpec, check_reports, cut
@@ -25,6 +25,7 @@ from ctrlr.optim.objective import SpooledObjective
 from ctrlr.runtime.arrays import Array, crc32
 from ctrlr.runtime.progress import Observers
 from ctrlr.training.pipeline import assemble
+from ctrlr.training.tidying import Survey
 
 log = logging.getLogger(__name__)
 
@@ -76,11 +77,15 @@ class _Content:
         self.spool = Spool(resources)
         weakref.finalize(self, self.spool.__exit__)
         keep, source = self.spool.append, Dataset(shard)
+        if spec.training:
+            source = Dataset(
+                StagedSource(shard, spec.reading.options.tidying or found.survey.watching)
+            )
         if not optimizer_of(options).online:
             self.objective = SpooledObjective(options, self.spool, resources.thread_count)
             keep = self.objective.append
         if spec.training and (rate := spec.reading.options.sampling.keep_negatives) < 1:
-            source = Dataset(SampledSource(shard, rate, options.seed + spec.number))
+            source = Dataset(SampledSource(source.source, rate, options.seed + spec.number))
         opened = assemble(source, None, options, resources, Observers([stats]), digests=True)
         with opened as data, shard.noting():
             for window in data.windows():
@@ -88,6 +93,8 @@ class _Content:
                 self.starts.append(self.spool.row_count)
                 found.digest = window.digest
         stats.thinned.parts.clear()
+        if spec.number and spec.reading.options.tidying:  # the first shard read the same rows
+            found.bad_rows, found.bad_row_count, stats.sample = [], 0, StatsCollector().sample
         found.rows, found.caps = stats.totals.rows, data.caps
         self.ids: Array = data.features.ids.copy()
 
@@ -97,13 +104,21 @@ class ShardedData:
 
     def __init__(self, cluster: Cluster, inputs: Sequence[Input], count: int, spec: ShardSpec):
         self.cluster, self.name = cluster, name_of(inputs)
-        shards = cut(cluster, inputs, count, spec.reading)
+        rearranger: Any = spec.reading.options.tidying
+        # Rows that are rearranged may come from anywhere, so each shard reads all and keeps some.
+        shards = cut(cluster, inputs, 1 if rearranger else count, spec.reading)
+        shards *= count if rearranger else 1
         if spec.training and len(shards) < count and inputs[0].size:
             log.warning(
                 f"{self.name} makes only {len(shards)} of {count} shards, as neither a compressed "
                 "file nor a row group can be cut. Store it as more files of one size."
             )
         self._specs = [replace(spec, shard=shard, number=n) for n, shard in enumerate(shards)]
+        for number, own in enumerate(self._specs) if rearranger else ():
+            options = own.reading.options.replace(
+                tidying=replace(rearranger, share=(number, count))
+            )
+            self._specs[number] = replace(own, reading=replace(own.reading, options=options))
         self._first_roster = len(cluster.rosters) - 1
         self._kept: dict[tuple[Callable[..., Any], int], Ref] = {}
         self.shards = range(len(shards))
@@ -116,6 +131,9 @@ class ShardedData:
         self.rows = sum(self.row_counts)
         self.clicks = int(sum(each.stats.totals.sums[0, 1] for each in found))
         self.digest = crc32(np.array([each.digest for each in found], "<u4"))
+        self.survey = Survey()
+        for each in found:
+            self.survey.merge(each.survey)
         self.stats, self.caps = [each.stats for each in found], [each.caps for each in found]
 
     def home(self, place: int) -> str:

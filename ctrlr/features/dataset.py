@@ -11,7 +11,7 @@ from ctrlr.config.common import DEFAULT_SEED, ReadOptions
 from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.config.options import as_flags, flag_of
 from ctrlr.data.block import Block, FileSource, Labels, RowSpec, Source, notes
-from ctrlr.data.sampling import SampledSource, WatchedSource
+from ctrlr.data.sampling import SampledSource, StagedSource
 from ctrlr.errors import DataError, UsageError, about, event_of, quoted
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.sidecar import Sidecar, find_sidecar
@@ -78,7 +78,7 @@ def open_for_training(
 
         source = fit(data, options, needs, encoder, seed)
         fitted = Dataset(source, source.encoder, 1.0, len(source.encoder.fields))
-        return sampled(fitted, options, needs, seed)
+        return sampled(fitted, options.replace(tidying=None), needs, seed)  # it has tidied them
     if learned := encoder.transform if encoder else options.encode.learned_flag():
         raise _not_a_log(encoded[0].input.name, learned if isinstance(learned, str) else None)
     plain = next((file for file in encoded if not file.sidecar), None)
@@ -138,7 +138,13 @@ def is_raw(source: Input, options: DataOptions) -> bool:
 
 
 def sampled(data: Dataset, options: DataOptions, needs: RowSpec, seed: int) -> Dataset:
-    """Apply --negatives-kept and --keep-negatives."""
+    """Apply any tidying, --negatives-kept and --keep-negatives."""
+
+    def shown(blocks: Iterator[Block]) -> Iterator[Block]:
+        for block in options.tidying(blocks) if options.tidying else blocks:
+            needs.observer.on_block(block)
+            yield block
+
     sampling = options.sampling
     declared, rate = sampling.negatives_kept, sampling.keep_negatives
     if needs.labels is not Labels.BINARY and min(declared or 1, rate) < 1:
@@ -149,7 +155,7 @@ def sampled(data: Dataset, options: DataOptions, needs: RowSpec, seed: int) -> D
             f"{data.negatives_kept:g} were kept. Leave it out: the rate is known."
         )
     before = declared or data.negatives_kept
-    source: Source = WatchedSource(data.source, needs.observer.on_block)
+    source: Source = StagedSource(data.source, shown)
     if rate < 1:
         source = SampledSource(source, rate, seed)
         if before < 1:

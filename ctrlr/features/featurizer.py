@@ -18,6 +18,7 @@ from ctrlr.features import indexing, tokenize
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.fields import WEIGHTED_TAGS, FieldPart, Tokenizer
 from ctrlr.features.hashing import TokenTable, Vocabulary
+from ctrlr.features.identity import Identifier
 from ctrlr.features.indexing import MOST_FIELDS, NO_DIGESTS, NO_SKETCH
 from ctrlr.features.respelling import ENDS_IN_ZERO, IRREGULAR, count_tags, respelled
 from ctrlr.features.tokenize import Tokens, hash_plain_fields, room_needed
@@ -76,6 +77,7 @@ class Checked(NamedTuple):
     fractions: Array  # the look of those in each column of text, as `respelled` tells
     offsets: list[int]  # of its times, in seconds
     marks: Array  # their `offset_marks`, while an encoder is fitted
+    times: Array | None
 
 
 class _Checker:
@@ -136,9 +138,11 @@ class Featurizer:
 
         outcomes = list(filter(None, (options.label, options.weight, options.impressions)))
         labelled = needs.labels is not Labels.IGNORED
+        self._identifier = Identifier(encoder) if needs.identified else None
         self.wanted = ColumnSpec(
             columns=[*outcomes * labelled, *self.columns, *needs.columns],
             optional=[] if labelled else outcomes,
+            extra=self._identifier.columns if self._identifier else (),
             numbers=self.numbers + outcomes,
             layout=encoder.columns,
             outcomes=options.outcomes,
@@ -179,6 +183,8 @@ class Featurizer:
     def infer_time_format(self, batch: Batch) -> bool:
         if not self.fitting:
             self._take_notations()  # held-out rows are opened before training has noted any
+        if self._identifier:
+            self._identifier.settle(batch)
         if self._time:
             try:
                 self.times.infer_time_format(self._time_cells(batch))
@@ -197,9 +203,9 @@ class Featurizer:
 
     def check(self, batch: Batch) -> Checked:
         checker = _Checker(batch)
-        numbers, offsets, marks = self._read_numbers(checker), list[int](), NO_MARKS
+        numbers, offsets, marks, times = self._read_numbers(checker), list[int](), NO_MARKS, None
         if self._time:
-            words, offsets, marks = self._read_clock(checker)
+            words, offsets, marks, times = self._read_clock(checker)
             numbers = np.concatenate([numbers, words])
         if self._tags:
             size = sum(map(batch.cells(self._tags).lengths, range(len(self._tags))))
@@ -210,7 +216,7 @@ class Featurizer:
         room = self._tag_room(checker, cells) if self.counted_tags else _NO_ROOM
         outcomes = self._read_outcomes(checker)
         good = np.flatnonzero(~checker.bad)
-        return Checked(good, outcomes, cells, numbers, room, fractions, offsets, marks)
+        return Checked(good, outcomes, cells, numbers, room, fractions, offsets, marks, times)
 
     def block(
         self, batch: Batch, checked: Checked, table: TokenTable, sketch: Array = NO_SKETCH
@@ -241,15 +247,25 @@ class Featurizer:
         if len(rows) < batch.rows or self.encoder.options.impressions:
             kept = {name: take(column, rows) for name, column in kept.items()}
         bad = np.delete(np.arange(batch.rows), checked.good)
+        targets = Targets(labels, weights)
         return Block(
             offsets=out.offsets,
             indices=out.indices[:entries],
-            targets=Targets(labels, weights),
+            targets=self._identified(targets, batch, checked),
             values=out.values[:entries] if valued else None,
             fields=out.fields[:entries] if with_fields else None,
             columns=kept,
             skipped=np.searchsorted(rows, np.sort(np.concatenate([batch.skipped, bad]))),
         )
+
+    def _identified(self, targets: Targets, batch: Batch, checked: Checked) -> Targets:
+        if self._identifier is None:
+            return targets
+        both = self._identifier(batch, checked.times)
+        ids, times = (None if each is None else each[checked.outcomes.rows] for each in both)
+        if self.encoder.options.impressions:  # a line's clicks are not like its other impressions
+            ids = targets.clicked + (np.uint64(0) if ids is None else ids)
+        return targets._replace(ids=ids, times=times)
 
     def tokens(self, batch: Batch, with_reals: bool) -> tuple[Tokens, int]:
         """The tokens of the good rows, and how many there are."""
@@ -312,9 +328,10 @@ class Featurizer:
             return blanked(column, places_among(column, self._missing) >= 0)
         return self.times.cells_of(batch)
 
-    def _read_clock(self, checker: _Checker) -> tuple[Array, list[int], Array]:
+    def _read_clock(self, checker: _Checker) -> tuple[Array, list[int], Array, Array]:
         cells = self._time_cells(checker.batch)
         clock, offsets, marks = self.times.clock(cells, *self._clock, self.fitting)
+        times = self.times.instants(cells) if self._identifier and any(offsets) else clock
         checker.refuse(clock == BAD, self._time, lambda _, cell: self.times.explain(cell))
         if self._local_clock and offsets == [0, 0]:
             checker.batch.notes.append(
@@ -322,7 +339,7 @@ class Featurizer:
                 "learned the hours of local clocks. Write them with the user's own offset."
             )
         words = np.where(clock == MISSING, 0.0, np.stack(tokenize.clock_words(clock)))
-        return words, offsets, marks
+        return words, offsets, marks, times
 
     def _read_outcomes(self, checker: _Checker) -> labelling.Outcomes:
         options, kind = self.encoder.options, self._needs.labels
@@ -344,6 +361,9 @@ class Featurizer:
             with np.errstate(invalid="ignore", over="ignore"):
                 checker.refuse(shown * weights >= LARGEST, options.impressions, explain_number)
             rows = np.flatnonzero(~checker.bad)
+            if self._needs.whole_lines:
+                rates = labels[rows] / shown[rows].clip(1e-30)
+                return labelling.Outcomes(rows, rates, shown[rows].astype(np.float32))
             return labelling.per_impression(rows, labels[rows], shown[rows], weights[rows])
         labels = labelling.read_labels(batch, name, kind, self._positive_label)
         explain = functools.partial(labelling.explain_label, kind=kind)

@@ -50,6 +50,8 @@ class LogSource:
         self.encoder, self._needs, self._seed, self._threads = encoder, needs, seed, options.threads
         self.sketch = NO_SKETCH  # `blocks` fills one that is put here
         self._transform = encoder.transform
+        self._tidying = None if seed is None else options.tidying
+        needs = dataclasses.replace(needs, identified=True) if self._tidying else needs
         self._position: str | None = None  # the column, if rows keep their own
         if encoder.transform is not None:
             if seed is not None or needs.learned is not Learned.FOR_SCORING:
@@ -71,12 +73,11 @@ class LogSource:
 
     def blocks(self) -> Iterator[Block]:
         blocks, transform = self._encoded(), self._transform
-        if transform is None:
-            return blocks
-        if self._position:
+        if transform is not None and self._position:
             names = {} if self._seed is None else transform.positions
             blocks = self._positioned(blocks, self._position, names)
-        if self._needs.learned is Learned.NOT_YET:
+        blocks = self._tidying(blocks) if self._tidying else blocks
+        if transform is None or self._needs.learned is Learned.NOT_YET:
             return blocks
         if self._seed is None:
             return self._transformed(blocks, transform)

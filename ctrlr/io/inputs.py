@@ -8,6 +8,7 @@ import glob
 import hashlib
 import io
 import logging
+import math
 import os
 import re
 import shutil
@@ -18,7 +19,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, BinaryIO, NamedTuple
 
-from ctrlr.errors import DataError, UsageError
+from ctrlr.config.common import Resources
+from ctrlr.errors import CtrlrError, DataError, UsageError
 from ctrlr.io import folders
 from ctrlr.io.compression import MAGIC_BYTES, compression_of, decompressed, piecewise, plain_name
 from ctrlr.runtime import stores
@@ -356,15 +358,68 @@ def copied(source: Input, folder: str | None) -> IO[bytes]:
 class Replay(Input):
     """A pipe's content, which can be opened again and again."""
 
-    def __init__(self, source: Input, folder: str | None) -> None:
+    def __init__(self, source: Input, folder: str | None, file: IO[bytes] | None = None) -> None:
+        """`file` has the content already."""
         super().__init__(None)
-        self.name = source.name
-        self._file = copied(source, folder)
-        self.size = self._file.tell()
+        self._file = file or copied(source, folder)
+        self.name, self.size, self.fingerprint = source.name, self._file.tell(), source.fingerprint
 
     def open(self) -> Stream:
         self.bytes_read = self._file.seek(0)
         return Stream(self.name, lambda buffer: self._read(self._file, buffer), lambda: None)
+
+
+class Recording(Input):
+    """A pipe whose content goes to a temporary file as it is read, in case it is needed again.
+    Past --memory, or if that file fails, it is let go."""
+
+    def __init__(self, source: Input, resources: Resources) -> None:
+        vars(self).update(vars(source))
+        self._source, self._folder = source, resources.temp_dir
+        self._room: float = resources.memory
+        self._file: IO[bytes] | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def is_whole(self) -> bool:
+        with self._lock:
+            return self._room >= 0
+
+    def keep_all(self) -> bool:
+        """Unless it is too late."""
+        with self._lock:
+            self._room = math.inf if self._room >= 0 else -1
+        return self.is_whole
+
+    def head(self) -> bytes:
+        head = self._source.head()
+        self.compression, self.fingerprint = self._source.compression, self._source.fingerprint
+        return head
+
+    def open(self) -> Stream:
+        self.head()
+        stream = self._source.open()
+
+        def read(buffer: memoryview) -> int:
+            self._record(buffer[: (count := stream.readinto(buffer))])
+            return count
+
+        return Stream(self.name, read, stream.close)
+
+    def _record(self, piece: memoryview) -> None:
+        with self._lock:
+            room, self._room = self._room - len(piece), -1
+            with contextlib.suppress(CtrlrError, OSError):
+                if room >= 0:
+                    self._file = self._file or temporary_file(self._folder)
+                    self._file.write(piece)
+                    self._file.flush()
+                    self._room = room
+                elif self._file:
+                    self._file.close()
+
+    def replay(self) -> Replay:
+        return Replay(self, self._folder, self._file)
 
 
 def reading_ahead(inputs: Sequence[Input], threads: int) -> Iterator[Input]:

@@ -60,6 +60,7 @@ class Checkpoint:
     validated: bool = False
     shards: int = 0  # on a cluster; `window` then counts the epoch's finished rounds
     best: Parameters | None = None
+    tidies: bool = True  # a run of an earlier release took copies and order as they came
 
     @property
     def mean_loss(self) -> float:

@@ -28,7 +28,6 @@ from ctrlr.models.base import ModelSpec
 from ctrlr.models.trained import TrainedModel
 from ctrlr.monitoring.drift import Finding, find_changes
 from ctrlr.monitoring.statistics import LabelTotals, StatsCollector, explained_share
-from ctrlr.optim.base import optimizer_of
 from ctrlr.optim.objective import solver_of
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.progress import Observer
@@ -38,7 +37,6 @@ log = logging.getLogger(__name__)
 _FIRST_ROWS, _FEWEST_ROWS, _FEWEST_OF_A_CLASS = 10_000, 50, 5  # for a log's columns
 _UNIQUE_SHARE, _EXPLAINED_SHARE = 0.95, 0.9
 _NUMBER = re.compile(r"\s*[-+]?(?=[.]?\d)\d*(?:[.](\d*))?([eE][-+]\d+)?\s*")
-_STRETCH = 4096  # rows with one label
 _ROWS_TO_TELL = 100
 _LARGELY, _NEARLY_ALL = 0.5, 0.8  # of a column's rows. The second is for want of a profile.
 _SLIGHT = 1e-3  # of the loss
@@ -163,7 +161,7 @@ class Diagnostics(Observer):
                 "every row has a weight of 0, so there is nothing to learn.", self._name
             )
         warn(_learned_before(self._unchecked, self._learned))
-        warn(_unmixed_labels(self.stats.totals, self._options), about=self._name)
+        warn(_one_label(self.stats.totals, self._options), about=self._name)
 
     def check_held_out(self, model: TrainedModel, held_out: Any) -> None:
         warn(_unknown_classes(model, held_out))
@@ -198,22 +196,9 @@ def _learned_before(inputs: Iterable[Input], learned: Collection[str]) -> Iterat
             yield Finding("learned", None, message)
 
 
-def _unmixed_labels(totals: LabelTotals, options: TrainOptions) -> Iterator[Finding]:
-    loss, (rows, clicks, _) = loss_of(options), totals.sums[0]
-    if loss.labels is Labels.REAL:
-        return
-    rate = clicks / rows if loss.binary else 0.5
-    unmixed = len(totals.runs) > 1 or not options.shuffle
-    in_steps = optimizer_of(options).online and options.batch_size != "all"
-    long_runs = rows > totals.changes * (_STRETCH if options.shuffle else 50)
-    if not totals.changes and rows > 1:
+def _one_label(totals: LabelTotals, options: TrainOptions) -> Iterator[Finding]:
+    if loss_of(options).labels is not Labels.REAL and not totals.changes and totals.rows > 1:
         yield Finding("label", None, "every row has the same label.")
-    elif in_steps and unmixed and long_runs and totals.changes < 2 * rate * (1 - rate) * rows / 10:
-        message = (
-            "the rows are sorted by label, so the model leans to the last ones. "
-            "Shuffle them first with `ctrlr split --random`."
-        )
-        yield Finding("order", None, message)
 
 
 def _unknown_classes(model: TrainedModel, held_out: Any) -> Iterator[Finding]:

@@ -47,7 +47,7 @@ class StoredState(Record):
     evidence: tuple[float, float, float, float, float, float] = (0.0,) * 6
 
 
-StoredCheckpoint: Any = record_of(Checkpoint, best=StoredState | None)
+StoredCheckpoint: Any = record_of(Checkpoint, {"tidies": False}, best=StoredState | None)
 
 
 class StoredColumn(Record, omit_defaults=True):

@@ -68,3 +68,9 @@ def memory_limit() -> int:
 
         found.append(resource.getrlimit(resource.RLIMIT_AS)[0])
     return min(limit for limit in found if limit > 0)
+
+
+def bits_at(bits: Array, places: Array) -> Array:
+    """As a mask. The lowest bit of a byte comes first, and those past the end are not set."""
+    found = bits.take(places >> 3, mode="clip") >> (places & 7) & 1
+    return np.asarray((found > 0) & (places < 8 * len(bits)))

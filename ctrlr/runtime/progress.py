@@ -31,6 +31,9 @@ class Observer:
     def on_read(self, data: Any, /) -> None:
         """All of this `TrainingData` has been read, for the first time."""
 
+    def on_restart(self) -> None:
+        """The rows so far were read in vain, and all will come again."""
+
     def on_rows(self, rows: int, /) -> None:
         """That many more were learned, and the model's checkpoint is up to date."""
 

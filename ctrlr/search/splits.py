@@ -210,7 +210,7 @@ def _filled(source: Source, options: FitOptions, divisor: int, progress: Progres
 
 
 def _latest_tenth(block: Block, numbers: Array, rows: int) -> Array:
-    """Or a tenth from all over, if the rows are sorted by label."""
+    """Or a tenth from all over, if its click rate is far from that of the rest."""
     late: Array = numbers >= rows - rows // 10
     early_rate, late_rate = (
         (block.targets.labels[side].sum() + 1) / (side.sum() + 2) for side in (~late, late)

@@ -82,8 +82,8 @@ def epochs(
         if last:
             break
         yield
-        at = model.checkpoint = Checkpoint(
-            at.epoch + 1, digest=at.digest, validated=validated, shards=at.shards, best=at.best
+        at = model.checkpoint = dataclasses.replace(
+            at, epoch=at.epoch + 1, window=0, rows_in_window=0, rows=0, loss=0.0, weight=0.0
         )
     if at.best is not None:
         model.parameters, history.passes = at.best, best_passes

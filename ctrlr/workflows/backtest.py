@@ -1,6 +1,7 @@
 """`backtest`: history as production would have met it. Each period is scored, and then learned."""
 
 import datetime
+import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -157,7 +158,8 @@ def _score_and_learn(
         else:
             found[age] = evaluate_model(model, [period], EvalOptions(), options.data).metrics
 
-    train([period], options, None, load_model(saved[0]), output, [*scorers.values()], progress)
+    load = functools.partial(load_model, saved[0])
+    train([period], options, None, load(), output, [*scorers.values()], progress, reload=load)
     found |= {age: scorer.metrics() for age, scorer in scorers.items()}
     fresh = found.pop(0)
     keys = [key for key in (*_LOSSES, "accuracy", "predicted_over_actual") if key in fresh]
@@ -169,7 +171,11 @@ class _Scorer(Observer):
     def __init__(self, model: TrainedModel, name: str) -> None:
         self._predictor, self._name = Predictor(model), name
         self.wants_origins = bool(model.unseen)
-        self._accumulator, self._unseen = accumulator_for(model, EvalOptions()), 0
+        self._new_accumulator = functools.partial(accumulator_for, model, EvalOptions())
+        self.on_restart()
+
+    def on_restart(self) -> None:
+        self._accumulator, self._unseen = self._new_accumulator(), 0
 
     def on_block(self, block: Block, /) -> None:
         if block.rows:

@@ -4,7 +4,6 @@ Everything is fitted on the training part alone, and nothing in the output folde
 the model has been judged.
 """
 
-import copy
 import itertools
 import logging
 import os
@@ -17,13 +16,12 @@ from ctrlr.config.files import is_unedited, signed
 from ctrlr.config.preparing import SplitOptions
 from ctrlr.config.scoring import EvalOptions
 from ctrlr.config.train import FitOptions
-from ctrlr.data.block import Block, RowSpec
-from ctrlr.errors import DataError, MissingExtraError, UsageError
+from ctrlr.data.block import RowSpec
+from ctrlr.errors import MissingExtraError, UsageError
 from ctrlr.evaluation.evaluate import Evaluation, evaluate_model
 from ctrlr.evaluation.scores import QID
-from ctrlr.features.dataset import open_for_training
 from ctrlr.features.sidecar import SIDECAR_FILE
-from ctrlr.io.inputs import Input, name_of, paths_of
+from ctrlr.io.inputs import Input, Replay, name_of, paths_of
 from ctrlr.metrics.results import Metrics
 from ctrlr.models.base import needs_of
 from ctrlr.models.trained import TrainedModel
@@ -32,9 +30,11 @@ from ctrlr.persistence.model_file import save_model
 from ctrlr.report.pages import REPORT_FILE, features_to_show, require_libraries, write_eval_report
 from ctrlr.rules import resolved
 from ctrlr.runtime import stores
+from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import OutputFolder, atomic_folder
 from ctrlr.runtime.outputs import Guard, head_of, is_marked, mark_path, starting
 from ctrlr.runtime.progress import Observer, Progress
+from ctrlr.training.tidying import copies_in, plain_blocks, surveyed, tell
 from ctrlr.workflows.init.proposal import GUESSED_CONFIG
 from ctrlr.workflows.split import PART_FILE, SplitSummary, split
 from ctrlr.workflows.train import train
@@ -98,9 +98,9 @@ def run_pipeline(
         # A store takes them in this order, and the model is the dearest to make again.
         model_file = folder.staged(MODEL)
         after_run = bool(_METRICS_FILE.recognises(folder.target(METRICS)))
-        summary = split(
-            inputs, folder, guard, steps.split, steps.split_data, progress, PARTS_FOLDER, after_run
-        )
+        log_files, splitting, copies = _surveyed(inputs, steps, needs, progress)
+        how = splitting, steps.split_data, progress, PARTS_FOLDER, after_run, copies
+        summary = split(log_files, folder, guard, *how)
         on_split(summary)
         training, validation, test = (
             [_part(folder, part.path, name, inputs)] for name, part in summary.parts.items()
@@ -108,16 +108,8 @@ def run_pipeline(
         fitting = steps.fit_sharing(summary.time_format)
         fitting = fitting.replace(data=_for_parts(fitting.data, inputs))
         judging = _for_parts(steps.eval_data, inputs)
-        try:
-            model = train(training, fitting, validation, observers=observers, progress=progress)
-            evaluation = evaluate_model(model, test, steps.eval, judging, progress, reported)
-        except DataError as error:
-            # A line in a shuffled part tells the user little, so find the row in their own file.
-            if error.file and _are_files(inputs):
-                for _ in _blocks(inputs, steps.fit.data, needs):
-                    pass
-            raise
-        _warn_if_sorted_by_label(steps.split, model, evaluation)
+        model = train(training, fitting, validation, observers=observers, progress=progress)
+        evaluation = evaluate_model(model, test, steps.eval, judging, progress, reported)
         save_model(model, model_file)
         folder.write(METRICS, f"{as_json(evaluation.metrics)}\n".encode())
         if reported:
@@ -162,12 +154,30 @@ def _replace_config(folder: OutputFolder, config: str | None, guard: Guard) -> N
         log.info("The earlier %s is kept as %s. To use one, name it before the log.", CONFIG, kept)
 
 
-def _warn_if_sorted_by_label(options: SplitOptions, model: TrainedModel, test: Evaluation) -> None:
-    if options.time or options.random or not model.loss.binary or test.metrics["ctr"] is None:
-        return
-    one_sided = model.history.positives in (0, model.history.rows) or test.metrics["ctr"] in (0, 1)
-    if one_sided and model.history.rows:
-        log.warning("a part has only clicks, or none. If the log is sorted by label, add --random.")
+def _surveyed(
+    inputs: Sequence[Input], steps: RunSteps, needs: RowSpec, progress: Progress
+) -> tuple[Sequence[Input], SplitOptions, Array | None]:
+    """The log, how to split it, and its copies. No copy of a training row may judge the model,
+    and the last rows stand for the future only if the log is not sorted by something else."""
+    reading, splitting = steps.fit.data, steps.split
+    inputs = [Replay(x, reading.resources.temp_dir) if x.size is None else x for x in inputs]
+    needs = replace(needs, whole_lines=True)
+    verdict = surveyed(inputs, reading, needs, None, progress).verdict(reading, will_cut=True)
+    if not steps.fit.train.shuffle:
+        return inputs, splitting, None
+    if splitting.time or "random" in splitting.given:
+        verdict = verdict._replace(disorder=None)
+    copies = copies_in(inputs, reading, needs, None, verdict)
+    tell(inputs, copies, verdict, "they are dealt to the parts at random")
+    # Training shuffles each window, and follows the order of the windows.
+    random = splitting.random or bool(verdict.disorder)
+    return (
+        inputs,
+        splitting.replace(
+            shuffle=splitting.shuffle and "shuffle" in splitting.given, random=random
+        ),
+        copies,
+    )
 
 
 def _for_parts(options: DataOptions, inputs: Sequence[Input]) -> DataOptions:
@@ -184,7 +194,7 @@ def _check_before_splitting(inputs: Sequence[Input], steps: RunSteps) -> RowSpec
     if _are_files(inputs):
         named = (*steps.eval.by, steps.eval.group)
         columns = tuple(name for name in named if name and name != QID)
-        next(_blocks(inputs, steps.fit.data, replace(needs, columns=columns)))
+        next(plain_blocks(inputs, steps.fit.data, replace(needs, columns=columns)))
     return needs
 
 
@@ -196,14 +206,6 @@ def _check_parts_folder(folder: str, inputs: Sequence[Input]) -> None:
 
 def _are_files(inputs: Sequence[Input]) -> bool:
     return all(source.path and source.size for source in inputs)
-
-
-def _blocks(inputs: Sequence[Input], options: DataOptions, needs: RowSpec) -> Iterator[Block]:
-    """The log, read only for the error that it may raise. A vocabulary would take a whole pass."""
-    given = options.encode.given - {"one_hot", "min_count"}
-    hashing = options.encode.replace(one_hot=False, min_count=1, given=given)
-    fresh = list(map(copy.copy, inputs))
-    return open_for_training(fresh, options.replace(encode=hashing), needs).source.blocks()
 
 
 def _part(folder: OutputFolder, path: str, name: str, inputs: Sequence[Input]) -> Input:

@@ -22,23 +22,24 @@ import pyarrow as pa
 
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.preparing import PARTS, SplitOptions
+from ctrlr.data.block import record_numbers
 from ctrlr.errors import DataError, UsageError
 from ctrlr.features.sidecar import SIDECAR_FILE, Sidecar, find_sidecar
 from ctrlr.io.compression import plain_name
 from ctrlr.io.formats.base import BatchJob, Format, Places, detect_format, is_table
 from ctrlr.io.inputs import Input, fraction_read, paths_of, reading_ahead
 from ctrlr.io.reader import TableReader
-from ctrlr.io.tables.batch import Batch
+from ctrlr.io.sorting import KeyedRows, Pile, Ranks, Sorter
+from ctrlr.io.tables.batch import Batch, take
 from ctrlr.io.tables.columns import ColumnSpec, places_of
 from ctrlr.io.tables.times import BAD, TimeReader
 from ctrlr.runtime import stores
-from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.arrays import Array, bits_at
 from ctrlr.runtime.files import OutputFolder, writing
 from ctrlr.runtime.outputs import Guard, OutputKind, head_of, mark_for, mark_path
 from ctrlr.runtime.progress import Progress
 from ctrlr.runtime.randomness import draws
 from ctrlr.runtime.threads import Chores, ordered_map
-from ctrlr.workflows.sorting import KeyedRows, Pile, Ranks, Sorter
 
 # How much is read, at most, in search of a date that tells the day from the month.
 _UNSETTLED_BYTES = 128 << 20
@@ -57,7 +58,8 @@ class KeyedReader(TableReader):
     def __init__(self, inputs: Sequence[Input], options: DataOptions, splitting: SplitOptions):
         self._column = column = "" if splitting.random else splitting.time or ""
         super().__init__(inputs, options, ColumnSpec([column] if column else []))
-        self.count = 0
+        self.count = self._records = 0
+        self.copies: Array | None = None  # a bit for each record, set for those to leave out
         self.times = TimeReader(splitting.time_format, column, order_only=True) if column else None
 
     def rows(self) -> Iterator[KeyedRows]:
@@ -147,10 +149,15 @@ class KeyedReader(TableReader):
         return batch, np.delete(instants, bad)
 
     def _keyed(self, batch: Batch, instants: Array | None) -> tuple[Batch, KeyedRows]:
-        numbers = np.arange(self.count, self.count + batch.rows, dtype=np.int64)
-        self.count += batch.rows
+        places, self._records = record_numbers(batch.rows, batch.skipped, self._records)
+        records = batch.records
+        if self.copies is not None:
+            kept = np.flatnonzero(~bits_at(self.copies, places))
+            records, instants = take(records, kept), None if instants is None else instants[kept]
+        numbers = np.arange(self.count, self.count + len(records), dtype=np.int64)
+        self.count += len(records)
         keys = np.column_stack((numbers if instants is None else instants, numbers))
-        return batch, KeyedRows(keys, batch.records)
+        return batch, KeyedRows(keys, records)
 
 
 @dataclass(frozen=True)
@@ -195,11 +202,13 @@ def split(
     progress: Progress,
     within: str = "",
     after_run: bool = False,
+    copies: Array | None = None,
 ) -> SplitSummary:
     """Stage the three parts, for the subfolder `within`. `after_run`: `run` wrote those there."""
     resources, guard = data_options.resources, guard.reading(paths_of(inputs))
     with contextlib.ExitStack() as stack:
         reader, sidecar = KeyedReader(inputs, data_options, options), _shared_sidecar(inputs)
+        reader.copies = copies
         times = stack.enter_context(contextlib.closing(Ranks(resources.temp_dir)))
         sorters = [stack.enter_context(contextlib.closing(Sorter(resources))) for _ in PARTS]
         names: list[str] = []

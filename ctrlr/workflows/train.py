@@ -6,7 +6,7 @@ import functools
 import itertools
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from threadpoolctl import threadpool_limits
@@ -37,6 +37,7 @@ from ctrlr.training.checkpoints import Checkpoints, checkpoint_path, discard_che
 from ctrlr.training.fit import RemoteData, fit
 from ctrlr.training.pipeline import TrainingData, assemble, open_data, watched_metric
 from ctrlr.training.prune import prune
+from ctrlr.training.tidying import tidily
 
 log = logging.getLogger(__name__)
 
@@ -52,27 +53,54 @@ def train(
     observers: Sequence[Observer] = (),
     progress: Progress = silent,
     guard: Guard = Guard(),
+    reload: Callable[[], TrainedModel] | None = None,
 ) -> TrainedModel:
-    """Saves the model if `output` is given. One that is resumed is changed in place."""
+    """Saves the model if `output` is given.
+
+    One that is resumed is changed in place. `reload` gives it as it was, which spares a pass.
+    """
     guard, model_file = _check_paths(data, valid, output, options.data, guard), _file_of(output)
-    midway = resumed is not None and resumed.checkpoint is not None
+    at = resumed.checkpoint if resumed else None
     # A lost cluster leaves a checkpoint unasked.
-    leaves_checkpoint = midway or options.run.checkpoint_every or options.cluster.wanted
+    leaves_checkpoint = at or options.run.checkpoint_every or options.cluster.wanted
     if leaves_checkpoint and model_file:
         guard.check(checkpoint_path(model_file), MODEL_FILE)
-    asked, options = options, resolved(options, resumed)
+    asked = options
+    options = unprepared = resolved(options, resumed)
     if resumed is not None:
         options = resume.prepared(resumed, options, data, valid is not None)
     every, seen_by = options.run.checkpoint_every, Observers(observers, progress)
-    checkpoints = None if every is None else Checkpoints(model_file, every, midway)
-    with contextlib.ExitStack() as until_saved:
+    checkpoints = None if every is None else Checkpoints(model_file, every, at is not None)
+
+    def attempt(rows: Data, reading: DataOptions) -> TrainedModel:
         fit_all = functools.partial(_fit_all, resumed, model_file, checkpoints, until_saved)
         if resumed is None and search_flag(options):
             from ctrlr.search.auto import search
 
-            model = search(data, valid, asked, seen_by, fit_all)
+            return search(rows, valid, asked.replace(data=reading), seen_by, fit_all)
+        return fit_all(rows, valid, options.replace(data=reading), seen_by)
+
+    def undo() -> None:
+        nonlocal resumed
+        if reload and resumed:
+            resume.prepared(resumed := reload(), unprepared, data, valid is not None)
+
+    with contextlib.ExitStack() as until_saved:
+        if at is not None and not at.tidies:
+            model = attempt(data, options.data)
         else:
-            model = fit_all(data, valid, options, seen_by)
+            # A checkpoint must be of the rows as they will be learned in the end.
+            can_undo = (reload or not resumed) and not (checkpoints or at)
+            encoder = resumed.encoder if resumed else None
+            model = tidily(
+                attempt,
+                data,
+                options,
+                encoder,
+                seen_by,
+                undo if can_undo else None,
+                options.cluster.wanted,
+            )
         if output is not None:
             save_model(model, output)
     if leaves_checkpoint and model_file:
@@ -218,23 +246,31 @@ def tune(
     reader = reader.replace(cap_outliers=all(options.cap_outliers for options in each))
     metrics = set(map(watched_metric, each))
     metric = "valid_auc" if "valid_auc" in metrics else metrics.pop()
-    if how.folds and not how.shuffle_folds and data_options.encode.time:
-        log.warning(
-            "folds follow the order of the rows, not --time. If %s is not in time order, "
-            "sort it with `ctrlr split --time COLUMN --no-shuffle`.",
-            name_of(inputs),
-        )
-    reading, diagnostics = FitOptions(reader, data_options), Diagnostics(reader, inputs, None)
-    with (
-        _read(inputs, valid, reading, None, Observers((), progress), diagnostics) as data,
-        threadpool_limits(1),  # solvers set and restore BLAS's threads, which are the process's
-    ):
-        data.load()
-        if data.validation is not None:
-            data.validation.threads = 1  # the candidates use them
-        model = grid.rank(trials, data, how, metric, progress, diagnostics.check_held_out)
-        model.encoder, model.positive_label = data.dataset.encoder, data_options.read.positive_label
-        diagnostics.after_training(model)
+    reading, seen_by = FitOptions(reader, data_options), Observers((), progress)
+
+    def attempt(rows: Data, own: DataOptions) -> tuple[TrainedModel, Diagnostics]:
+        diagnostics = Diagnostics(reader, inputs_in(rows), None)
+        with (
+            _read(rows, valid, reading.replace(data=own), None, seen_by, diagnostics) as data,
+            threadpool_limits(1),  # solvers set and restore BLAS's threads, which are the process's
+        ):
+            data.load()
+            if data.validation is not None:
+                data.validation.threads = 1  # the candidates use them
+            model = grid.rank(trials, data, how, metric, progress, diagnostics.check_held_out)
+            model.encoder, model.positive_label = data.dataset.encoder, own.read.positive_label
+            diagnostics.after_training(model)
+        return model, diagnostics
+
+    model, diagnostics = tidily(
+        attempt,
+        inputs,
+        reading,
+        None,
+        seen_by,
+        lambda: None,
+        bool(how.folds and not how.shuffle_folds),
+    )
     options = lasting_picks(model) | grid.winning(trials[0])
     if model.options.cap_outliers and not reader.cap_outliers:
         model.parameters.options = model.options.replace(cap_outliers=False)

@@ -15,7 +15,7 @@ import pytest
 from ctrlr.data.block import RowSpec
 from ctrlr.features.dataset import open_for_training
 from ctrlr.io.inputs import find_inputs, fraction_read
-from ctrlr.workflows.sorting import Ranks
+from ctrlr.io.sorting import Ranks
 from tests.logs import as_csv, options, tokens_of
 
 SITES = ["a", "007", "x/y=z %, é", None]

@@ -213,8 +213,9 @@ def test_checkpoints_need_a_file_to_go_beside(ctrlr, data, output):
 def test_checkpoints_by_the_clock_come_between_windows(data):
     saved = []
 
-    def progress(*_):
-        saved.append(os.path.exists("m.ckpt") and load_model("m.ckpt").checkpoint.rows)
+    def progress(stage, *_):
+        if stage == "epoch 1":
+            saved.append(os.path.exists("m.ckpt") and load_model("m.ckpt").checkpoint.rows)
 
     for every, expected in (("0s", [65_536, ROWS]), ("1h", [False, False])):
         saved.clear()

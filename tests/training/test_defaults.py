@@ -1,4 +1,4 @@
-"""With no options, a model is good, or else training says that it is not."""
+"""With no options, a model is good, however its log was exported."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from pyarrow import csv
+from pyarrow import csv, dataset
 from sklearn.linear_model import LogisticRegression
 
 import ctrlr as api
@@ -38,22 +38,21 @@ def trained(ctrlr, columns, *flags):
     return ctrlr(*line, *flags, "-o", "m").err
 
 
+def expected_loss(margins, guess):
+    truth, guess = 1 / (1 + np.exp(-margins)), np.clip(guess, 1e-9, 1 - 1e-9)
+    return -np.mean(truth * np.log(guess) + (1 - truth) * np.log1p(-guess))
+
+
 def gain(columns, margins, model="m"):
     """The share of the way from a constant's expected loss to the truth's."""
     truth = 1 / (1 + np.exp(-margins))
-    losses = [
-        -np.mean(truth * np.log(guess) + (1 - truth) * np.log1p(-guess))
-        for guess in (
-            truth.mean(),
-            api.load(model).predict(pa.table(columns)).clip(1e-9, 1 - 1e-9),
-            truth,
-        )
-    ]
+    guesses = truth.mean(), api.load(model).predict(pa.table(columns)), truth
+    losses = [expected_loss(margins, guess) for guess in guesses]
     return (losses[0] - losses[1]) / max(losses[0] - losses[2], 1e-3 * losses[0])
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_no_model_is_worse_than_a_constant_without_a_warning(ctrlr, seed):
+def test_no_model_is_clearly_worse_than_a_constant(ctrlr, seed):
     random = np.random.default_rng(seed)
     shape = {
         "rate": 10 ** random.uniform(-3, -0.2),
@@ -72,11 +71,25 @@ def test_no_model_is_worse_than_a_constant_without_a_warning(ctrlr, seed):
     order = np.argsort(
         [np.zeros(rows), train["click"], train["a"], margins][random.integers(4)], kind="stable"
     )
-    said = trained(ctrlr, {name: cells[order] for name, cells in train.items()}, *flags)
+    order = [order, np.tile(order, 2), order.repeat(3)][random.integers(3)]
+    data = pa.table({name: cells[order] for name, cells in train.items()})
+    if random.integers(2):
+        test["part"] = test["b"] % 4
+        parts = data.append_column("part", pa.array(train["b"][order] % 4))
+        how = {"partitioning": ["part"], "partitioning_flavor": "hive", "preserve_order": True}
+        dataset.write_dataset(parts, "log", format="csv", **how)
+    else:
+        csv.write_csv(data, "log")
+    said = ctrlr("train", "log", "--label", "click", "--real", "rating", *flags, "-o", "m").err
     # Where nothing can be learned, 0.05% of the loss is as good as a constant.
     if gain(test, truth) <= -0.5 * (shape["strength"] == 0):
         causes = "(not clearly below|no better than|worse than) the base rate|has the same label"
         assert re.search(f"Warning: .*({causes})", said), said
+    # Even the constant that the log shows is off by chance, the more so with few clicks.
+    weights, shown = train.get("w", np.ones(rows)), train.get("n", 1)
+    rate = ((train["click"] * weights).sum() + weights.mean() / 2) / (shown * weights).sum()
+    scores = api.load("m").predict(pa.table(test))
+    assert expected_loss(truth, scores) < 1.05 * expected_loss(truth, rate) + 3 / rows
 
 
 @pytest.mark.parametrize("rate", [0.002, 0.3])

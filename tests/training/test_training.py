@@ -248,13 +248,6 @@ def test_a_diverged_run_is_an_error_and_saves_nothing(ctrlr, write):
     assert not os.path.exists("m")
 
 
-def test_a_long_file_sorted_by_label_gets_a_warning(ctrlr, write):
-    rows = write("rows", "0 1:1\n" * WINDOW_ROWS + "1 1:1\n" * 20_000)
-    assert "ctrlr split" in ctrlr("train", rows, "-o", "m").err
-    short = write("short", "0 1:1\n" * 900 + "1 2:1\n" * 900)
-    assert "Warning" not in ctrlr("train", short, "-o", "m").err
-
-
 @pytest.mark.parametrize("model", ["linear", "fm", "dnn"])
 def test_sampled_negatives_are_corrected_exactly_once(ctrlr, write, model):
     rows = write("rows", "1\n" * 10 + "0\n" * 40)

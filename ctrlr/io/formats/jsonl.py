@@ -257,6 +257,7 @@ class JsonLines(LineFormat):
             name
             for name, at in numbers.items()
             if places[name] >= first_absent and not found.kinds[:, at].any()
+            if name not in self.wanted.extra
         ]
         bare = (found.kinds == _BARE).any(axis=0)
         batch.fractional = [name for name, at in numbers.items() if bare[at]]

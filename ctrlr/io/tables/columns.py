@@ -33,6 +33,7 @@ class ColumnSpec:
 
     columns: Sequence[str]
     optional: Sequence[str] = ()  # a file may lack these; without a header, all or none of them
+    extra: Sequence[str] = ()  # columns of the layout, which are read where a file has them once
     numbers: Sequence[str] = ()  # those that show the file's decimal mark
     # The table that is expected: it names the columns of a file without a header, and a
     # column outside it gets a warning.
@@ -67,7 +68,7 @@ def find_columns(names: Sequence[str], wanted: ColumnSpec, file: str) -> dict[st
     found: dict[str, list[int]] = {}
     for place, name in enumerate(names):
         found.setdefault(column_key(name), []).append(place)
-    places = {}
+    places = {x: own[0] for x in wanted.extra if len(own := found.get(column_key(x), [])) == 1}
     for name in (*wanted.columns, *wanted.optional):
         matches = found.get(column_key(name), [])
         if len(matches) > 1:

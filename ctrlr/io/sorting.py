@@ -166,7 +166,7 @@ class Sorter:
             if fresh_bytes >= self._run_bytes // 2 and 2 * fresh_pages >= len(held):
                 group, held = _cut(held, page.first_key)
                 fresh_bytes = fresh_pages = 0
-                yield group
+                yield from [group] if group else ()  # all may have one key
             held.append(self._read(page))
             fresh_bytes += page.place.stop - page.place.start
             fresh_pages += 1

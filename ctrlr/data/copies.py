@@ -1,0 +1,178 @@
+"""Telling copies of a row from rows that are equal by chance.
+
+Rows are *alike* if they agree in their features, and in any id or time. Copies also agree in their
+label. By chance, a row that is like a click is seldom a click itself, and the numbers of equal rows
+have no common divisor.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ctrlr.data.block import Block
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.jit import kernel, u64
+from ctrlr.runtime.randomness import scramble
+
+_ANY_KEY = (1 << 64) - 1
+_SAMPLE_ROWS = 1 << 18
+_FEWEST_GROUPS, _FEWEST_OF_A_LABEL, _FEWEST_TWINS = 100, 30, 10
+_NEARLY_ALL = 0.98
+_LARGEST_MULTIPLE = 1000
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+_TOP = u64(0xFFF << 52)
+_ONE = u64(np.float32(1).view(np.uint32))
+_NO_BITS, _NO_IDS = np.empty(0, np.uint32), np.empty(0, np.uint64)
+
+
+def keys_and_outcomes(block: Block, bound: int = _ANY_KEY) -> tuple[Array, Array]:
+    """Of the rows whose keys are at most `bound`. Alike rows have one key. An outcome has a byte
+    for the label, and below it one for the weight."""
+    bits = _NO_BITS if block.values is None else block.values.view(np.uint32)
+    ids = _NO_IDS if block.targets.ids is None else block.targets.ids
+    rows, keys = np.empty(block.rows, np.int64), np.empty(block.rows, np.uint64)
+    count = _find_keys(block.offsets, block.indices, bits, ids, u64(bound), rows, keys)
+    found = block.targets.take(rows[:count])
+    label, weight = (x.view(np.uint64) * _ODD >> 56 for x in (found.labels, found.dense_weights))
+    return keys[:count], label << 8 | weight
+
+
+@kernel
+def _find_keys(
+    offsets: Array, indices: Array, bits: Array, ids: Array, bound: int, rows: Array, keys: Array
+) -> int:
+    """A key's top bits come from a plain sum, which is enough to pass over most rows."""
+    count = 0
+    for row in range(len(rows)):
+        entries = range(u64(offsets[row]), u64(offsets[row + 1]))
+        rough = key = ids[row] if len(ids) else u64(0)
+        for entry in entries:
+            rough += indices[entry]
+        if len(bits):
+            for entry in entries:
+                rough += bits[entry] ^ _ONE
+        top = scramble(rough) & _TOP
+        if top <= bound:
+            for entry in entries:
+                value = bits[entry] ^ _ONE if len(bits) else u64(0)
+                key += scramble(indices[entry] + (value << u64(32)) + _ONE)
+            rows[count], keys[count] = row, top | scramble(key) & ~_TOP
+            count += keys[count] <= bound
+    return count
+
+
+class _Runs(NamedTuple):
+    """Of equal neighbours."""
+
+    starts: Array
+    sizes: Array
+
+    @classmethod
+    def of(cls, *columns: Array) -> "_Runs":
+        changes = np.logical_or.reduce([each[1:] != each[:-1] for each in columns])
+        starts = np.flatnonzero(np.append(True, changes))
+        return cls(starts, np.diff(starts, append=len(columns[0])))
+
+    def places(self) -> Array:
+        """Each item's, within its run."""
+        return np.asarray(np.arange(self.sizes.sum()) - self.starts.repeat(self.sizes))
+
+
+class Copies(NamedTuple):
+    """Which of a log's rows are copies."""
+
+    usual_label: int
+    multiples: tuple[int, int]  # how often each row is there: with the usual label, and another
+    largest_group: float = 1  # of alike rows that are still one impression, after that
+
+    def among(self, keys: Array, outcomes: Array) -> Array:
+        """A mask. The rows are sorted by key and outcome, and the first of equal ones is kept."""
+        rare = outcomes >> 8 != self.usual_label
+        copies: Array = _Runs.of(keys, outcomes).places() % np.take(self.multiples, rare) > 0
+        left = np.flatnonzero(~copies)
+        groups = _Runs.of(keys[left])
+        first, last = left[groups.starts], left[groups.starts + groups.sizes - 1]
+        # Where labels differ, chance picks the row that stays. Any rule would shift their rate.
+        drawn = (keys[first] % groups.sizes.astype(np.uint64)).astype(np.int64)
+        kept = np.where(outcomes[first] == outcomes[last], 0, drawn).repeat(groups.sizes)
+        small = (groups.sizes <= self.largest_group).repeat(groups.sizes)
+        copies[left] = small & (groups.places() != kept)
+        return copies
+
+
+class KeySample:
+    """The rows whose keys are below a bound, which falls as rows come. So it has all the rows that
+    are like any one of them, however far apart they lie."""
+
+    def __init__(self) -> None:
+        self._bound, self._held = _ANY_KEY, 0
+        self._marks = [_NO_IDS]  # a key, with the outcome in its lowest 16 bits
+
+    def add(self, block: Block) -> None:
+        keys, outcomes = keys_and_outcomes(block, self._bound)
+        self._marks.append(keys >> 16 << 16 | outcomes)
+        self._held += len(keys)
+        if self._held > _SAMPLE_ROWS or len(self._marks) > 1000:
+            self._thin()
+
+    def merge(self, other: Self) -> None:
+        self._bound, self._marks = min(self._bound, other._bound), self._marks + other._marks
+        self._thin()
+
+    def _thin(self) -> None:
+        marks = np.concatenate(self._marks)
+        while len(marks := marks[marks <= self._bound]) > _SAMPLE_ROWS:
+            self._bound >>= 1
+        self._marks, self._held = [marks], len(marks)
+
+    def copies(self, by_chance: Callable[[], float]) -> tuple[Copies | None, float]:
+        """And their share: of the rows, or of those with a rarer label if that is more.
+
+        `by_chance` tells how many others a row would be like, were there no copies.
+        """
+        marks = np.sort(np.concatenate(self._marks))
+        keys, outcomes = marks >> 16, (marks & 0xFFFF).view(np.int64)
+        if not _FEWEST_GROUPS <= 1 + np.count_nonzero(keys[1:] != keys[:-1]) < len(keys):
+            return None, 0.0
+        alike, equal = _Runs.of(keys).sizes, _Runs.of(marks)
+        usual = int(np.bincount(outcomes[equal.starts] >> 8).argmax())
+        rare = outcomes >> 8 != usual
+        # Where chance makes many rows alike, they may agree because the features fix the label.
+        crowded = by_chance() > min(1.0, float(alike @ (alike - 1)) / len(keys) / 4)
+        if crowded and len(equal.starts) == len(alike):
+            return None, 0.0
+        found = Copies(usual, _multiples(equal.sizes, rare[equal.starts]))
+        if not crowded:
+            left = ~found.among(keys, outcomes)
+            largest = _largest_group(keys[left], outcomes[left], rare[left])
+            found = found._replace(largest_group=largest)
+        copies = found.among(keys, outcomes)
+        return found, max(float(copies.mean()), copies[rare].sum() / max(rare.sum(), 1))
+
+
+def _multiples(counts: Array, rare: Array) -> tuple[int, int]:
+    """For each side, the largest number that divides nearly all its counts of equal rows."""
+
+    def divisor(own: Array) -> int:
+        own = own if len(own) >= _FEWEST_OF_A_LABEL else counts
+        values, times = np.unique(own, return_counts=True)
+        tried = np.arange(1, min(values[times.argmax()], _LARGEST_MULTIPLE) + 1)
+        return int(tried[(values % tried[:, None] == 0) @ times >= _NEARLY_ALL * times.sum()][-1])
+
+    return divisor(counts[~rare]), divisor(counts[rare])
+
+
+def _largest_group(keys: Array, outcomes: Array, rare: Array) -> float:
+    """The size up to which the groups with a rare label agree on it far beyond chance."""
+    groups = _Runs.of(keys)
+    mixed = outcomes[groups.starts] != outcomes[groups.starts + groups.sizes - 1]
+    agreeing = ~mixed & rare[groups.starts] & (groups.sizes > 1)
+    rate = min(max(float(rare[groups.starts].mean()), 1e-9), 0.5)
+    # By chance, there would be 2 (1 − rate) / rate mixed pairs for each that agrees.
+    allowed = min(1.0, 0.3 * (1 - rate) / rate)
+    evidence = np.bincount(groups.sizes, allowed * agreeing - mixed).cumsum()
+    best = int(np.flatnonzero(evidence == evidence.max())[-1])
+    if np.count_nonzero(agreeing & (groups.sizes <= best)) < _FEWEST_TWINS:
+        return 1
+    return np.inf if best == len(evidence) - 1 else best
