@@ -84,18 +84,23 @@ class Copies(NamedTuple):
 
     usual_label: int
     multiples: tuple[int, int]  # how often each row is there: with the usual label, and another
+    uniform: bool  # whether all rows are there equally often, so that the first can stay
     largest_group: float = 1  # of alike rows that are still one impression, after that
 
     def among(self, keys: Array, outcomes: Array) -> Array:
-        """A mask. The rows are sorted by key and outcome, and the first of equal ones is kept."""
-        rare = outcomes >> 8 != self.usual_label
-        copies: Array = _Runs.of(keys, outcomes).places() % np.take(self.multiples, rare) > 0
+        """A mask. The rows are sorted by key, by outcome, and then as in the log.
+
+        Chance picks the one that stays, since the first of many comes early. A label that is
+        repeated more, even by chance, would then seem to grow rare or common along the log.
+        """
+        drawn = (keys & 0xFFFFFFFF).view(np.int64)
+        multiples = np.take(self.multiples, outcomes >> 8 != self.usual_label)
+        equal = _Runs.of(keys, outcomes)
+        kept = drawn % np.minimum(multiples, equal.sizes.repeat(equal.sizes))
+        copies: Array = equal.places() % multiples != kept * (not self.uniform)
         left = np.flatnonzero(~copies)
         groups = _Runs.of(keys[left])
-        first, last = left[groups.starts], left[groups.starts + groups.sizes - 1]
-        # Where labels differ, chance picks the row that stays. Any rule would shift their rate.
-        drawn = (keys[first] % groups.sizes.astype(np.uint64)).astype(np.int64)
-        kept = np.where(outcomes[first] == outcomes[last], 0, drawn).repeat(groups.sizes)
+        kept = drawn[left] % groups.sizes.repeat(groups.sizes)
         small = (groups.sizes <= self.largest_group).repeat(groups.sizes)
         copies[left] = small & (groups.places() != kept)
         return copies
@@ -139,10 +144,13 @@ class KeySample:
         usual = int(np.bincount(outcomes[equal.starts] >> 8).argmax())
         rare = outcomes >> 8 != usual
         # Where chance makes many rows alike, they may agree because the features fix the label.
-        crowded = by_chance() > min(1.0, float(alike @ (alike - 1)) / len(keys) / 4)
+        twins = alike.repeat(alike) - 1
+        crowded = by_chance() > min(1, max(twins.mean(), twins @ rare / max(rare.sum(), 1)) / 4)
         if crowded and len(equal.starts) == len(alike):
             return None, 0.0
-        found = Copies(usual, _multiples(equal.sizes, rare[equal.starts]))
+        multiples = _multiples(equal.sizes, rare[equal.starts])
+        uniform = multiples[0] == multiples[1] and (equal.sizes != multiples[0]).mean() < 5e-4
+        found = Copies(usual, multiples, bool(uniform))
         if not crowded:
             left = ~found.among(keys, outcomes)
             largest = _largest_group(keys[left], outcomes[left], rare[left])

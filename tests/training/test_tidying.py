@@ -94,6 +94,7 @@ def test_rows_that_are_equal_by_chance_keep_their_numbers_among_copies(kind):
     rows = np.column_stack(list(log.values()))
     kept = rows[order[~bits_at(bits, np.arange(len(order)))]]
     assert sorted(kept.tolist()) == sorted(rows.tolist())
+    assert kept[-10_000:, 0].mean() == pytest.approx(log["click"].mean(), rel=0.15)
 
 
 @pytest.mark.parametrize("seed", range(30))
