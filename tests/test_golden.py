@@ -82,7 +82,8 @@ def describe_file(path, holds_results):
         content = re.sub(rb"(?s)<(svg|style)\b.*?</\1>|<[^>]*>", b" ", content)
     if not holds_results:
         return f"{len(content.splitlines())} lines, sha256:{digest(content)}"
-    parts = DECIMAL.split(content.decode())
+    # A model's own digest changes with the rounding of its weights.
+    parts = DECIMAL.split(re.sub(r'"[0-9a-f]{64}"', "<digest>", content.decode()))
     words = digest(" ".join(" ".join(parts[::2]).split()).encode())
     numbers = describe_numbers([float(each) for each in parts[1::2]])
     return f"words:{words}, {numbers}, bits:{digest(content)}"

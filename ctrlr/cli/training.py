@@ -86,7 +86,7 @@ def train_command(call: Call, data: Args, output: str, valid: Args, resume: str 
     )
     history = model.history
     metrics = {
-        "rows": history.epochs[-1]["rows"],
+        "rows": history.epochs[-1]["rows"] if epochs.seen["epochs"] else 0,
         "features": model.feature_count,
         "nonzero_weights": model.parameters.nonzero_count() if model.optimizer.sparse else None,
         "best_epoch": history.best_epoch,
@@ -96,7 +96,7 @@ def train_command(call: Call, data: Args, output: str, valid: Args, resume: str 
     summary = f"Saved {output}: {metrics['rows']:,} rows, {model.feature_count:,} features"
     if metrics["nonzero_weights"] is not None:
         summary += f", {metrics['nonzero_weights']:,} non-zero weights"
-    if history.best_epoch != len(history.epochs):
+    if metrics["rows"] and history.best_epoch != len(history.epochs):
         summary += f", as of epoch {history.best_epoch}, the best"
     call.say(summary + ".", metrics | epochs.seen)
 
@@ -244,15 +244,17 @@ def backtest_command(
     """,
 )
 @click.argument("arguments", metavar="[CONFIG] [DATA]...", nargs=-1)
-@output_option("DIR", "The folder for the model, its figures, the report and the parts.")
+@output_option("DIR", "The folder for the models, the figures, the report and the parts.")
 def run_command(call: Call, arguments: Args, output: str) -> None:
     """Split a log in time, encode it, train, and judge the model on the newest rows.
+
+    DIR/model.ctrlr is the model that was judged. Deploy DIR/final.ctrlr, which learned all rows.
 
     With DATA alone the options are guessed, as by `ctrlr init`, and kept in DIR/config.toml.
     CONFIG is a TOML file with a table for each step, or one of avazu, criteo, demo and ipinyou.
     A flag wins over either, in every step that takes that flag.
     """
-    from ctrlr.workflows.run import run_pipeline
+    from ctrlr.workflows.run import FINAL, MODEL, run_pipeline
 
     config, data, inputs = _config_and_data(call, arguments)
     call.config = config.name if config else None
@@ -280,9 +282,10 @@ def run_command(call: Call, arguments: Args, output: str) -> None:
         config=guessed,
     )
     call.say(
-        f"\nOn the test part, as of epoch {outcome.model.history.best_epoch}:\n"
+        f"\nOn the test part, as of epoch {outcome.best_epoch}:\n"
         f"{describe_evaluation(outcome.evaluation, steps.eval)}\n\n"
-        f"Wrote {', '.join(os.path.join(output, name) for name in outcome.written)}.",
+        f"Wrote {', '.join(os.path.join(output, name) for name in outcome.written)}.\n"
+        f"Deploy {FINAL}, which has learned the newest rows too. The figures are {MODEL}'s.",
         outcome.evaluation.metrics,
     )
 

@@ -38,7 +38,7 @@ class Labels(enum.IntEnum):
 class Learned(enum.Enum):
     """How rows get the learned features of a model that has any."""
 
-    FOR_SCORING = enum.auto()  # at the position that is held fixed
+    FOR_SCORING = enum.auto()  # at the position that is held fixed, unless a label is judged
     FOR_VALIDATION = enum.auto()  # at their own, and only once the training rows are read
     NOT_YET = enum.auto()  # encoded, with fields and their own position
 

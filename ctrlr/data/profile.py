@@ -56,7 +56,7 @@ class ColumnSummary:
 @dataclass(frozen=True)
 class LogProfile:
     rows: float  # before any sampling of non-clicks
-    files: int
+    files: int  # 0 for a history of unknown length
     mean_label: float | None = None  # the click rate, for a click model
     mean_error: float = 0.0  # its standard error
     last_mean: float | None = None  # about that of the last file alone
@@ -65,6 +65,7 @@ class LogProfile:
     # By these its rows are known again: see `row_marks`.
     run_marks: tuple[int, ...] = ()
     row_marks: tuple[int, ...] = ()
+    days: float = 0.0  # its rows over those of its typical day; 0 if it has no times
 
     def column(self, name: str) -> ColumnSummary | None:
         return self._by_name.get(name)
@@ -104,7 +105,8 @@ def most_unseen(columns: Sequence[ColumnSummary], margin: float) -> float:
     within a day, as with ads, a few large ones may come at once. Where neither holds, as with
     cities, little more is ordinary."""
     usual, moving = usual_unseen(columns), statistics.median_high(c.late_shift for c in columns)
-    return max(min(_BURST * max(usual, moving / 2), 0.8 - margin), usual) + margin
+    most = max(0.8, (2 + usual) / 3)  # in news, most items are new on any day
+    return max(min(_BURST * max(usual, moving / 2), most - margin), usual) + margin
 
 
 def shift_between(first: ColumnSummary, second: ColumnSummary) -> float:

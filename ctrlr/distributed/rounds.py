@@ -149,7 +149,7 @@ class Rounds:
             due = time.monotonic() - saved_at > _SNAPSHOT_SECONDS or ahead.window == self._count
             if due or self._observers.needs_model(rows):
                 self._take_snapshot()
-                self._model.history.rows += rows * (at.epoch == 1)
+                self._model.history.rows += rows * (self._epoch(at) == 1)
                 self._model.history.penalty_rows = this.history.penalty_rows
                 vars(at).update(vars(ahead))
                 saved_at = time.monotonic()
@@ -166,17 +166,20 @@ class Rounds:
             self._model.history.passes -= 1
         return True
 
+    def _epoch(self, at: Checkpoint) -> int:
+        return self._model.history.earlier_epochs + at.epoch
+
     def _next_round(self, at: Checkpoint, ahead: Checkpoint) -> Round:
         model, history, number = self._model, self._model.history, ahead.window
         rows = sum(len(span_of(each, number, self._count)) for each in self._data.row_counts)
         divisor = history.rows  # of --l2-sum and --l1-sum
-        if at.epoch == 1:
+        if (epoch := self._epoch(at)) == 1:
             # Penalties that are not decay must grow evenly, or the merge would misjudge them.
             evenly = not (model.optimizer.counts_steps or model.optimizer.self_tuning)
             divisor += (self._data.rows if evenly else ahead.rows + rows) - at.rows
         counted = History(divisor, passes=history.passes, penalty_rows=divisor)
-        counted.epochs = [{}] * (at.epoch - 1)
-        return Round(number, rows, counted, history.picked if at.epoch == 1 else ())
+        counted.epochs = [{}] * (epoch - 1)
+        return Round(number, rows, counted, history.picked if epoch == 1 else ())
 
     def _run(self, this: Round) -> Tally:
         after: list[Ref] = []

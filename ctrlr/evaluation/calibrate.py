@@ -102,6 +102,9 @@ def calibrate_model(
     accumulator = ClickAccumulator(counts=counts)
     for batch in scores:
         accumulator.add(batch.targets, batch.scores)
+    if scores.learned:
+        cause = "the model learned from these rows, so a calibration would make it overconfident."
+        raise DataError(f"{cause} Give rows that it has not seen.", scores.name)
     ranking = accumulator.ranking()
     fewest = min(each.effective_rows for each in ranking)
     if not fewest:
@@ -126,7 +129,12 @@ def calibrate_model(
         "before": _metrics(ranking, model.calibration, ClickAccumulator(scale, counts=counts)),
         "after": _metrics(ranking, calibration, ClickAccumulator(counts=counts)),
     }
-    return dataclasses.replace(model, calibration=calibration, test_rows=()), metrics
+    plain = _metrics(ranking, None, ClickAccumulator()) if model.calibration else metrics["before"]
+    rates = plain.get("mean_prediction") or 0, plain["ctr"]
+    shifts = model.loss.log_odds and all(0 < rate < 1 for rate in rates)
+    history = dataclasses.replace(model.history, calibrated_rates=rates if shifts else None)
+    calibrated = dataclasses.replace(model, calibration=calibration, history=history, test_rows=())
+    return calibrated, metrics
 
 
 def _metrics(

@@ -12,7 +12,6 @@ import numpy as np
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.scoring import CompareOptions, EvalOptions
 from ctrlr.data.block import Targets
-from ctrlr.data.profile import MarkFinder
 from ctrlr.errors import DataError, ModelError, UsageError, about, quoted
 from ctrlr.evaluation import wording
 from ctrlr.evaluation.scores import (
@@ -41,6 +40,7 @@ _FEWEST_CLICKS = 20
 # With hardly any clicks, whichever model predicts less would seem to win beyond all doubt.
 _FEWEST_ROWS = 5
 _MISS = 0.05
+_PAST = "past --max-calibration-error"
 _JUDGED = {"better": "better than", "worse": "worse than", "unclear": "within noise of"}
 
 
@@ -86,6 +86,8 @@ def compare_models(
         metrics = {"passed": not failed, "failures": failed} | metrics
     elif learners:
         log.warning(f"{learned}, so the figures flatter it.")
+    if learners:
+        metrics["learned_from_these_rows"] = learners
     return Comparison(metrics, overall.accumulators)
 
 
@@ -149,11 +151,9 @@ def _pair(
     for role, model, rows in zip(ROLES, models, kept, strict=True):
         scores = ModelScores(model, data, options, list(rows.keys), progress, role)
         accumulator = accumulator_for(model, EvalOptions())
-        marks = scores.marks = MarkFinder(model.profile)
         for batch in scores:
             rows.add(batch, accumulator.outcomes(batch.targets, batch.scores))
-        files = {each.fingerprint for each in data} if isinstance(data, Sequence) else set()
-        if marks.found or files.intersection(model.history.inputs):
+        if scores.learned:
             learners.append(role)
         skipped = np.concatenate([np.empty(0, np.int64), *scores.skipped])
         readable.append(np.insert(np.ones(scores.rows, np.bool_), skipped, False))
@@ -218,8 +218,13 @@ class _Judge:
         sides = {role: each.metrics() for role, each in zip(ROLES, accumulators, strict=True)}
         metrics = {"outcome": outcome, "rows": sides["baseline"]["rows"]}
         if self._options.requirements:
-            found = self._regression(told, miss), self._miscalibration(rows, miss)
-            metrics["breaches"] = [about(self._models[1].event, each) for each in found if each]
+            found = [self._regression(told, miss), self._miscalibration(rows, miss)]
+            before, after = (sides[role].get("predicted_over_actual") for role in ROLES)
+            event = self._models[1].event
+            if _PAST in found[1] and before and after and _distance(after) < _distance(before):
+                note = f"{found.pop()}, but the baseline's {before:.3g} is further off"
+                metrics["notes"] = [about(event, note)]
+            metrics["breaches"] = [about(event, each) for each in found if each]
         return Comparison(metrics | {"difference": settled(difference)} | sides, accumulators)
 
     def _differences(
@@ -288,7 +293,11 @@ class _Judge:
         if excess <= noise:
             return ""
         told = f"{predicted / actual:.3g} times the actual clicks" if actual else "clicks for none"
-        return f"it predicts {told}, past --max-calibration-error {limit:g}"
+        return f"it predicts {told}, {_PAST} {limit:g}"
+
+
+def _distance(ratio: float) -> float:
+    return abs(math.log(ratio))
 
 
 def _failures(metrics: Metrics, options: CompareOptions) -> Iterator[str]:

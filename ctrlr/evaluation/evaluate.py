@@ -61,6 +61,8 @@ def evaluate_model(
     found = _evaluate(batches, lambda: accumulator_for(model, options), options, model.event)
     _warn_if_unmet(data_options.read.positive_label or model.positive_label, found)
     found.metrics["unseen_entries"] = scores.stream.unseen
+    if scores.learned:
+        found.metrics["learned_from_these_rows"] = True
     if unknown := found.metrics.get("unknown_label_rows"):
         log.warning(
             f"{unknown:,} rows have a label that the model does not know. They count as missed, "

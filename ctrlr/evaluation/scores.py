@@ -14,7 +14,7 @@ from ctrlr.config.scoring import EvalOptions
 from ctrlr.data.block import NO_GROUP, Block, Source, Targets
 from ctrlr.data.profile import MarkFinder, click_hashes
 from ctrlr.errors import DataError, UsageError, masked, quoted
-from ctrlr.features.dataset import Data, is_raw
+from ctrlr.features.dataset import Data, inputs_in, is_raw
 from ctrlr.inference.predictor import Predictor, ScoredStream
 from ctrlr.io.inputs import Input, Matrix
 from ctrlr.io.scores import ScoredRows
@@ -98,15 +98,14 @@ class ModelScores:
             self._source, self.name = self.stream.data.source, self.stream.data.source.name
             self.negatives_kept = self.stream.data.negatives_kept  # by the data, not by the model
         self.rows = 0
-        self.marks: MarkFinder | None = None  # set it to look for rows that the model learned
+        self._marks, self._model, self._inputs = MarkFinder(model.profile), model, inputs_in(data)
         self.skipped: list[Array] = []  # for each bad row, the good rows before it
 
     def __iter__(self) -> Iterator[ScoredRows]:
         for block, margins, hashes in self._blocks():
             if len(block.skipped):
                 self.skipped.append(block.skipped + self.rows)
-            if self.marks is not None and hashes is not None:
-                self.marks.see(hashes)
+            self._marks.see(hashes)
             self.rows += block.rows
             fraction = self._source.fraction_read() if self._source else None
             self._progress(self._stage, self.rows, fraction)
@@ -115,12 +114,16 @@ class ModelScores:
                     block.targets.unsampled(self.negatives_kept), margins, self._keys(block)
                 )
 
-    def _blocks(self) -> Iterable[tuple[Block, Array, Array | None]]:
+    @property
+    def learned(self) -> bool:
+        """Once they are read: whether the model learned from these rows."""
+        files = {each.fingerprint for each in self._inputs}
+        return self._marks.found or not files.isdisjoint(self._model.history.inputs)
+
+    def _blocks(self) -> Iterable[tuple[Block, Array, Array]]:
         if isinstance(self.stream, ScoredBlocks):
             return self.stream.blocks
-        return self.stream.map(
-            lambda block, margins: (block, margins, click_hashes(block) if self.marks else None)
-        )
+        return self.stream.map(lambda block, margins: (block, margins, click_hashes(block)))
 
     def _keys(self, block: Block) -> Mapping[str, Any]:
         if block.targets.groups is not None and np.all(block.targets.groups != NO_GROUP):

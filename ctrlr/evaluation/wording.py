@@ -160,7 +160,9 @@ def figure_rows(metrics: Figures, event: str) -> Table:
     if metrics["weight"] == metrics["rows"]:
         shown.remove("weight")
     notes = {key: about(event, note(key, metrics)) for key in shown}
-    return [[name_of(key, event), cell(key, metrics[key]), notes[key]] for key in shown]
+    rows = [[name_of(key, event), cell(key, metrics[key]), notes[key]] for key in shown]
+    flattered = ["held out", "no", "the model learned from these rows, so the figures flatter it"]
+    return [flattered] * ("learned_from_these_rows" in metrics) + rows
 
 
 def confusion_table(metrics: Figures, event: str) -> Table:
@@ -253,7 +255,8 @@ def comparison_table(comparison: Figures) -> Table:
 def ruling(metrics: Figures, most: int = 10) -> list[str]:
     """A heading, and a sentence for each failure. Nothing, if nothing was required."""
     if not metrics.get("failures"):
-        return ["The candidate passes."] * ("passed" in metrics)
+        notes = "".join(f" Note that {note}." for note in metrics.get("notes", ()))
+        return [f"The candidate passes.{notes}"] * ("passed" in metrics)
     failed = metrics["failures"]
     lines = [f"{reason[0].upper()}{reason[1:]}." for reason in failed[:most]]
     more = [f"{len(failed) - most:,} more reasons are in --json."] * (len(failed) > most)

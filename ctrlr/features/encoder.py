@@ -169,7 +169,7 @@ class Encoder:
     @property
     def is_fixed(self) -> bool:
         """Whether training leaves it as it is."""
-        return self.vocabulary is None
+        return self.vocabulary is None and self.transform is None
 
     @property
     def utc_offset(self) -> int | None:

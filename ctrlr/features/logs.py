@@ -56,6 +56,15 @@ class LogSource:
         if encoder.transform is not None:
             if seed is not None or needs.learned is not Learned.FOR_SCORING:
                 self._position = encoder.options.position
+            elif (position := encoder.options.position) and needs.labels is not Labels.IGNORED:
+                # A click is judged where its row was shown, if the log tells that.
+                if isinstance(tables, Sequence):
+                    tables = [rereadable(each, options) for each in tables]
+                wanted = Featurizer(encoder, needs, None, None).wanted
+                names = TableReader(tables, options, wanted, True).first_columns()[1]
+                self._position = (
+                    position if column_key(position) in map(column_key, names) else None
+                )
             columns = (*needs.columns, *filter(None, [self._position]))
             needs = dataclasses.replace(needs, fields=True, columns=columns)
         positive_label = reading.positive_label or encoder.positive_label
@@ -125,7 +134,9 @@ class LogSource:
     def _transformed(self, blocks: Iterator[Block], transform: Transform) -> Iterator[Block]:
         """Rows to be scored, or to judge a run of training."""
         with_fields, held_out = self._needs.fields, self._needs.learned is Learned.FOR_VALIDATION
-        apply = functools.partial(transform.apply, with_fields=with_fields, has_positions=held_out)
+        apply = functools.partial(
+            transform.apply, with_fields=with_fields, has_positions=bool(self._position)
+        )
         if held_out:
             # These rows are opened first, to fail early, but need the counts of all training.
             first = next(blocks)

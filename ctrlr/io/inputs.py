@@ -7,6 +7,7 @@ import copy
 import glob
 import hashlib
 import io
+import itertools
 import logging
 import math
 import os
@@ -24,6 +25,7 @@ from ctrlr.errors import CtrlrError, DataError, UsageError
 from ctrlr.io import folders
 from ctrlr.io.compression import MAGIC_BYTES, compression_of, decompressed, piecewise, plain_name
 from ctrlr.runtime import stores
+from ctrlr.runtime.arrays import crc32
 from ctrlr.runtime.files import temporary_file, writing_temporary
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,14 @@ class Span(NamedTuple):
     first_line: int | None = None  # if it is not known, lines count from 1
 
 
+@dataclass
+class Seen:
+    """What reading has shown of an input, which its copies share. See `contents.Content`."""
+
+    start: int = 0
+    whole: tuple[str, int, int] | None = None
+
+
 class Input:
     """One file or pipe. It yields its content decompressed, without a byte order mark, and as
     UTF-8 if it was marked as UTF-16 or UTF-32."""
@@ -67,6 +77,7 @@ class Input:
         self.bytes_read = 0
         self.compression: str | None = None  # known once `head` or `open` has been called
         self.fingerprint: str | None = None  # likewise
+        self.seen = Seen()
         self.partition = folders.partition_of(path or "")  # cells that all its rows have
         # Those that count as its columns even where nobody asks for them.
         self.partition_columns: Sequence[str] = ()
@@ -114,8 +125,12 @@ class Input:
         if self.compression:
             stream = Stream(self.name, decompressed(stream, self.compression), stream.close)
         stream = _unmarked(stream)
-        self.fingerprint = self.fingerprint or _fingerprint(stream.peek(HEAD_BYTES))
-        return stream
+        if self.fingerprint is None:
+            self.fingerprint = _fingerprint(head := stream.peek(HEAD_BYTES))
+            lines = itertools.islice(re.finditer(rb"\S[^\r\n]*", head), 3)
+            self.seen.start = crc32(b" ".join(word for line in lines for word in line[0].split()))
+            self.seen.whole = words_extent(head.split()) if len(head) < HEAD_BYTES else None
+        return stream if self.seen.whole else _summed(stream, self.seen)
 
     def _read(self, file: Any, buffer: memoryview) -> int:
         count: int = file.readinto(buffer) or 0
@@ -171,6 +186,24 @@ def _fingerprint(head: bytes) -> str:
     """Knows an input again by its first words, however it is named, compressed or spaced."""
     words = 10_000
     return hashlib.sha256(b" ".join(head.split(None, words)[:words])).hexdigest()[:16]
+
+
+def words_extent(words: Sequence[bytes]) -> tuple[str, int, int]:
+    return "words", len(words), crc32(b" ".join(words))
+
+
+def _summed(stream: Stream, seen: Seen) -> Stream:
+    length = checksum = 0
+
+    def read(buffer: memoryview) -> int:
+        nonlocal length, checksum
+        count = stream.readinto(buffer)
+        length, checksum = length + count, crc32(buffer[:count], checksum)
+        if count < len(buffer):
+            seen.whole = "bytes", length, checksum
+        return count
+
+    return Stream(stream.name, read, stream.close)
 
 
 def _unmarked(stream: Stream) -> Stream:
@@ -363,6 +396,7 @@ class Replay(Input):
         super().__init__(None)
         self._file = file or copied(source, folder)
         self.name, self.size, self.fingerprint = source.name, self._file.tell(), source.fingerprint
+        self.seen = source.seen
 
     def open(self) -> Stream:
         self.bytes_read = self._file.seek(0)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,10 @@ class Calibration:
         if self.method == "platt":
             return self.slope * margins + self.intercept
         return np.interp(margins, self.margins, self.logits)
+
+    def for_margins_moved_by(self, shift: float) -> "Calibration":
+        knots = tuple(margin + shift for margin in self.margins)
+        return replace(self, intercept=self.intercept - self.slope * shift, margins=knots)
 
     def stored(self) -> dict[str, Any]:
         if self.method == "platt":

@@ -35,10 +35,14 @@ class History:
     passes: int = 0  # over all runs
     penalty_rows: int = 0  # what --l2-sum is divided by at present
     inputs: list[str] = field(default_factory=list)  # fingerprints
+    contents: list[tuple[int, str, int, int]] = field(default_factory=list)  # each a `Content`
     picked: list[str] = field(default_factory=list)  # the options that the user did not give
     epochs: list[dict[str, Any]] = field(default_factory=list)  # the metrics of the last run
     best_epoch: int = 0
     features_before: int = 0  # those that the last run started with
+    earlier_epochs: int = 0  # that other runs made over the rows of the last
+    # The click rate of the rows that calibrated it: as its weights predict it, and as it was.
+    calibrated_rates: tuple[float, float] | None = None
 
     @property
     def best(self) -> dict[str, Any]:

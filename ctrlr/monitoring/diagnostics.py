@@ -7,8 +7,7 @@ called for its moment: on a log's first rows, before, after reading, after train
 import logging
 import math
 import re
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,6 @@ from ctrlr.data.windows import Rows, Window
 from ctrlr.errors import DataError, ModelError, about, quoted
 from ctrlr.features.fields import CATEGORY, FieldPart
 from ctrlr.features.hashing import hash_cells
-from ctrlr.io.inputs import Input
 from ctrlr.losses.base import loss_of
 from ctrlr.metrics.results import log_losses, sigmoid
 from ctrlr.models import linear
@@ -138,21 +136,13 @@ def _is_fractional(batch: Any, part: FieldPart) -> bool:
 class Diagnostics(Observer):
     """Those of one run of training. Its `stats` must observe the run too, ahead of it."""
 
-    def __init__(
-        self, options: TrainOptions, inputs: Sequence[Input], start: TrainedModel | None
-    ) -> None:
-        self.stats = StatsCollector(options)
-        self._options, self._learned = options, set(start.history.inputs if start else ())
-        self._unchecked = deque(inputs if self._learned else ())
+    def __init__(self, options: TrainOptions) -> None:
+        self.stats, self._options = StatsCollector(options), options
         self._name, self._held_out = "", None
 
     def before_training(self, name: str, negatives_kept: float) -> None:
         self._name = name
         warn(_shifts(self._options, negatives_kept))
-
-    def on_window(self, window: Window, ids: Array, /) -> None:
-        while self._unchecked and self._unchecked[0].fingerprint is not None:  # it has been opened
-            warn(_learned_before([self._unchecked.popleft()], self._learned))
 
     def on_read(self, data: Any, /) -> None:
         self._held_out = data and data.validation
@@ -160,7 +150,6 @@ class Diagnostics(Observer):
             raise DataError(
                 "every row has a weight of 0, so there is nothing to learn.", self._name
             )
-        warn(_learned_before(self._unchecked, self._learned))
         warn(_one_label(self.stats.totals, self._options), about=self._name)
 
     def check_held_out(self, model: TrainedModel, held_out: Any) -> None:
@@ -186,14 +175,6 @@ def _shifts(options: TrainOptions, negatives_kept: float) -> Iterator[Finding]:
     if negatives_kept != 1 and not log_odds:
         message = "only the logistic loss can correct for --keep-negatives or --negatives-kept."
         yield Finding("shift", None, message)
-
-
-def _learned_before(inputs: Iterable[Input], learned: Collection[str]) -> Iterator[Finding]:
-    """A scheduler that retries a job may well give it the same input twice."""
-    for each in inputs:
-        if each.fingerprint in learned:
-            message = f"{each.name}: the model has already learned from this input."
-            yield Finding("learned", None, message)
 
 
 def _one_label(totals: LabelTotals, options: TrainOptions) -> Iterator[Finding]:

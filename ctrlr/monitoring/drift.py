@@ -88,11 +88,12 @@ def _like(log: LogProfile, profile: Profile) -> list[list[LogProfile]]:
     A model often starts on many days at once, and is then given one at a time.
     """
     first, histories = profile[0], [list(profile)]
-    if len(profile) == 1 and log.files < first.files:
-        part = log.files / first.files
-        mean = first.last_mean if log.files == 1 else first.mean_label
-        error = first.mean_error / math.sqrt(part)
-        histories.append([LogProfile(first.rows * part, log.files, mean, error)])
+    for own, all_of_them in ((log.files, first.files), (max(round(log.days), 1), first.days)):
+        if len(profile) == 1 and own < round(all_of_them):
+            part = own / all_of_them
+            mean = first.last_mean if log.files == 1 else first.mean_label
+            error = first.mean_error / math.sqrt(part)
+            histories.append([LogProfile(first.rows * part, log.files, mean, error)])
     return histories
 
 
@@ -111,6 +112,7 @@ def _size(
     log: LogProfile, like: list[list[LogProfile]], options: CheckOptions
 ) -> Iterator[Finding]:
     least, most = options.min_row_ratio, options.max_row_ratio
+    least *= like[0][-1].files > 0
     sizes = [[period.rows for period in history] for history in like]
     for own in sizes:  # the first period may have been of many days
         if least * min(_expected(own, most)) <= log.rows <= most * max(own[len(own) > 2 :]):

@@ -25,7 +25,7 @@ from ctrlr.features.hashing import hash_cells, table_of
 from ctrlr.io.tables.batch import Batch, CellGrid
 from ctrlr.io.tables.cells import TextCells, read_only, word_cells
 from ctrlr.io.tables.numbers import read_numbers
-from ctrlr.io.tables.times import TimeReader
+from ctrlr.io.tables.times import BAD, MISSING, TimeReader
 from ctrlr.models.trained import TrainedModel
 from ctrlr.monitoring.statistics import RowSample, StatsCollector
 from ctrlr.runtime.arrays import Array
@@ -39,6 +39,7 @@ _KINDS: dict[str, ValueKind] = {"real": "real", "bucket": "number", "clock": "ti
 _MOST_ROWS, _FEWEST_ROWS = 512, 16
 _ENTRIES = 1 << 18  # that are scored for reliance in all, unless that is too few rows
 _GROUPS = 1_000
+_DAY = 86_400 * 10**6
 
 
 def _column_kinds(encoder: Encoder) -> dict[str, ValueKind]:
@@ -98,16 +99,29 @@ def hashes_of(texts: Mapping[str, Sequence[str]], encoder: Encoder) -> dict[str,
 
 def sort_if_shuffled(sample: RowSample, encoder: Encoder) -> bool:
     """By time, since how the end of a log differs from its start tells what change is ordinary."""
-    times = [name for name, kind in _column_kinds(encoder).items() if kind == "time"]
-    if not (times and sample.time_format):
+    if (instants := _instants(sample, encoder)) is None:
         return False
-    reader = TimeReader(sample.time_format, times[0])
-    order = np.argsort(reader.instants(_batch_of(sample).cells(times)), kind="stable")
+    order = np.argsort(instants, kind="stable")
     cut = last_tenth(len(order))
     shuffled = 2 * np.count_nonzero(order[cut:] >= cut) < len(order) - cut
     if shuffled:
         sample.reorder(order)
     return bool(shuffled)
+
+
+def _instants(sample: RowSample, encoder: Encoder) -> Array | None:
+    times = [name for name, kind in _column_kinds(encoder).items() if kind == "time"]
+    if not (times and sample.time_format):
+        return None
+    return TimeReader(sample.time_format, times[0]).instants(_batch_of(sample).cells(times))
+
+
+def _days(instants: Array | None) -> float:
+    """Going by the day of a typical row, gaps and stray times change nothing."""
+    if instants is None or not len(known := instants[instants > max(BAD, MISSING)]):
+        return 0.0
+    counts = np.unique((known - known.min()) // _DAY, return_counts=True)[1]
+    return round(len(known) / float(np.median(counts.repeat(counts))), 2)
 
 
 def _batch_of(sample: RowSample) -> Batch:
@@ -138,7 +152,8 @@ def summarized(period: LogProfile, sample: RowSample, encoder: Encoder) -> LogPr
         elif kind != "time":
             summary = _of_numbers(summary, numbers[name])
         summaries.append(summary)
-    return dataclasses.replace(period, sampled=batch.rows, columns=tuple(summaries))
+    days = _days(_instants(sample, encoder))
+    return dataclasses.replace(period, sampled=batch.rows, columns=tuple(summaries), days=days)
 
 
 def _of_text(summary: ColumnSummary, cells: TextCells, filled: Array) -> ColumnSummary:

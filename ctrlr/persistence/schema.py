@@ -18,6 +18,7 @@ FORMAT = 3
 
 Rate = Annotated[float, Meta(gt=0, le=1e308)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+Chance = Annotated[float, Meta(gt=0, lt=1)]
 Index = Annotated[int, Meta(ge=0)]
 Label = Annotated[int, Meta(gt=-(1 << 53), lt=1 << 53)]
 
@@ -36,7 +37,10 @@ _LATER_OPTIONS = {
 StoredOptions: Any = record_of(TrainOptions, _LATER_OPTIONS)
 StoredRates: Any = record_of(Rates, lr=Rate, factor_lr=Rate, layer_lr=Rate)
 StoredHistory: Any = record_of(
-    History, {"features_before": 0}, epochs=list[dict[str, bool | int | float | None]]
+    History,
+    {"features_before": 0, "contents": [], "earlier_epochs": 0, "calibrated_rates": None},
+    epochs=list[dict[str, bool | int | float | None]],
+    calibrated_rates=tuple[Chance, Chance] | None,
 )
 
 
@@ -67,7 +71,7 @@ class StoredColumn(Record, omit_defaults=True):
 
 class StoredPeriod(Record):
     rows: Rate
-    files: Annotated[int, Meta(ge=1)]
+    files: Count
     mean_label: float | None
     mean_error: Amount
     last_mean: float | None
@@ -75,6 +79,7 @@ class StoredPeriod(Record):
     columns: tuple[StoredColumn, ...]
     run_marks: tuple[Count, ...]
     row_marks: tuple[Count, ...]
+    days: Amount = 0.0
 
 
 class StoredServing(Record):

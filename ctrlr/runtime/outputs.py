@@ -75,15 +75,15 @@ def starting(name: str, pattern: bytes) -> OutputKind:
     return OutputKind(name, lambda path: re.match(pattern, head_of(path), re.DOTALL))
 
 
-def file_digest(path: str) -> str:
-    """Up to 8 MiB it covers the whole file. Beyond that it covers the size and evenly spaced
-    pieces, so that it stays cheap."""
+def file_digest(path: str, pieces: int = _PIECES) -> str:
+    """It covers the size and evenly spaced pieces, so that it stays cheap. By default, those are
+    all of a file of up to 8 MiB."""
     with stores.open_file(path) as file:
         size = file.seek(0, os.SEEK_END)
         digest = hashlib.sha256(str(size).encode())
-        span = max(size, _PIECES * PIECE_BYTES) - PIECE_BYTES
-        for piece in range(_PIECES):
-            file.seek(span * piece // (_PIECES - 1))
+        span = max(size, pieces * PIECE_BYTES) - PIECE_BYTES
+        for piece in range(pieces):
+            file.seek(span * piece // (pieces - 1))
             digest.update(file.read(PIECE_BYTES))
     return digest.hexdigest()
 

@@ -60,14 +60,14 @@ def grow(model: TrainedModel, window: Window, name: str) -> None:
     if not history.rows:
         rows = as_learned(window.rows, model.options, model.classes)
         model.optimizer.start(model.options, parameters.table, rows)
-    history.rows += len(window)
+    history.rows += len(window) * (not history.earlier_epochs)
 
 
 def count_labels(model: TrainedModel, labels: Array, clicks: int, name: str) -> None:
     if model.loss.multiclass:
         model.parameters.add_classes(labels, name)
     elif model.loss.binary:
-        model.history.positives += clicks
+        model.history.positives += clicks * (not model.history.earlier_epochs)
 
 
 class Learner:
@@ -83,7 +83,8 @@ class Learner:
 
         `again` is for a window that a checkpoint cut short.
         """
-        self.model.parameters.epoch = len(self.model.history.epochs) + 1
+        before = self.model.history
+        self.model.parameters.epoch = before.earlier_epochs + len(before.epochs) + 1
         if not again:
             self._adapt()
         model, history, options = self.model, self.model.history, self.model.options
@@ -113,7 +114,7 @@ class Learner:
     def _adapt(self) -> None:
         """Only rows that are new to the model can judge its options."""
         model, parameters = self.model, self.model.parameters
-        if not model.history.epochs:
+        if not (model.history.epochs or model.history.earlier_epochs):
             names, table = model.history.picked, parameters.table
             changed = model.optimizer.adapt(model.options, names, table, parameters.evidence)
             parameters.options = model.options.replace(**changed)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -40,9 +41,12 @@ _LISTS = [
 ]
 
 
-def prepared(model: TrainedModel, options: FitOptions, data: Data, validated: bool) -> FitOptions:
-    """Make a stored model ready for more rows. Returns the options for it as it now is."""
-    _continue_with(model, options.train, validated)
+def prepared(
+    model: TrainedModel, options: FitOptions, data: Data, validated: bool, again: bool
+) -> FitOptions:
+    """Make a stored model ready for more rows, or for the same ones `again`. Returns the options
+    for it as it now is."""
+    _continue_with(model, options.train, validated, again)
     _warn_if_relabelled(model, options.data.read.positive_label)
     # Opening a raw log would advise --label, or count its values, and both would be in vain.
     for first in inputs_in(data)[:1]:
@@ -51,7 +55,9 @@ def prepared(model: TrainedModel, options: FitOptions, data: Data, validated: bo
     return _change_schema(model, options) if options.schema.changed() else options
 
 
-def _continue_with(model: TrainedModel, options: TrainOptions, validated: bool) -> None:
+def _continue_with(
+    model: TrainedModel, options: TrainOptions, validated: bool, again: bool
+) -> None:
     if model.checkpoint is not None:
         if model.checkpoint.validated != validated:
             had = "with" if model.checkpoint.validated else "without"
@@ -62,20 +68,42 @@ def _continue_with(model: TrainedModel, options: TrainOptions, validated: bool) 
             "%s fits the new rows alone, so what the model learned before is lost.",
             options.optimizer,
         )
-    if model.calibration is not None:
-        log.warning("the calibration is dropped, as it fits the old weights. Calibrate again.")
-        model.calibration = None
     if not options.cap_outliers:
         model.caps = {}
     history = model.history
     history.picked = [
         name for name in history.picked if getattr(options, name) == getattr(model.options, name)
     ]
+    history.earlier_epochs = (history.earlier_epochs + history.best_epoch) * again
     model.history = dataclasses.replace(
         history, epochs=[], best_epoch=0, features_before=model.feature_count
     )
     model.parameters.options = options
     model.optimizer.on_resume(options, model.parameters.table)
+
+
+def asks_for_change(model: TrainedModel, options: FitOptions) -> bool:
+    """Of the columns, or of how the model learns."""
+    old, change = model.encoder, options.schema
+    if change.changed() and (
+        old is None
+        or _changed_options(old, change, options.data.encode).changed() != old.options.changed()
+        or _without(change.add_column, _keys(old.columns))
+    ):
+        return True
+    limits = {name: getattr(model.options, name) for name in ("max_features", "expire_after")}
+    return options.train.as_dict() | limits != model.options.as_dict()
+
+
+def settle_calibration(model: TrainedModel, rate: float) -> None:
+    """After more rows with this click rate. If those were like the rows that calibrated the model,
+    its weights have now learned what the calibration added, and that must not count twice."""
+    rates, calibration = model.history.calibrated_rates, model.calibration
+    if calibration and rates and 0 < rate < 1 and model.options.positive_weight == 1:
+        predicted, actual, learned = (math.log(each / (1 - each)) for each in (*rates, rate))
+        if abs(learned - actual) < abs(learned - predicted):
+            model.calibration = calibration.for_margins_moved_by(actual - predicted)
+            model.history.calibrated_rates = None
 
 
 def _warn_if_relabelled(model: TrainedModel, positive_label: str | None) -> None:

@@ -26,6 +26,7 @@ from ctrlr.models.trained import TrainedModel
 from ctrlr.persistence.model_file import load_model, save_model
 from ctrlr.runtime.files import temporary_folder
 from ctrlr.runtime.progress import Observer, Progress, silent
+from ctrlr.training.retries import may_know
 from ctrlr.workflows.split import KeyedReader
 from ctrlr.workflows.train import train
 
@@ -145,7 +146,8 @@ def _score_and_learn(
     models = {age: load_model(saved[age]) for age in (0, *_STALENESS) if age < len(saved)}
     encoders = [model.encoder for model in models.values()]
     # If the old models would read the rows as training does, they score its very blocks.
-    shared = not options.schema.changed() and all(
+    as_it_is = not (options.schema.changed() or may_know(models[0], period))
+    shared = as_it_is and all(
         each is None or (each.is_fixed and encoders[0] and each.fields == encoders[0].fields)
         for each in encoders
     )

@@ -1,9 +1,10 @@
-"""From a log to a judged model: split, then encode and train, then evaluate.
+"""From a log to a model: split, then encode and train, then evaluate, then learn the rest.
 
-Everything is fitted on the training part alone, and nothing in the output folder changes until
-the model has been judged.
+The judged model is fitted on the training part alone, and nothing in the output folder changes
+until all is done.
 """
 
+import hashlib
 import itertools
 import logging
 import os
@@ -35,6 +36,7 @@ from ctrlr.runtime.files import OutputFolder, atomic_folder
 from ctrlr.runtime.outputs import Guard, head_of, is_marked, mark_path, starting
 from ctrlr.runtime.progress import Observer, Progress
 from ctrlr.training.tidying import copies_in, plain_blocks, surveyed, tell
+from ctrlr.workflows.final import final_model, stretch_profile
 from ctrlr.workflows.init.proposal import GUESSED_CONFIG
 from ctrlr.workflows.split import PART_FILE, SplitSummary, split
 from ctrlr.workflows.train import train
@@ -42,7 +44,7 @@ from ctrlr.workflows.train import train
 log = logging.getLogger(__name__)
 
 MODEL, METRICS, REPORT, PARTS_FOLDER = "model.ctrlr", "metrics.json", "report.html", "parts"
-CONFIG = "config.toml"
+FINAL, CONFIG = "final.ctrlr", "config.toml"
 _METRICS_FILE = starting("a file of metrics", rb'\{\s*"rows": .{,80}"weight": ')
 
 
@@ -67,7 +69,7 @@ class RunSteps:
 
 @dataclass(frozen=True)
 class RunResult:
-    model: TrainedModel
+    best_epoch: int  # of the judged model
     evaluation: Evaluation
     written: list[str]  # the names of the files
 
@@ -83,12 +85,12 @@ def run_pipeline(
     as_json: Callable[[Metrics], str],
     config: str | None,
 ) -> RunResult:
-    """Write the parts, the model, its figures, the report and any `config` into `output`."""
+    """Write the parts, both models, the figures, the report and any `config` into `output`."""
     steps = replace(steps, fit=steps.fit_sharing(steps.split.time_format))
     needs = _check_before_splitting(inputs, steps)
     guard, reported = guard.reading(paths_of(inputs)), _can_report()
     guard.spare_inputs(output)
-    written = {MODEL: MODEL_FILE, METRICS: _METRICS_FILE}
+    written = {MODEL: MODEL_FILE, FINAL: MODEL_FILE, METRICS: _METRICS_FILE}
     written |= {REPORT: REPORT_FILE} if reported else {}
     written |= {} if config is None else {CONFIG: GUESSED_CONFIG}
     with atomic_folder(output, steps.split_data.resources.temp_dir) as folder:
@@ -96,7 +98,7 @@ def run_pipeline(
             guard.check(folder.target(name), kind)
         _check_parts_folder(folder.target(PARTS_FOLDER), inputs)
         # A store takes them in this order, and the model is the dearest to make again.
-        model_file = folder.staged(MODEL)
+        model_file, final_file = folder.staged(MODEL), folder.staged(FINAL)
         after_run = bool(_METRICS_FILE.recognises(folder.target(METRICS)))
         log_files, splitting, copies = _surveyed(inputs, steps, needs, progress)
         how = splitting, steps.split_data, progress, PARTS_FOLDER, after_run, copies
@@ -110,17 +112,43 @@ def run_pipeline(
         judging = _for_parts(steps.eval_data, inputs)
         model = train(training, fitting, validation, observers=observers, progress=progress)
         evaluation = evaluate_model(model, test, steps.eval, judging, progress, reported)
+        rows = [part.rows for part in summary.parts.values()]
+        stretch_profile(model, sum(rows) / rows[0], len(inputs))
         save_model(model, model_file)
-        folder.write(METRICS, f"{as_json(evaluation.metrics)}\n".encode())
         if reported:
             features = features_to_show(model, training, fitting.data)
             report = folder.staged(REPORT)
             write_eval_report(report, evaluation, test[0].name, model, MODEL, features)
+        best_epoch, record = model.history.best_epoch, _record(model, fitting, steps.split, inputs)
+        parts = [*training, *validation, *test]
+        save_model(final_model(model, model_file, parts, fitting, log_files, progress), final_file)
+        record["sha256"] = {MODEL: _sha256(model_file), FINAL: _sha256(final_file)}
+        evaluation.metrics["run"] = record
+        folder.write(METRICS, f"{as_json(evaluation.metrics)}\n".encode())
         _replace_config(folder, config, guard)
         for name in _earlier_files(folder):
             if not guard.reads(folder.target(name)):
                 folder.remove(name)
-    return RunResult(model, evaluation, list(written))
+    return RunResult(best_epoch, evaluation, list(written))
+
+
+def _record(
+    model: TrainedModel, fit: FitOptions, splitting: SplitOptions, inputs: Sequence[Input]
+) -> Metrics:
+    """What the figures are of. The options are those in effect, whether given or picked."""
+    encoding = model.encoder.options.changed() if model.encoder else {}
+    options = {
+        "split": splitting.as_dict(),
+        "encode": fit.data.read.changed() | encoding,
+        "train": fit.data.sampling.changed() | model.options.as_dict(),
+    }
+    data = [{"name": each.name, "bytes": each.size} for each in inputs]
+    return {"model": MODEL, "data": data, "options": options}
+
+
+def _sha256(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _earlier_files(folder: OutputFolder) -> Iterator[str]:

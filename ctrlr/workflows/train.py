@@ -32,7 +32,7 @@ from ctrlr.runtime.outputs import Guard, OutputKind, head_of, is_foreign
 from ctrlr.runtime.progress import Observer, Observers, Progress, silent
 from ctrlr.search.defaults import finishing, lasting_picks, log_picked, new_model
 from ctrlr.search.evaluate import Trial
-from ctrlr.training import resume
+from ctrlr.training import resume, retries
 from ctrlr.training.checkpoints import Checkpoints, checkpoint_path, discard_checkpoint
 from ctrlr.training.fit import RemoteData, fit
 from ctrlr.training.pipeline import TrainingData, assemble, open_data, watched_metric
@@ -40,8 +40,6 @@ from ctrlr.training.prune import prune
 from ctrlr.training.tidying import tidily
 
 log = logging.getLogger(__name__)
-
-_REMEMBERED_INPUTS = 10_000
 
 
 def train(
@@ -68,7 +66,12 @@ def train(
     asked = options
     options = unprepared = resolved(options, resumed)
     if resumed is not None:
-        options = resume.prepared(resumed, options, data, valid is not None)
+        data, again = retries.to_learn(resumed, data, options, asked)
+        if data is None:
+            if output is not None:
+                save_model(resumed, output)
+            return resumed
+        options = resume.prepared(resumed, options, data, valid is not None, again)
     every, seen_by = options.run.checkpoint_every, Observers(observers, progress)
     checkpoints = None if every is None else Checkpoints(model_file, every, at is not None)
 
@@ -83,7 +86,7 @@ def train(
     def undo() -> None:
         nonlocal resumed
         if reload and resumed:
-            resume.prepared(resumed := reload(), unprepared, data, valid is not None)
+            resume.prepared(resumed := reload(), unprepared, data, valid is not None, again)
 
     with contextlib.ExitStack() as until_saved:
         if at is not None and not at.tidies:
@@ -119,7 +122,7 @@ def _fit_all(
     observers: Observers,
 ) -> TrainedModel:
     """One run over all rows, with options that are resolved and ask for no search."""
-    diagnostics = Diagnostics(options.train, inputs_in(data), resumed)
+    diagnostics = Diagnostics(options.train)
     observers = observers.plus(checkpoints) if checkpoints else observers
     given = data, valid, options, resumed, observers, diagnostics
     rows: TrainingData | RemoteData
@@ -189,8 +192,10 @@ def _finalize(model: TrainedModel, stats: StatsCollector, data: Data, options: F
         period = profile.after_pruning(period, model, stats)
     if period is not None:
         model.profile = with_period(model.profile, period)
-    read = filter(None, (each.fingerprint for each in inputs))
-    history.inputs = list(dict.fromkeys([*history.inputs, *read]))[-_REMEMBERED_INPUTS:]
+    if model.calibration is not None:
+        rate = stats.totals.period(model, 1, model.negatives_kept).mean_label
+        resume.settle_calibration(model, rate or 0)
+    retries.remember(history, inputs)
 
 
 def _check_paths(
@@ -249,7 +254,7 @@ def tune(
     reading, seen_by = FitOptions(reader, data_options), Observers((), progress)
 
     def attempt(rows: Data, own: DataOptions) -> tuple[TrainedModel, Diagnostics]:
-        diagnostics = Diagnostics(reader, inputs_in(rows), None)
+        diagnostics = Diagnostics(reader)
         with (
             _read(rows, valid, reading.replace(data=own), None, seen_by, diagnostics) as data,
             threadpool_limits(1),  # solvers set and restore BLAS's threads, which are the process's

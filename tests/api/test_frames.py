@@ -94,18 +94,19 @@ def test_a_dropped_column_is_never_an_error():
 def test_compare_calibrate_and_explain_give_what_the_commands_give(ctrlr, rows, model):
     model.save("a")
     api.fit("log.csv", label="click", drop=["price", "site"]).save("b")
-    frame, by = pd.DataFrame(rows), ["--by", "site", "--by", "price"]
+    frame = pd.DataFrame(write_log("held_out.csv", 400, 1))
+    by = ["--by", "site", "--by", "price"]
     compared = api.compare("b", model, frame, by=["site", "price"])
     assert compared["outcome"] == "better"
-    assert compared == ctrlr("compare", "b", "a", "log.csv", *by, "--json").json
+    assert compared == ctrlr("compare", "b", "a", "held_out.csv", *by, "--json").json
 
     before = model.predict(frame)
-    ctrlr("calibrate", "a", "log.csv", "--method", "isotonic", "-o", "c")
+    ctrlr("calibrate", "a", "held_out.csv", "--method", "isotonic", "-o", "c")
     calibrated = model.calibrate(frame, method="isotonic").predict(frame)
     np.testing.assert_array_equal(calibrated, api.load("c").predict(frame))
     np.testing.assert_array_equal(model.predict(frame), before)
 
-    printed = ctrlr("inspect", "a", "--explain", "log.csv", "--rows", 3, "--json").json
+    printed = ctrlr("inspect", "a", "--explain", "held_out.csv", "--rows", 3, "--json").json
     assert model.explain(frame, rows=3) == printed["rows"]
 
 

@@ -56,7 +56,9 @@ def test_rows_known_to_be_down_sampled_are_weighted_back(ctrlr):
     click_log(20_000).to_csv("log.csv", index=False)
     ctrlr("encode", "log.csv", "--label", "click", "--keep-negatives", 0.2, "-o", "sampled.svm")
     ctrlr("train", "sampled.svm", "-o", "model")
-    ctrlr("calibrate", "model", "sampled.svm", "-o", "model")
+    click_log(20_000, seed=1).to_csv("log.csv", index=False)
+    ctrlr("encode", "log.csv", "--encoder", "model", "--keep-negatives", 0.2, "-o", "held.svm")
+    ctrlr("calibrate", "model", "held.svm", "-o", "model")
     found = ctrlr("eval", "model", "log.csv", "--json").json
     assert found["predicted_over_actual"] == approx(1, abs=0.05)
 

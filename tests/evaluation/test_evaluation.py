@@ -237,6 +237,7 @@ def test_a_value_is_one_segment_and_one_group_however_it_is_spelled(ctrlr, write
 def test_summaries_and_reports_call_the_label_by_its_name(ctrlr):
     click_log(2000).rename(columns={"click": "sale"}).to_csv("log.csv", index=False)
     ctrlr("train", "log.csv", "--label", "sale", "-o", "m")
+    click_log(2000, seed=1).rename(columns={"click": "sale"}).to_csv("log.csv", index=False)
     line = ["eval", "m", "log.csv", "--by", "site", "--threshold", 0.5]
     for shown in (
         ctrlr(*line, "--report", "r.html").out,
@@ -262,6 +263,7 @@ def test_a_named_click_is_applied_once_to_encoded_rows(ctrlr, write, click, othe
     ctrlr("train", log, "--label", "y", "--positive-label", click, "-o", "m")
     piped = write("piped.svm", ctrlr("encode", log, "--encoder", "m", "-o", "-").out)
     expected = ctrlr("eval", "m", log, "--json").json
+    assert expected.pop("learned_from_these_rows")
     assert expected["auc"] == 1 and ctrlr("eval", "m", piped, "--json").json == expected
     assert load("m").evaluate(*read_libsvm(piped))["auc"] == 1
 

@@ -16,7 +16,9 @@ def short_days(logs):
 
 
 @pytest.mark.parametrize(
-    "flags", [(), ("--one-hot", "--max-features", 1000), ("--keep-negatives", 0.5)], ids=str
+    "flags",
+    [(), ("--one-hot", "--max-features", 1000), ("--keep-negatives", 0.5), ("--counts", "ad,city")],
+    ids=str,
 )
 def test_its_figures_are_those_of_the_loop_by_hand(ctrlr, short_days, flags):
     days = short_days

@@ -34,6 +34,7 @@ def tree():
 def old_model(ctrlr, write):
     """Also warms the cache of kernels, which could not be written under a limit."""
     ctrlr("train", write("a.svm", planted.libsvm(2000)), "--epochs", 2, "-o", "m")
+    write("a.svm", planted.libsvm(2000, seed=5))
     return Path("m").read_bytes()
 
 

@@ -59,10 +59,10 @@ def test_a_run_that_fails_at_the_report_changes_nothing(ctrlr, old, monkeypatch)
 @pytest.mark.parametrize(
     ("point", "count", "sent", "changed"),
     [
-        ("renamed", 5, "SIGKILL", False),  # in the copy that is to stand in
+        ("renamed", 6, "SIGKILL", False),  # in the copy that is to stand in
         ("exchanged", 1, "SIGKILL", True),
-        ("renamed", 17, "SIGKILL", True),  # in the folder, while it is out of sight
-        ("renamed", 5, "SIGTERM", True),
+        ("renamed", 19, "SIGKILL", True),  # in the folder, while it is out of sight
+        ("renamed", 6, "SIGTERM", True),
     ],
 )
 def test_a_run_killed_near_its_end_leaves_all_old_or_all_new(

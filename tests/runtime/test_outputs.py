@@ -53,7 +53,7 @@ def contents():
 def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("made")
     (folder / "log.csv").write_text(planted.log(600))
-    (folder / "new.csv").write_text(planted.log(600, seed=1))
+    (folder / "new.csv").write_text(planted.log(600, seed=2))
     api.fit(folder / "log.csv", label="click", hash_bits=10).save(folder / "m")
     return folder
 

@@ -93,7 +93,8 @@ def train(ctrlr, training="linear", encoding="hashed", path="model.ctrlr"):
     flags = f"{TRAININGS[training]} {ENCODINGS[encoding]} --threads 1"
     ctrlr("train", "train.csv", *flags.split(), "-o", path)
     if training in ("platt", "isotonic"):
-        ctrlr("calibrate", path, "train.csv", "--method", training, "-o", path)
+        write_log("held_out.csv", random_rows(500, 99))
+        ctrlr("calibrate", path, "held_out.csv", "--method", training, "-o", path)
     return path
 
 

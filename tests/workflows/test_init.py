@@ -350,7 +350,8 @@ def test_run_tells_a_config_from_data(ctrlr, write, log):
     assert "No such file" in ctrlr("run", "lg.csv", "-o", "c", status=1).err
     assert "also an input" in ctrlr("init", "log.csv", "-o", "log.csv", status=2).err
     ctrlr("run", "-", "-o", "piped", stdin=data)
-    assert Path("piped/metrics.json").read_text() == Path("a/metrics.json").read_text()
+    piped, read = (json.loads(Path(x, "metrics.json").read_text()) for x in ("piped", "a"))
+    assert piped["run"].pop("data") != read["run"].pop("data") and piped == read
 
 
 def test_rows_of_features_need_no_guess(ctrlr, write, log):

@@ -36,6 +36,7 @@ def test_the_demo_learns_and_equals_the_steps_taken_one_by_one(ctrlr):
     assert printed["auc"] > 0.62
     assert printed["normalized_entropy"] < 0.98
     assert json.loads(Path("out/metrics.json").read_text()) == printed
+    assert printed.pop("run")["model"] == "model.ctrlr"
     assert re.search(r"C\d+=[0-9a-f]{8}", Path("out/report.html").read_text(encoding="utf-8"))
     assert ctrlr("eval", "out/model.ctrlr", "out/parts/test.csv", "--json").json == printed
 
@@ -51,7 +52,7 @@ def test_without_the_extra_the_report_is_skipped(ctrlr, write, no_report):
     assert ".[report]" in done.err
     parts = [f"parts/{name}.csv" for name in ("test", "train", "valid")]
     marks = [f"parts/.{name}.csv.ctrlr-mark" for name in ("test", "train", "valid")]
-    assert listing() == ["metrics.json", "model.ctrlr", "parts", *marks, *parts]
+    assert listing() == ["final.ctrlr", "metrics.json", "model.ctrlr", "parts", *marks, *parts]
 
 
 def test_flags_win_and_only_the_training_part_is_fitted(ctrlr, write, no_report):
