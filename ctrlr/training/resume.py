@@ -11,7 +11,7 @@ import numpy as np
 from ctrlr.config.encode import EncodeOptions, column_key
 from ctrlr.config.options import flag_of, suggestion
 from ctrlr.config.train import FitOptions, SchemaOptions, TrainOptions
-from ctrlr.data.feature_map import FIRST_FEATURE
+from ctrlr.data.feature_map import BIAS, FIRST_FEATURE
 from ctrlr.errors import DataError, ModelError, UsageError, quoted
 from ctrlr.features.dataset import Data, inputs_in, is_raw
 from ctrlr.features.encoder import GONE, Encoder, field_places, with_fields_of
@@ -22,6 +22,7 @@ from ctrlr.models.loop import VECTOR_START
 from ctrlr.models.network import dense_size, layers_in
 from ctrlr.models.parameters import Layout, Parameters
 from ctrlr.models.trained import TrainedModel
+from ctrlr.optim.state import WEIGHT
 from ctrlr.runtime.arrays import Array
 from ctrlr.training.prune import keep_features
 
@@ -223,6 +224,10 @@ def _move_to(model: TrainedModel, old: Encoder, new: Encoder) -> None:
     model.encoder, ids = with_fields_of(old, new, model.features.ids[FIRST_FEATURE:])
     if new.fields == old.fields:
         return
+    # From now on a dropped column is unknown in every row, so its effect joins the bias.
+    dropped = [model.unseen.pop(name) for name in sorted(model.unseen.keys() - new.field_names)]
+    if model.spec.has_weights and model.options.bias:
+        model.parameters.table[BIAS, WEIGHT] += sum(dropped)
     if model.parameters.layout.field_count:
         model.parameters = _with_fields(model.parameters, field_places(new, old).clip(0))
     if old.vocabulary is not None:

@@ -120,8 +120,9 @@ def test_the_documented_encoder_passes_the_test_rows(ctrlr, encoding):
         row = docs["encode"](rules, vocabulary, vector["row"])
         assert row == pytest.approx(dict(zip(vector["indices"], vector["values"], strict=True)))
         assert api.load(model).score(vector["row"]) == pytest.approx(vector["score"], rel=1e-5)
-    rows = [docs["encode"](rules, vocabulary, as_text(row)) for row in ROWS]
-    scores = [docs["score"](header, names, features, row) for row in rows]
+    given = [(rules, vocabulary, as_text(row)) for row in ROWS]
+    rows = [(docs["encode"](*each), docs["fields_of"](*each)) for each in given]
+    scores = [docs["score"](header, names, features, *row) for row in rows]
     np.testing.assert_allclose(scores, predicted(ctrlr, model, ROWS), atol=1e-5)
 
 
