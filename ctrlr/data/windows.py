@@ -13,9 +13,10 @@ import numpy as np
 
 from ctrlr.config.common import Resources
 from ctrlr.data.block import Block, Targets, gathering
-from ctrlr.data.feature_map import FeatureMap
+from ctrlr.data.feature_map import UNSEEN, FeatureMap
 from ctrlr.runtime.arrays import Array, crc32
 from ctrlr.runtime.files import SpillFile
+from ctrlr.runtime.intrinsics import trailing_zeros, words_equal
 from ctrlr.runtime.jit import kernel, u64
 from ctrlr.runtime.threads import in_background
 
@@ -70,6 +71,23 @@ def rows_of(block: Block, features: FeatureMap) -> Rows:
         block.targets.labels,
         np.ones(block.rows, np.float32) if block.targets.weights is None else block.targets.weights,
     )
+
+
+@kernel
+def sum_unseen(rows: Rows, by_field: Array, sums: Array) -> None:
+    """For each row, add up what the fields of its entries with the slot UNSEEN have."""
+    row = 0
+    for first in range(0, len(rows.slots), 64):
+        whole = first + 64 <= len(rows.slots)
+        left = ~u64(0) >> u64(max(0, first + 64 - len(rows.slots)))
+        left = u64(words_equal(rows.slots, first, UNSEEN)) if whole else left
+        while left:
+            entry = u64(first + trailing_zeros(left))
+            left &= left - u64(1)
+            while rows.offsets[u64(row + 1)] <= entry:
+                row += 1
+            if rows.slots[entry] == UNSEEN and rows.fields[entry] < len(by_field):
+                sums[u64(row)] += by_field[rows.fields[entry]]
 
 
 def _pieces(blocks: Iterable[Block]) -> Iterator[tuple[Block, bool]]:

@@ -44,7 +44,7 @@ def describe_model(model: TrainedModel) -> dict[str, Any]:
         nonzero = int(np.count_nonzero(weights[FIRST_FEATURE:]))
     if encoder is not None:
         encoding = {
-            "fields": encoder.field_names,
+            "fields": list(encoder.field_names),
             "dimensions": encoder.dimensions,
             "options": encoder.options.as_dict(),
         }

@@ -155,7 +155,7 @@ class Encoder:
         """The number of its rules, in files and exports."""
         return next(number for number, rules in SPELLINGS.items() if rules == self.rules)
 
-    @property
+    @functools.cached_property
     def field_names(self) -> list[str]:
         return [each.name for each in self.fields]
 

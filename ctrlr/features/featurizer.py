@@ -237,7 +237,7 @@ class Featurizer:
             digests = hash_plain_fields(self.plan, cells, numbers, self._word_digests)
         indexer = indexing.Indexer(slots, digests, table, sketch, needs.fields)
         if plain:
-            valued = indexing.index_plain_rows(self.plan.field_numbers, rows, indexer, out)
+            valued = indexing.index_plain_rows(rows, indexer, out)
         else:
             longest, size = (checked.tag_room.max(1) + room_needed(self.plan, widest, 1)).tolist()
             scratch = indexing.new_row_buffers(longest, size)

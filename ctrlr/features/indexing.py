@@ -261,21 +261,21 @@ def _put_row(
     return entry, valued
 
 
-def index_plain_rows(field_numbers: Array, rows: Array, indexer: Indexer, out: Entries) -> bool:
-    """Returns whether any value is other than 1. If none is, the values are not written."""
+def index_plain_rows(rows: Array, indexer: Indexer, out: Entries) -> bool:
+    """For an encoder whose fields are all plain, and so in the plan's order.
+
+    Returns whether any value is other than 1. If none is, the values are not written."""
     count, hashed = indexer.digests.shape
     if len(rows) != hashed or (np.diff(rows) != 1).any():
         indexer = indexer._replace(digests=indexer.digests.take(rows, axis=1))
     # If keys are half as long, twice as many sort at once. Those of int32 have no field.
     with_field = np.uint32 if indexer.hash_slots << _FIELD_BITS <= 1 << 32 else np.int64
     tile = np.zeros(count * TILE, with_field if len(out.fields) else np.int32)
-    return _index_tiles(field_numbers, indexer, sorting_network(count), tile, out)
+    return _index_tiles(indexer, sorting_network(count), tile, out)
 
 
 @kernel
-def _index_tiles(
-    field_numbers: Array, indexer: Indexer, network: Array, tile: Array, out: Entries
-) -> bool:
+def _index_tiles(indexer: Indexer, network: Array, tile: Array, out: Entries) -> bool:
     (count, rows), with_fields = indexer.digests.shape, np.iinfo(tile.dtype).max > _ABOVE_ALL
     shift = _FIELD_BITS * with_fields
     entry, valued = 0, False
@@ -293,7 +293,7 @@ def _index_tiles(
                 key = tile[u64(place * TILE + row)]
                 indices[place] = (key >> shift) + with_fields
                 if with_fields:
-                    fields[place] = field_numbers[u64(key & (MOST_FIELDS - 1))]
+                    fields[place] = key & (MOST_FIELDS - 1)
             values = out.values[u64(entry) :]
             kept = _merge_twins(indices, values, fields, count) if merging else count
             valued |= kept < count

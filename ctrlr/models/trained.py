@@ -12,10 +12,10 @@ import numpy as np
 
 from ctrlr.config.train import TrainOptions
 from ctrlr.data.block import RowSpec
-from ctrlr.data.feature_map import FIRST_FEATURE, UNSEEN, FeatureMap
+from ctrlr.data.feature_map import FIRST_FEATURE, FeatureMap
 from ctrlr.data.outliers import within_caps
 from ctrlr.data.profile import Profile
-from ctrlr.data.windows import Rows
+from ctrlr.data.windows import Rows, sum_unseen
 from ctrlr.errors import event_of
 from ctrlr.features.encoder import Encoder
 from ctrlr.losses.base import SIGMOID, Link, LossSpec, loss_of
@@ -167,9 +167,9 @@ class TrainedModel:
         """What each row's unseen values add to its raw margin. It takes rows with fields."""
         if not (self.unseen and len(rows.fields)):
             return 0.0
-        entries, count = np.flatnonzero(rows.slots == UNSEEN), len(rows.labels)
-        owners = np.arange(count).repeat(np.diff(entries.searchsorted(rows.offsets)))
-        return np.bincount(owners, self.unseen_effects()[rows.fields[entries]], count)
+        sums = np.zeros(len(rows.labels))
+        sum_unseen(rows, self.unseen_effects(), sums)
+        return sums
 
     def needs(self, labelled: bool = True, columns: tuple[str, ...] = ()) -> RowSpec:
         """Of the rows that it scores."""
