@@ -140,7 +140,8 @@ class SearchSample:
     def encoded_by(self, options: EncodeOptions) -> tuple[tuple[Field, ...], Block, Block]:
         """The fields and the rows under options that leave out fields, or cross those there are."""
         assert self.encoder is not None
-        fields = plan_fields(options, self.encoder.columns)
+        columns = self.encoder.columns
+        fields = plan_fields(options.with_outcomes_among(columns), columns)
         return fields, self._with_fields(self.train, fields), self._with_fields(self.valid, fields)
 
     def _with_fields(self, block: Block, fields: tuple[Field, ...]) -> Block:

@@ -43,6 +43,7 @@ def same(first, second):
         "",
         "--model fm",
         "--model auto",
+        "--model auto --outcomes us*",
         "--optimizer lbfgs",
         "--optimizer bayes",
         "--batch-size all",
