@@ -74,14 +74,13 @@ def init_command(call: Call, data: Args, output: str) -> None:
 
 def guess(call: Call, data: Args, inputs: list["Input"]) -> tuple["Proposal", list["Input"]]:
     """The proposal, and the inputs with a copy in place of each pipe."""
-    from ctrlr.io.inputs import Replay
+    from ctrlr.io.inputs import replayable
     from ctrlr.workflows.init.guess import propose
 
     # Here --time-format may come alone, for a column that is yet to be guessed.
     options = InitOptions.parse({**call.values, "time_format": None})
     options = options.replace(data=call.options(DataOptions))
-    folder = options.data.resources.temp_dir
-    files = [Replay(each, folder) if each.size is None else each for each in inputs]
+    files = replayable(inputs, options.data.resources)
     proposal = propose(files, options, call.progress)
     if all(each.size is not None for each in inputs):
         proposal.add("run", "data", data, "read when the command names no data")

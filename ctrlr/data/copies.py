@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ctrlr.data.block import Block
-from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.arrays import GOLDEN, Array
 from ctrlr.runtime.jit import kernel, u64
 from ctrlr.runtime.randomness import scramble
 
@@ -20,7 +20,6 @@ _SAMPLE_ROWS = 1 << 18
 _FEWEST_GROUPS, _FEWEST_OF_A_LABEL, _FEWEST_TWINS = 100, 30, 10
 _NEARLY_ALL = 0.98
 _LARGEST_MULTIPLE = 1000
-_ODD = np.uint64(0x9E3779B97F4A7C15)
 _TOP = u64(0xFFF << 52)
 _ONE = u64(np.float32(1).view(np.uint32))
 _NO_BITS, _NO_IDS = np.empty(0, np.uint32), np.empty(0, np.uint64)
@@ -34,7 +33,7 @@ def keys_and_outcomes(block: Block, bound: int = _ANY_KEY) -> tuple[Array, Array
     rows, keys = np.empty(block.rows, np.int64), np.empty(block.rows, np.uint64)
     count = _find_keys(block.offsets, block.indices, bits, ids, u64(bound), rows, keys)
     found = block.targets.take(rows[:count])
-    label, weight = (x.view(np.uint64) * _ODD >> 56 for x in (found.labels, found.dense_weights))
+    label, weight = (x.view(np.uint64) * GOLDEN >> 56 for x in (found.labels, found.dense_weights))
     return keys[:count], label << 8 | weight
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ctrlr.data.block import Block
-from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.arrays import GOLDEN, Array
 
 _MOST_STRETCHES = 1024
 _WIDTH = 128  # the entries that are kept of a row
@@ -18,7 +18,6 @@ _SHORTEST_RUN = 200  # rows; a shorter one may be a session or a list
 # Standard deviations of the log-odds that drift does not reach: between all stretches, between
 # neighbours, and along with a feature that comes in runs.
 _SPREAD, _JUMPS, _BY_RUNS = 1.2, 0.25, 0.12
-_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Disorder(enum.Enum):
@@ -47,10 +46,8 @@ class Stretches:
         while self.rows + block.rows > _MOST_STRETCHES * self._length:
             self._length *= 2
             self._firsts = [self._joined(self._length)] if self._firsts else []
-        rows, targets = (
-            np.arange(-self.rows % self._length, block.rows, self._length),
-            block.targets,
-        )
+        rows = np.arange(-self.rows % self._length, block.rows, self._length)
+        targets = block.targets
         weights, labels = targets.dense_weights, targets.labels
         terms = weights, labels, weights, labels, labels * labels
         if targets.weights is not None:
@@ -123,7 +120,7 @@ def _tokens(block: Block, rows: Array) -> Array:
     inside = entries < block.offsets[rows + 1, None]
     entries, tokens = entries[inside], np.zeros(inside.shape, np.uint64)
     values = np.ones(len(entries), np.float32) if block.values is None else block.values[entries]
-    tokens[inside] = block.indices[entries] * _ODD + values.view(np.uint32)
+    tokens[inside] = block.indices[entries] * GOLDEN + values.view(np.uint32)
     return tokens
 
 

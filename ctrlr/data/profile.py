@@ -18,7 +18,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ctrlr import limits
 from ctrlr.data.block import Block
 from ctrlr.data.windows import Rows, Window
-from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.arrays import GOLDEN, Array
 
 _PERIODS = 8  # a week back is then in reach, with the day before it
 _BURST = 10
@@ -31,7 +31,6 @@ ValueKind = Literal["text", "number", "real", "time"]
 _RUNS, _RUN = 32, 16  # that a period keeps, and the rows in each
 _ROWS, _FEWEST_ROWS, _FOUND_ONCE = 48, 40, 0.72
 _FEWEST_DISTINCT = 12  # rows in a run; a log of few kinds of row would repeat others by chance
-_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -66,6 +65,7 @@ class LogProfile:
     run_marks: tuple[int, ...] = ()
     row_marks: tuple[int, ...] = ()
     days: float = 0.0  # its rows over those of its typical day; 0 if it has no times
+    had_copies: bool = False  # they were left out, and count in none of these figures
 
     def column(self, name: str) -> ColumnSummary | None:
         return self._by_name.get(name)
@@ -248,7 +248,7 @@ def _row_hashes(indices: Array, offsets: Array, labels: Array, weights: Array) -
 
 def _run_hashes(runs: Array) -> Array:
     """Of 53 bits, which JSON holds exactly."""
-    return np.asarray(runs @ np.cumprod(np.full(_RUN, _ODD)) >> np.uint64(11))
+    return np.asarray(runs @ np.cumprod(np.full(_RUN, GOLDEN)) >> np.uint64(11))
 
 
 def _short(hashes: Array) -> Array:
@@ -256,5 +256,5 @@ def _short(hashes: Array) -> Array:
 
 
 def _mixed(words: Array) -> Array:
-    words = words * _ODD
-    return np.asarray((words ^ words >> np.uint64(29)) * _ODD)
+    words = words * GOLDEN
+    return np.asarray((words ^ words >> np.uint64(29)) * GOLDEN)

@@ -71,6 +71,7 @@ class _Content:
     def __init__(self, spec: ShardSpec) -> None:
         options = spec.training or TrainOptions(profile=False)
         shard = ShardSource(spec.shard, spec.reading, stats := StatsCollector(options))
+        stats.copies = getattr(spec.reading.options.tidying, "copies", None)
         self.report, self.name = (found := shard.report), shard.name
         self.starts = [0]  # each window's first row, and then the number of rows
         resources = shard.reading.options.resources

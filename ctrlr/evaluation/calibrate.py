@@ -18,8 +18,9 @@ from ctrlr.metrics.calibration import Calibration
 from ctrlr.metrics.ranking import Ranking, run_starts
 from ctrlr.metrics.results import Metrics, Scale, sigmoid
 from ctrlr.models.trained import TrainedModel
-from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.arrays import Array, bits_at
 from ctrlr.runtime.progress import Progress, silent
+from ctrlr.training.tidying import usual_copies
 
 log = logging.getLogger(__name__)
 
@@ -97,11 +98,13 @@ def calibrate_model(
         loss = model.options.loss
         raise ModelError(f"Only a click model can be calibrated, not one with {loss} loss.")
     uncalibrated = dataclasses.replace(model, calibration=None)
+    data, copies = usual_copies(model, data, options)
     scores = ModelScores(uncalibrated, data, options, progress=progress)
     counts = model.weights_are_counts and scores.negatives_kept == 1
     accumulator = ClickAccumulator(counts=counts)
     for batch in scores:
-        accumulator.add(batch.targets, batch.scores)
+        kept = slice(None) if copies is None else ~bits_at(copies, scores.numbers)
+        accumulator.add(batch.targets.take(kept), batch.scores[kept])
     if scores.learned:
         cause = "the model learned from these rows, so a calibration would make it overconfident."
         raise DataError(f"{cause} Give rows that it has not seen.", scores.name)

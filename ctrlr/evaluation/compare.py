@@ -23,14 +23,15 @@ from ctrlr.evaluation.scores import (
     segments,
 )
 from ctrlr.features.dataset import Data
-from ctrlr.io.inputs import Matrix, Replay
+from ctrlr.io.inputs import Matrix, replayable
 from ctrlr.metrics import results
 from ctrlr.metrics.accumulators import MetricAccumulator
 from ctrlr.metrics.ranking import Estimate, auc_difference, effective_rows, weighted_mean
 from ctrlr.metrics.results import Metrics, Undefined, pieces, settled, sigmoid
 from ctrlr.models.trained import TrainedModel
-from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.arrays import Array, bits_at
 from ctrlr.runtime.progress import Progress, silent
+from ctrlr.training.tidying import usual_copies
 
 log = logging.getLogger(__name__)
 
@@ -143,9 +144,7 @@ def _pair(
 
     Each model reads the data in its own way, so a pipe is first copied to a temporary file.
     """
-    if isinstance(data, Sequence):
-        folder = options.resources.temp_dir
-        data = [Replay(each, folder) if each.size is None else each for each in data]
+    data, copies = usual_copies(models[1], replayable(data, options.resources), options)
     kept = [KeptRows(columns, models[0].loss.binary) for columns in (by, ())]
     readable, learners = [], []
     for role, model, rows in zip(ROLES, models, kept, strict=True):
@@ -167,6 +166,8 @@ def _pair(
     if len(readable[0]) != len(readable[1]):
         raise differ
     both = readable[0] & readable[1]
+    if copies is not None:
+        both &= ~bits_at(copies, np.arange(len(both)))
     if not both.any():
         raise DataError("no row can be read by both models.", scores.name)
     shared = [slice(None) if both.all() else both[each] for each in readable]

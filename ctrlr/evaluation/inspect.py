@@ -18,7 +18,7 @@ from ctrlr.evaluation.wording import epoch_figures
 from ctrlr.features.dataset import Data
 from ctrlr.inference.coefficients import Coefficients
 from ctrlr.inference.predictor import Predictor, ScoredStream
-from ctrlr.io.inputs import Matrix, Replay
+from ctrlr.io.inputs import Matrix, replayable
 from ctrlr.models.trained import TrainedModel
 from ctrlr.registry import MODELS
 from ctrlr.rules import caps_by_default
@@ -181,8 +181,7 @@ def explain_rows(
         if not isinstance(data, Sequence):
             logs = data
         elif not any(is_libsvm([each], data_options) for each in data):
-            folder = data_options.resources.temp_dir
-            data = logs = [Replay(each, folder) if each.size is None else each for each in data]
+            data = logs = replayable(data, data_options.resources)
     stream = Predictor(model).stream(data, data_options, labelled=False)
     explained = _Explainer(model, options.top).rows(stream)
     rows = list(itertools.islice(explained, options.rows))

@@ -11,7 +11,7 @@ import numpy as np
 from ctrlr import limits
 from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.config.scoring import EvalOptions
-from ctrlr.data.block import NO_GROUP, Block, Source, Targets
+from ctrlr.data.block import NO_GROUP, Block, Source, Targets, record_numbers
 from ctrlr.data.profile import MarkFinder, click_hashes
 from ctrlr.errors import DataError, UsageError, masked, quoted
 from ctrlr.features.dataset import Data, inputs_in, is_raw
@@ -73,7 +73,8 @@ class ScoredInputs(list[Input]):
 
 
 class ModelScores:
-    """Iterate it once. Each `ScoredRows` has the `columns` as keys, and any qids under QID."""
+    """Iterate it once. Each `ScoredRows` has the `columns` as keys, and any qids under QID.
+    `numbers` has the places of its rows in the log."""
 
     def __init__(
         self,
@@ -102,7 +103,9 @@ class ModelScores:
         self.skipped: list[Array] = []  # for each bad row, the good rows before it
 
     def __iter__(self) -> Iterator[ScoredRows]:
+        records = 0
         for block, margins, hashes in self._blocks():
+            self.numbers, records = record_numbers(block.rows, block.skipped, records)
             if len(block.skipped):
                 self.skipped.append(block.skipped + self.rows)
             self._marks.see(hashes)

@@ -11,14 +11,13 @@ from ctrlr.features.encoder import Encoder
 from ctrlr.features.hashing import hash_cells
 from ctrlr.io.tables.batch import Batch
 from ctrlr.io.tables.times import TimeReader
-from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.arrays import GOLDEN, Array
 
 _ID = re.compile(r"(?<![a-z])(key|req|request|imp|impression|auction|event|session)s?$|id$|^id_")
 _TIME = re.compile(
     r"((event|impression|imp|request|log)[_ ]?)?(time|timestamp|ts|datetime|date|dt|ds|day|hour)"
 )
 _MOST_IDS = 3
-_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Identifier:
@@ -58,5 +57,5 @@ class Identifier:
             with contextlib.suppress(DataError):  # a cell that has no text is no id
                 if name in batch.columns:
                     digests = hash_cells(batch.cells([name]))[0]
-                    ids = (digests if ids is None else ids + digests) * _ODD
+                    ids = (digests if ids is None else ids + digests) * GOLDEN
         return ids, times

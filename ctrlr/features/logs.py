@@ -106,7 +106,7 @@ class LogSource:
                 featurizer.note_notations(batch, checked)
             if self._seed is not None:
                 self.encoder.time_format_seen = featurizer.times.format
-            self._needs.observer.on_batch(batch, checked, featurizer)
+            self._needs.observer.on_batch(batch, checked, featurizer, block)
             rows += block.rows
             if block.rows or len(block.skipped):
                 yield block

@@ -18,7 +18,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Any, BinaryIO, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple, TypeVar
 
 from ctrlr.config.common import Resources
 from ctrlr.errors import CtrlrError, DataError, UsageError
@@ -29,6 +29,7 @@ from ctrlr.runtime.arrays import crc32
 from ctrlr.runtime.files import temporary_file, writing_temporary
 
 log = logging.getLogger(__name__)
+_Data = TypeVar("_Data")
 
 HEAD_BYTES = 1 << 18
 _NOTE_NAME = re.compile(
@@ -401,6 +402,13 @@ class Replay(Input):
     def open(self) -> Stream:
         self.bytes_read = self._file.seek(0)
         return Stream(self.name, lambda buffer: self._read(self._file, buffer), lambda: None)
+
+
+def replayable(data: _Data, resources: Resources) -> _Data | list[Input]:
+    """The same data, with a `Replay` of each pipe."""
+    if not isinstance(data, Sequence) or all(each.size is not None for each in data):
+        return data
+    return [Replay(each, resources.temp_dir) if each.size is None else each for each in data]
 
 
 class Recording(Input):

@@ -64,7 +64,7 @@ class ColumnChecks(Observer):
         self._labels: list[Array] = []
         self._room = _FIRST_ROWS
 
-    def on_batch(self, batch: Any, checked: Any, featurizer: Any, /) -> None:
+    def on_batch(self, batch: Any, checked: Any, featurizer: Any, block: Any, /) -> None:
         rows, labels = (each[: self._room] for each in checked.outcomes[:2])
         if not len(rows):
             return

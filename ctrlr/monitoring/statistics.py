@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ctrlr.config.train import TrainOptions
+from ctrlr.data.block import record_numbers
 from ctrlr.data.outliers import Outliers
 from ctrlr.data.profile import LogProfile, Marker
 from ctrlr.data.windows import WINDOW_ROWS, Rows, Window
 from ctrlr.io.tables.cells import Spans
 from ctrlr.losses.base import loss_of
 from ctrlr.models.trained import TrainedModel
-from ctrlr.runtime.arrays import Array, grown
+from ctrlr.runtime.arrays import GOLDEN, Array, bits_at, grown
 from ctrlr.runtime.intrinsics import load_u64, store_u64
 from ctrlr.runtime.jit import i64, kernel, u64
 from ctrlr.runtime.progress import Observer
@@ -27,8 +28,6 @@ _BYTES = 1 << 28  # a cell that takes more than its share of these is cut
 _PART_ROWS, _MOST_PARTS = 2048, 16
 _PRIOR_ROWS = (0.5, 4, 32, 256)
 _PADDING = 16  # kernels read text a word at a time
-# Multiples of the golden ratio spread evenly, and fall in with no period that a log may have.
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class StatsCollector(Observer):
@@ -42,10 +41,14 @@ class StatsCollector(Observer):
         self.counts: list[tuple[Array, Array]] = []  # for each shard: indices, and Σ x² of each
         self.in_order = True  # whether the model's slots follow the order of the rows
         self.profiles = options is not None and options.profile
-        self._options, self._squares = options, np.zeros(0, np.float32)
+        self.copies: Array | None = None  # a bit for each record, set for those not to sample
+        self._options, self._squares, self._records = options, np.zeros(0, np.float32), 0
 
-    def on_batch(self, batch: Any, checked: Any, featurizer: Any, /) -> None:
+    def on_batch(self, batch: Any, checked: Any, featurizer: Any, block: Any, /) -> None:
         sample, good = self.sample, checked.good
+        if self.copies is not None:
+            numbers, self._records = record_numbers(block.rows, block.skipped, self._records)
+            good = np.unique(checked.outcomes.rows[~bits_at(self.copies, numbers)])
         if not sample.rows_seen:
             columns = featurizer.wanted.columns if self._options else featurizer.columns
             sample.columns, sample.decimal = tuple(dict.fromkeys(columns)), batch.decimal
@@ -81,7 +84,7 @@ class StatsCollector(Observer):
             old = self.outliers.get(index, Outliers())
             self.outliers[index] = Outliers(old.count + own.count, max(old.largest, own.largest))
         self.counts += later.counts
-        self.in_order = False
+        self.in_order, self.copies = False, later.copies
 
 
 @kernel
@@ -202,7 +205,7 @@ class RowSample:
     def see(self, rows: int, spans_of: Callable[[Array], Spans]) -> None:
         """The log's next rows. `spans_of` gives the cells in `columns` for some of them."""
         keys = np.arange(self.rows_seen, self.rows_seen + rows, dtype=np.uint64)
-        keys *= _GOLDEN
+        keys *= GOLDEN
         self.rows_seen += rows
         chosen = np.flatnonzero(keys <= self._bound()) if rows else ()
         if len(chosen):

@@ -80,6 +80,7 @@ class StoredPeriod(Record):
     run_marks: tuple[Count, ...]
     row_marks: tuple[Count, ...]
     days: Amount = 0.0
+    had_copies: bool = False
 
 
 class StoredServing(Record):

@@ -18,6 +18,8 @@ except ImportError:
     from zlib import crc32 as crc32
 
 Array = np.ndarray[Any, np.dtype[Any]]
+# Multiples of the golden ratio spread evenly, and fall in with no period that a log may have.
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 

@@ -19,7 +19,7 @@ class Observer:
 
     wants_origins = False  # in the blocks that it sees: see `RowSpec`
 
-    def on_batch(self, batch: Any, checked: Any, featurizer: Any, /) -> None:
+    def on_batch(self, batch: Any, checked: Any, featurizer: Any, block: Any, /) -> None:
         """Some rows of a raw log, and what `Featurizer.check` made of them."""
 
     def on_block(self, block: Any, /) -> None:

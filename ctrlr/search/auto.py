@@ -22,7 +22,7 @@ from ctrlr.features.dataset import Data, Dataset
 from ctrlr.features.learned.boosting import FittedTrees, LabelledRows, fit_trees
 from ctrlr.features.learned.counts import Counter
 from ctrlr.features.learned.transform import MOST_PAIRED, Transform, category_fields
-from ctrlr.io.inputs import Replay
+from ctrlr.io.inputs import replayable
 from ctrlr.models.base import model_of
 from ctrlr.models.trained import TrainedModel
 from ctrlr.registry import AUTO_MODELS
@@ -64,7 +64,7 @@ def search(
         return fit_all(data, valid, explicit, seen_by)
 
     asked, encode = options.train, options.data.encode
-    data, valid = (_rereadable(each, options) for each in (data, valid))
+    data, valid = (replayable(each, options.data.resources) for each in (data, valid))
     searches, raw = model_of(asked).searches, are_logs(data, valid, options.data)
     if not raw and (asked.trees or encode.searches_crosses):
         flag = "--trees" if asked.trees else "--cross auto"
@@ -133,13 +133,6 @@ class _Epochs(Observer):
 
     def on_epoch(self, metrics: Mapping[str, Any], /) -> None:
         self.seen.append(metrics)
-
-
-def _rereadable(data: Any, options: FitOptions) -> Any:
-    if not isinstance(data, Sequence):
-        return data
-    folder = options.data.resources.temp_dir
-    return [Replay(each, folder) if each.size is None else each for each in data]
 
 
 def _with_encoding(options: FitOptions, encode: EncodeOptions) -> FitOptions:

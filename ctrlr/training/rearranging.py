@@ -52,8 +52,8 @@ class Rearranger:
     resources: Resources
     seed: int
     copies: Array | None  # as `marked_copies` gives them
-    sorts: bool
-    by_time: bool  # and at random within one time
+    sorts: bool = False
+    by_time: bool = False  # and at random within one time
     share: tuple[int, int] = (0, 1)  # a shard's number, and how many are dealt the rows
 
     def __call__(self, blocks: Iterable[Block]) -> Iterator[Block]:

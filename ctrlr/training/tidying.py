@@ -4,9 +4,11 @@ Most logs are tidy, so training takes rows as they come while a `Survey` watches
 copies or a wrong order, training starts again on rearranged rows.
 """
 
+import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,10 +25,11 @@ from ctrlr.data.windows import WINDOW_ENTRIES, WINDOW_ROWS
 from ctrlr.errors import DataError
 from ctrlr.features.dataset import Data, inputs_in, open_for_scoring, open_for_training
 from ctrlr.features.encoder import Encoder
-from ctrlr.io.inputs import Recording, name_of
+from ctrlr.io.inputs import Recording, name_of, replayable
 from ctrlr.losses.base import loss_of
+from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
-from ctrlr.runtime.progress import Observers, Progress
+from ctrlr.runtime.progress import Observers, Progress, silent
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +46,6 @@ class Verdict(NamedTuple):
     @property
     def is_tidy(self) -> bool:
         return not (self.copies or self.disorder)
-
-    def in_words(self) -> str:
-        faults = ["some rows are copies of others"] * bool(self.copies)
-        faults += [f"the rows are {self.disorder.value}"] if self.disorder else []
-        return ", and ".join(faults)
 
 
 class Survey:
@@ -80,9 +78,8 @@ class Survey:
             copies, share = self._keys.copies(stretches.chance_twins)
         copies = copies if share > _FEW_COPIES else None
         matters = will_cut or self.rows > WINDOW_ROWS or self._entries > WINDOW_ENTRIES
-        return Verdict(
-            copies, share, stretches.disorder() if matters else None, stretches.are_timed
-        )
+        disorder = stretches.disorder() if matters else None
+        return Verdict(copies, share, disorder, stretches.are_timed)
 
 
 class _StartAgain(Exception):
@@ -96,6 +93,7 @@ class Watch:
     def __init__(self, data: Data, options: FitOptions, can_restart: bool, will_cut: bool) -> None:
         self._inputs, self._options, self._can_restart = inputs_in(data), options, can_restart
         self._will_cut, self._done = will_cut, False
+        self._pipes = [each for each in self._inputs if isinstance(each, Recording)]
 
     def __call__(self, blocks: Iterable[Block]) -> Iterator[Block]:
         if self._done:
@@ -105,7 +103,9 @@ class Watch:
         for block in survey.watching(blocks):
             # An early look spares learning in vain. Only the whole log decides.
             if survey.rows >= due and self._may_start_again():
-                gave_up = not self._verdict(survey).is_tidy and self._keeps_pipes()
+                gave_up = not self._verdict(survey).is_tidy and all(
+                    x.keep_all() for x in self._pipes
+                )
                 due *= math.inf if gave_up else 16
             if not gave_up:
                 yield block
@@ -118,7 +118,9 @@ class Watch:
             return
         if self._may_start_again():
             raise _StartAgain(verdict)
-        found, name = verdict.in_words(), _name_of(self._inputs)
+        faults = ["some rows are copies of others"] * bool(verdict.copies)
+        faults += [f"the rows are {verdict.disorder.value}"] if verdict.disorder else []
+        found, name = ", and ".join(faults), _name_of(self._inputs)
         spoils = gave_up or verdict.disorder or verdict.copy_share > _MANY_COPIES
         if self._options.train.shuffle and spoils:
             raise DataError(
@@ -133,11 +135,7 @@ class Watch:
         return survey.verdict(self._options.data, self._will_cut)
 
     def _may_start_again(self) -> bool:
-        whole = all(each.is_whole for each in self._inputs if isinstance(each, Recording))
-        return self._can_restart and whole
-
-    def _keeps_pipes(self) -> bool:
-        return all(each.keep_all() for each in self._inputs if isinstance(each, Recording))
+        return self._can_restart and all(each.is_whole for each in self._pipes)
 
 
 def tidily(
@@ -154,6 +152,7 @@ def tidily(
     `encoder` is that of a model that is resumed.
     """
     inputs, reading, shuffles = inputs_in(data), options.data, options.train.shuffle
+    will_cut |= options.cluster.wanted
     piped, needs = any(x.size is None for x in inputs), RowSpec(loss_of(options.train).labels)
     if piped and shuffles and undo and not options.cluster.wanted:
         data = [x if x.size is not None else Recording(x, reading.resources) for x in inputs]
@@ -205,6 +204,20 @@ def copies_in(
     return marked_copies(blocks, verdict.copies, options.resources)
 
 
+def usual_copies(
+    model: TrainedModel, data: Data, options: DataOptions
+) -> tuple[Data, Array | None]:
+    """Where a model's own logs held copies, those of the next must not judge it either."""
+    if not (isinstance(data, Sequence) and any(each.had_copies for each in model.profile)):
+        return data, None
+    read = options.read.replace(positive_label=options.read.positive_label or model.positive_label)
+    data = replayable(data, options.resources)
+    how = data, options.replace(read=read), RowSpec(model.loss.labels), model.encoder
+    copies = copies_in(*how, surveyed(*how, silent).verdict(options, False))
+    tell(data, copies, Verdict(), "")
+    return data, copies
+
+
 def tell(data: Data, copies: Array | None, verdict: Verdict, remedy: str) -> None:
     """`remedy` is for the order."""
     done = []
@@ -238,18 +251,14 @@ def plain_blocks(
 @contextlib.contextmanager
 def _without_repeated_messages() -> Iterator[None]:
     """A second reading would repeat the warnings of the first."""
+    shown = collections.Counter[object]()
+
+    def is_new(handler: logging.Handler, record: logging.LogRecord) -> bool:
+        shown[key := (handler, record.getMessage())] += 1
+        return shown[key] == 1
+
     with contextlib.ExitStack() as stack:
         for handler in logging.getLogger("ctrlr").handlers:
-            handler.addFilter(once := _Once())
+            handler.addFilter(once := functools.partial(is_new, handler))
             stack.callback(handler.removeFilter, once)
         yield
-
-
-class _Once(logging.Filter):
-    def __init__(self) -> None:
-        self._shown: set[str] = set()
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        is_new = record.getMessage() not in self._shown
-        self._shown.add(record.getMessage())
-        return is_new

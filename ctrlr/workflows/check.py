@@ -19,6 +19,7 @@ from ctrlr.monitoring.drift import CheckResult, Finding, find_changes
 from ctrlr.monitoring.profile import sampled_rows, summarized, unseen_shares
 from ctrlr.monitoring.statistics import StatsCollector
 from ctrlr.runtime.progress import Progress, silent
+from ctrlr.training.tidying import usual_copies
 
 _NO_PROFILE = (
     "The model has no profile to hold a log against. It gains one at its next "
@@ -58,10 +59,15 @@ def check_log(
     read = read.replace(positive_label=read.positive_label or model.positive_label)
     data_options, stats = data_options.replace(read=read), StatsCollector()
     needs = RowSpec(needs_of(model.options, labelled).labels, observer=stats)
-    data = open_for_scoring(inputs, data_options, needs, model.encoder)
+    given, stats.copies = usual_copies(model, inputs, data_options) if labelled else (inputs, None)
+    if (copies := stats.copies) is not None:
+        from ctrlr.training.rearranging import Rearranger
+
+        data_options = data_options.replace(tidying=Rearranger(data_options.resources, 0, copies))
+    data = open_for_scoring(given, data_options, needs, model.encoder)
     if labelled:
         data = sampled(data, data_options, needs, seed=0)  # for --negatives-kept
-    if place.wanted:
+    if place.wanted and copies is None:
         from ctrlr.distributed.scoring import collect_on_cluster
         from ctrlr.distributed.shards import Reading
 

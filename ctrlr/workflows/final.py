@@ -1,8 +1,8 @@
 """The last step of `run`: the model to deploy, which has learned the held-out rows too."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ctrlr.config.train import FitOptions, RunOptions, TrainOptions
 from ctrlr.data.profile import LogProfile
@@ -14,12 +14,12 @@ from ctrlr.training.retries import remember
 from ctrlr.workflows.train import train
 
 
-def stretch_profile(model: TrainedModel, times: float, files: int) -> None:
+def stretch_profile(model: TrainedModel, times: float, files: int, had_copies: bool) -> None:
     """From a part of a log to all of it, so that `check` knows how large its files and days are."""
     for period in model.profile:
         files = files if files > 1 or period.days else 0
-        rows, days = period.rows * times, period.days * times
-        model.profile = (dataclasses.replace(period, rows=rows, files=files, days=days),)
+        period = replace(period, rows=period.rows * times, days=period.days * times)
+        model.profile = (replace(period, files=files, had_copies=had_copies),)
 
 
 def final_model(
@@ -41,14 +41,14 @@ def final_model(
         model.parameters.options, model.profile = own.replace(epochs=epochs), ()
         return model
 
+    def reload() -> TrainedModel:
+        return ready(load_model(saved))
+
     options = options.replace(run=RunOptions(hogwild=options.run.hogwild))
     logging.disable(logging.WARNING)  # these rows have been read, and told of, before
     try:
         if learns_on:
-            options, reload = (
-                options.replace(train=TrainOptions()),
-                lambda: ready(load_model(saved)),
-            )
+            options = options.replace(train=TrainOptions())
             model = train(parts[1:], options, None, ready(judged), progress=progress, reload=reload)
         else:
             options = options.replace(train=options.train.replace(epochs=epochs))
@@ -62,4 +62,4 @@ def final_model(
 
 def _joined(period: LogProfile, newest: LogProfile) -> LogProfile:
     """The newest rows may be of a few hours only, so they add just the marks that know them."""
-    return dataclasses.replace(period, run_marks=period.run_marks + newest.run_marks)
+    return replace(period, run_marks=period.run_marks + newest.run_marks)

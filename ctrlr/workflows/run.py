@@ -22,7 +22,7 @@ from ctrlr.errors import MissingExtraError, UsageError
 from ctrlr.evaluation.evaluate import Evaluation, evaluate_model
 from ctrlr.evaluation.scores import QID
 from ctrlr.features.sidecar import SIDECAR_FILE
-from ctrlr.io.inputs import Input, Replay, name_of, paths_of
+from ctrlr.io.inputs import Input, name_of, paths_of, replayable
 from ctrlr.metrics.results import Metrics
 from ctrlr.models.base import needs_of
 from ctrlr.models.trained import TrainedModel
@@ -113,7 +113,7 @@ def run_pipeline(
         model = train(training, fitting, validation, observers=observers, progress=progress)
         evaluation = evaluate_model(model, test, steps.eval, judging, progress, reported)
         rows = [part.rows for part in summary.parts.values()]
-        stretch_profile(model, sum(rows) / rows[0], len(inputs))
+        stretch_profile(model, sum(rows) / rows[0], len(inputs), copies is not None)
         save_model(model, model_file)
         if reported:
             features = features_to_show(model, training, fitting.data)
@@ -188,24 +188,18 @@ def _surveyed(
     """The log, how to split it, and its copies. No copy of a training row may judge the model,
     and the last rows stand for the future only if the log is not sorted by something else."""
     reading, splitting = steps.fit.data, steps.split
-    inputs = [Replay(x, reading.resources.temp_dir) if x.size is None else x for x in inputs]
-    needs = replace(needs, whole_lines=True)
-    verdict = surveyed(inputs, reading, needs, None, progress).verdict(reading, will_cut=True)
+    inputs, needs = replayable(inputs, reading.resources), replace(needs, whole_lines=True)
     if not steps.fit.train.shuffle:
         return inputs, splitting, None
+    verdict = surveyed(inputs, reading, needs, None, progress).verdict(reading, will_cut=True)
     if splitting.time or "random" in splitting.given:
         verdict = verdict._replace(disorder=None)
     copies = copies_in(inputs, reading, needs, None, verdict)
     tell(inputs, copies, verdict, "they are dealt to the parts at random")
     # Training shuffles each window, and follows the order of the windows.
+    shuffle = splitting.shuffle and "shuffle" in splitting.given
     random = splitting.random or bool(verdict.disorder)
-    return (
-        inputs,
-        splitting.replace(
-            shuffle=splitting.shuffle and "shuffle" in splitting.given, random=random
-        ),
-        copies,
-    )
+    return inputs, splitting.replace(shuffle=shuffle, random=random), copies
 
 
 def _for_parts(options: DataOptions, inputs: Sequence[Input]) -> DataOptions:
@@ -219,7 +213,7 @@ def _check_before_splitting(inputs: Sequence[Input], steps: RunSteps) -> RowSpec
     """A wrong option or column name must not wait for a sort that may take hours."""
     steps.fit.data.encode.check()
     needs = replace(needs_of(resolved(steps.fit).train), quiet=True)
-    if _are_files(inputs):
+    if all(source.path and source.size for source in inputs):
         named = (*steps.eval.by, steps.eval.group)
         columns = tuple(name for name in named if name and name != QID)
         next(plain_blocks(inputs, steps.fit.data, replace(needs, columns=columns)))
@@ -230,10 +224,6 @@ def _check_parts_folder(folder: str, inputs: Sequence[Input]) -> None:
     kept, paths = os.path.realpath(folder), [source.path for source in inputs if source.path]
     if os.path.isfile(kept) or kept in (os.path.dirname(os.path.realpath(path)) for path in paths):
         raise UsageError(f"{kept}: the parts would replace what is there. Choose another -o.")
-
-
-def _are_files(inputs: Sequence[Input]) -> bool:
-    return all(source.path and source.size for source in inputs)
 
 
 def _part(folder: OutputFolder, path: str, name: str, inputs: Sequence[Input]) -> Input:

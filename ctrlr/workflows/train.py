@@ -95,15 +95,7 @@ def train(
             # A checkpoint must be of the rows as they will be learned in the end.
             can_undo = (reload or not resumed) and not (checkpoints or at)
             encoder = resumed.encoder if resumed else None
-            model = tidily(
-                attempt,
-                data,
-                options,
-                encoder,
-                seen_by,
-                undo if can_undo else None,
-                options.cluster.wanted,
-            )
+            model = tidily(attempt, data, options, encoder, seen_by, undo if can_undo else None)
         if output is not None:
             save_model(model, output)
     if leaves_checkpoint and model_file:
@@ -156,6 +148,7 @@ def _read(
     diagnostics: Diagnostics,
 ) -> Iterator[TrainingData]:
     """The rows on this machine, as monitoring watches them."""
+    diagnostics.stats.copies = getattr(options.data.tidying, "copies", None)
     seen_by = observers.plus(ColumnChecks(), diagnostics.stats, diagnostics)
     opened, held_out = open_data(data, valid, options, start.encoder if start else None, seen_by)
     resume.check_data(start, opened.negatives_kept, opened.encoder, opened.source.name)
@@ -172,6 +165,7 @@ def _finalize(model: TrainedModel, stats: StatsCollector, data: Data, options: F
     """The run's log is checked and joins the profile, and features go."""
     inputs, history, period = inputs_in(data), model.history, None
     raw = model.encoder is not None and stats.sample.rows_seen > 0
+    totals = stats.totals.period(model, len(inputs) or 1, model.negatives_kept)
     if raw:
         from ctrlr.monitoring import profile  # LibSVM needs none of its imports
         from ctrlr.training.unseen import fit_unseen
@@ -181,9 +175,8 @@ def _finalize(model: TrainedModel, stats: StatsCollector, data: Data, options: F
     if not model.options.profile:
         model.profile = ()
     elif stats.profiles and not isinstance(data, Matrix):  # one may be a mini-batch
-        period = stats.totals.period(model, len(inputs) or 1, model.negatives_kept)
-        run_marks, row_marks = stats.marker.marks()
-        period = dataclasses.replace(period, run_marks=run_marks, row_marks=row_marks)
+        (runs, rows), had_copies = stats.marker.marks(), stats.copies is not None
+        period = dataclasses.replace(totals, run_marks=runs, row_marks=rows, had_copies=had_copies)
         period = profile.with_columns(period, model, stats) if raw else period
         warn_of_drift(model, period, options.check, name_of(inputs) if inputs else "the table")
     if not model.options.prunes:
@@ -192,9 +185,7 @@ def _finalize(model: TrainedModel, stats: StatsCollector, data: Data, options: F
         period = profile.after_pruning(period, model, stats)
     if period is not None:
         model.profile = with_period(model.profile, period)
-    if model.calibration is not None:
-        rate = stats.totals.period(model, 1, model.negatives_kept).mean_label
-        resume.settle_calibration(model, rate or 0)
+    resume.settle_calibration(model, totals.mean_label or 0)
     retries.remember(history, inputs)
 
 
@@ -267,15 +258,8 @@ def tune(
             diagnostics.after_training(model)
         return model, diagnostics
 
-    model, diagnostics = tidily(
-        attempt,
-        inputs,
-        reading,
-        None,
-        seen_by,
-        lambda: None,
-        bool(how.folds and not how.shuffle_folds),
-    )
+    cuts = bool(how.folds and not how.shuffle_folds)
+    model, diagnostics = tidily(attempt, inputs, reading, None, seen_by, lambda: None, cuts)
     options = lasting_picks(model) | grid.winning(trials[0])
     if model.options.cap_outliers and not reader.cap_outliers:
         model.parameters.options = model.options.replace(cap_outliers=False)

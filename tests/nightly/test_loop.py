@@ -237,3 +237,29 @@ def test_the_guides_script_holds_on_real_days(ctrlr, real_data, no_charts, log, 
         assert night(today, newer) == status
         assert same("live.ctrlr", "before" if status else "candidate")
         assert status or any(same("before", each) for each in Path("earlier").iterdir())
+
+
+@pytest.mark.parametrize("start", ["train", "run"])
+def test_a_log_that_always_repeats_its_clicks_is_judged_without_the_copies(
+    ctrlr, write, no_charts, start
+):
+    for day in range(3):
+        log = clicks(f"tidy{day}.csv", day, 12_000)
+        log["request_id"] = np.arange(len(log)) + day * 10**5
+        log.loc[log.index.repeat(1 + log.click)].to_csv(f"day{day}.csv", index=False)
+        log.to_csv(f"tidy{day}.csv", index=False)
+    config = write("c.toml", '[encode]\nlabel = "click"\ndrop = ["request_id"]\n')
+    if start == "run":
+        ctrlr("run", config, "day0.csv", "-o", "out")
+        shutil.copy("out/final.ctrlr", "live")
+    else:
+        ctrlr("train", "day0.csv", "--config", config, "-o", "live")
+    assert max(map(abs, load_model("live").unseen.values())) < 0.25
+    assert ctrlr("check", "live", "day1.csv", "--json").json["passed"]
+    ctrlr("train", "day1.csv", "--resume", "live", "-o", "next")
+    gate = ctrlr("compare", "live", "next", "day2.csv", "--json").json
+    assert gate["rows"] == 12_000
+    assert gate["candidate"]["predicted_over_actual"] == pytest.approx(1, abs=0.05)
+    ctrlr("calibrate", "next", "day2.csv", "-o", "calibrated")
+    ratio = judged(ctrlr, "calibrated", "tidy2.csv")["predicted_over_actual"]
+    assert ratio == pytest.approx(1, abs=0.005)

@@ -13,6 +13,7 @@ from ctrlr.io import arrow as pa
 from ctrlr.io.formats.base import detect_format, is_table
 from ctrlr.io.inputs import Input, name_of
 from ctrlr.losses.base import loss_of
+from ctrlr.runtime.arrays import GOLDEN
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.workflows.init.outcomes import find_outcomes
 from ctrlr.workflows.init.proposal import Draft, Proposal
@@ -32,7 +33,6 @@ log = logging.getLogger(__name__)
 
 _FEWEST_ROWS = 50  # to call a column unique
 _RECURRING_SHARE = 0.05
-_ODD = np.uint64(0x9E3779B97F4A7C15)
 _AT_ONCE = 0.01  # of the rows
 _WITH_UNIT = r"^\s*-?([A-Z]{0,3}\p{Sc}\s?-?\d[\d.,]*|\d[\d.,]*[\s\x{a0}]?[%\p{Sc}])\s*$"
 _TAG_NAMES = re.compile("tag|keyword|interest|segments|topics|genres|categories|labels")
@@ -87,7 +87,7 @@ def without_copies(draft: Draft, target: Target) -> Target:
         sides = (column.codes[raised], column.codes[~raised])
         spread = all(np.bincount(side).max(initial=0) <= len(side) / 2 for side in sides)
         if spread and len(column.values) < column.rows and column not in draft.columns_for("label"):
-            groups = groups * _ODD + column.codes.astype(np.uint64)
+            groups = groups * GOLDEN + column.codes.astype(np.uint64)
     _, rows, codes = np.unique(groups, return_index=True, return_inverse=True)
     if not _FEWEST_ROWS < len(rows) < draft.rows:
         return target
