@@ -20,7 +20,7 @@ from ctrlr.workflows.init.proposal import Draft, Proposal
 from ctrlr.workflows.init.roles import LABEL_NAMES, choose_order, choose_outcome
 from ctrlr.workflows.init.sample import (
     ColumnProfile,
-    Keys,
+    RowKeys,
     Target,
     draw_sample,
     equal_pairs,
@@ -102,7 +102,7 @@ def without_copies(draft: Draft, target: Target) -> Target:
 def choose_kinds(draft: Draft, encode: EncodeOptions, target: Target) -> None:
     separator = encode.tag_separators if "tag_separators" in encode.given else None
     kinds, tags = {}, {}
-    keys = Keys(draft.columns_for(None), target)
+    keys = RowKeys(draft.columns_for(None), target)
     for column in draft.open_columns():
         crossed = column in draft.crossed
         if not crossed and len(column.values) == 1:
@@ -159,7 +159,7 @@ def _has_units(column: ColumnProfile) -> bool:
 
 
 def _kind_of_single_values(
-    draft: Draft, column: ColumnProfile, keys: Keys, target: Target
+    draft: Draft, column: ColumnProfile, keys: RowKeys, target: Target
 ) -> tuple[str, str] | None:
     """An option and its reason. None is a category."""
     amount = is_amount(column, target, draft.total_rows, keys)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ctrlr.errors import quoted
 from ctrlr.runtime.arrays import Array
-from ctrlr.workflows.init.sample import PAST_WORDS, ColumnProfile, Keys, Target, correlation
+from ctrlr.workflows.init.sample import PAST_WORDS, ColumnProfile, RowKeys, Target, correlation
 
 _EXPLAINED_SHARE = 0.9
 _FEWEST_OF_A_CLASS = 5
@@ -41,7 +41,10 @@ _PROPENSITY = re.compile("propensity( score)?|pscore|(logging|action) prob(abili
 
 
 def find_outcomes(
-    columns: Sequence[ColumnProfile], amounts: Sequence[ColumnProfile], keys: Keys, target: Target
+    columns: Sequence[ColumnProfile],
+    amounts: Sequence[ColumnProfile],
+    keys: RowKeys,
+    target: Target,
 ) -> dict[ColumnProfile, str]:
     """Each with its reason.
 
@@ -68,7 +71,7 @@ def _named_as_earlier(column: ColumnProfile) -> bool:
     return column.named(_KNOWN_BEFORE) or bool(re.search(r"\d[dhw](_|$)", column.name.lower()))
 
 
-def _by_name(column: ColumnProfile, keys: Keys) -> str | None:
+def _by_name(column: ColumnProfile, keys: RowKeys) -> str | None:
     name = " ".join(column.words)
     if _PROPENSITY.fullmatch(name):
         return "the chance that the row was shown, which a candidate does not have yet"
@@ -88,7 +91,10 @@ def _events(column: ColumnProfile) -> Array | None:
 
 
 def _doubts(
-    columns: Sequence[ColumnProfile], amounts: Sequence[ColumnProfile], keys: Keys, clicked: Array
+    columns: Sequence[ColumnProfile],
+    amounts: Sequence[ColumnProfile],
+    keys: RowKeys,
+    clicked: Array,
 ) -> Iterator[tuple[ColumnProfile, str]]:
     """Reactions seldom come without a click, and come together. Features merely shift its odds."""
     events, odds = {}, {}
@@ -170,7 +176,7 @@ def _counts_its_own_click(column: ColumnProfile, clicked: Array) -> str | None:
     return "it is never 0 at a click, so it counts the row's own"
 
 
-def _rate_of(column: ColumnProfile, keys: Keys, clicked: Array) -> ColumnProfile | None:
+def _rate_of(column: ColumnProfile, keys: RowKeys, clicked: Array) -> ColumnProfile | None:
     """The key whose clicks stray less from this rate than they would from any forecast."""
     rates = column.numbers
     if rates is None or not 0 <= np.nanmin(rates) < np.nanmax(rates) <= 100:

@@ -291,7 +291,7 @@ def equal_pairs(codes: Array) -> Array:
     return pairs.compress(codes[pairs[0]] == codes[pairs[1]], axis=1)
 
 
-class Keys:
+class RowKeys:
     """Columns that may name things, such as users or videos, which other columns describe."""
 
     def __init__(self, columns: Sequence[ColumnProfile], target: Target) -> None:
@@ -300,7 +300,7 @@ class Keys:
         self._labels = target.values
         self._pairs: dict[ColumnProfile, Array] = {}
 
-    def without(self, columns: Collection[ColumnProfile]) -> "Keys":
+    def without(self, columns: Collection[ColumnProfile]) -> "RowKeys":
         fewer = copy.copy(self)
         fewer._columns = [each for each in self._columns if each not in columns]
         return fewer
@@ -332,7 +332,7 @@ def correlation(first: Array, second: Array) -> float:
 
 
 def is_amount(
-    column: ColumnProfile, target: Target, total_rows: float, keys: Keys | None = None
+    column: ColumnProfile, target: Target, total_rows: float, keys: RowKeys | None = None
 ) -> bool:
     """Whether its numbers measure something, so that near ones are alike. Ids are not."""
     numbers = column.numbers
