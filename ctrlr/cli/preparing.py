@@ -131,7 +131,7 @@ def describe_parts(summary: "SplitSummary") -> str:
     "encode",
     OutputOptions,
     DataOptions,
-    without=("weighted", "memory", "keep_copies"),
+    without=("weighted", "memory"),
     kinds={"input_format": choice(*TABLE_FORMATS)},
     examples="""
         ctrlr encode train.csv --label click --drop id --numeric price -o train.svm

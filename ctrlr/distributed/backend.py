@@ -38,7 +38,7 @@ from ctrlr.training.fit import RemoteData, check_rows
 from ctrlr.training.learner import count_labels, grow
 from ctrlr.training.pipeline import RawScores, assemble, metrics_of, open_data
 from ctrlr.training.resume import check_data
-from ctrlr.training.tidying import Watch
+from ctrlr.training.tidying import Surveyor
 
 
 def score(held: ShardCache, visited: Visits, *pieces: ParameterSlice) -> list[RawScores]:
@@ -104,7 +104,7 @@ def on_a_cluster(
         )
     files, held = ([FilePart.of(each) for each in inputs_in(data)] for data in (source, valid))
     watch = options.data.tidying
-    if isinstance(watch, Watch):  # it judges what the shards survey
+    if isinstance(watch, Surveyor):  # it judges what the shards survey
         options = options.replace(data=options.data.replace(tidying=None))
     with connect(options.cluster, options.data.resources) as cluster:
         observers.progress("reading", 0, None)
@@ -121,7 +121,7 @@ def on_a_cluster(
             reading, needs=dataclasses.replace(reading.needs, identified=True)
         )
         data = ShardedData(cluster, inputs, count, ShardSpec(identified, model.options))
-        if isinstance(watch, Watch):
+        if isinstance(watch, Surveyor):
             watch.judge(data.survey)
         for caps in data.caps:
             model.caps |= {index: max(cap, model.caps.get(index, 0)) for index, cap in caps.items()}

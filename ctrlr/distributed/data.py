@@ -25,7 +25,7 @@ from ctrlr.optim.objective import SpooledObjective
 from ctrlr.runtime.arrays import Array, crc32
 from ctrlr.runtime.progress import Observers
 from ctrlr.training.pipeline import assemble
-from ctrlr.training.tidying import Survey
+from ctrlr.training.tidying import LogSurvey
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class ShardedData:
         self.rows = sum(self.row_counts)
         self.clicks = int(sum(each.stats.totals.sums[0, 1] for each in found))
         self.digest = crc32(np.array([each.digest for each in found], "<u4"))
-        self.survey = Survey()
+        self.survey = LogSurvey()
         for each in found:
             self.survey.merge(each.survey)
         self.stats, self.caps = [each.stats for each in found], [each.caps for each in found]

@@ -89,8 +89,8 @@ def score_shard(
 
 
 def _bare(block: Block, margins: Array) -> tuple[Block, Array, Array]:
-    nothing = np.empty(0, np.uint64)
-    bare = dataclasses.replace(block, offsets=nothing, indices=nothing, values=None, fields=None)
+    offsets, nothing = np.zeros(block.rows + 1, np.uint8), np.empty(0, np.uint64)
+    bare = dataclasses.replace(block, offsets=offsets, indices=nothing, values=None, fields=None)
     return bare, margins, click_hashes(block)
 
 

@@ -19,7 +19,7 @@ from ctrlr.io.formats.base import Format
 from ctrlr.io.inputs import Input, Part, Span, lines_before
 from ctrlr.monitoring.statistics import StatsCollector
 from ctrlr.runtime.stores import prefetch
-from ctrlr.training.tidying import Survey
+from ctrlr.training.tidying import LogSurvey
 
 
 @dataclass(frozen=True)
@@ -184,7 +184,7 @@ class ShardReport:
     # The rest is for training.
     digest: int = 0
     caps: Mapping[int, float] = field(default_factory=dict)
-    survey: Survey = field(default_factory=Survey)
+    survey: LogSurvey = field(default_factory=LogSurvey)
 
 
 def check_reports(

@@ -1,6 +1,6 @@
 """Learning each impression once, and in the order of time, whatever an export did to the log.
 
-Most logs are tidy, so training takes rows as they come while a `Survey` watches. If that finds
+Most logs are tidy, so training takes rows as they come while a `LogSurvey` watches. If that finds
 copies or a wrong order, training starts again on rearranged rows.
 """
 
@@ -48,7 +48,7 @@ class Verdict(NamedTuple):
         return not (self.copies or self.disorder)
 
 
-class Survey:
+class LogSurvey:
     def __init__(self) -> None:
         self._keys, self._stretches = KeySample(), Stretches()
         self._entries = 0
@@ -87,7 +87,7 @@ class _StartAgain(Exception):
         self.verdict = verdict
 
 
-class Watch:
+class Surveyor:
     """Passes a log's blocks on, and surveys them the first time."""
 
     def __init__(self, data: Data, options: FitOptions, can_restart: bool, will_cut: bool) -> None:
@@ -99,7 +99,7 @@ class Watch:
         if self._done:
             yield from blocks
             return
-        survey, due, gave_up = Survey(), float(WINDOW_ROWS), False
+        survey, due, gave_up = LogSurvey(), float(WINDOW_ROWS), False
         for block in survey.watching(blocks):
             # An early look spares learning in vain. Only the whole log decides.
             if survey.rows >= due and self._may_start_again():
@@ -111,7 +111,7 @@ class Watch:
                 yield block
         self.judge(survey, gave_up)
 
-    def judge(self, survey: Survey, gave_up: bool = False) -> None:
+    def judge(self, survey: LogSurvey, gave_up: bool = False) -> None:
         """All rows have been read. If it `gave_up`, only some were passed on."""
         self._done, verdict = True, self._verdict(survey)
         if verdict.is_tidy and not gave_up:
@@ -131,7 +131,7 @@ class Watch:
             )
         log.warning("%s: %s. They are learned as they are.", name, found)
 
-    def _verdict(self, survey: Survey) -> Verdict:
+    def _verdict(self, survey: LogSurvey) -> Verdict:
         return survey.verdict(self._options.data, self._will_cut)
 
     def _may_start_again(self) -> bool:
@@ -152,7 +152,7 @@ def tidily(
     `encoder` is that of a model that is resumed.
     """
     inputs, reading, shuffles = inputs_in(data), options.data, options.train.shuffle
-    will_cut |= options.cluster.wanted
+    will_cut |= options.cluster.wanted or not shuffles
     piped, needs = any(x.size is None for x in inputs), RowSpec(loss_of(options.train).labels)
     if piped and shuffles and undo and not options.cluster.wanted:
         data = [x if x.size is not None else Recording(x, reading.resources) for x in inputs]
@@ -161,7 +161,7 @@ def tidily(
             survey = surveyed(data, reading, needs, encoder, observers.progress)
             verdict = survey.verdict(reading, will_cut)
         else:
-            watch = Watch(data, options, shuffles and undo is not None, will_cut)
+            watch = Surveyor(data, options, shuffles and undo is not None, will_cut)
             try:
                 return attempt(data, reading.replace(tidying=watch))
             except _StartAgain as again:
@@ -185,10 +185,10 @@ def tidily(
 
 def surveyed(
     data: Data, options: DataOptions, needs: RowSpec, encoder: Encoder | None, progress: Progress
-) -> Survey:
-    survey = Survey()
+) -> LogSurvey:
+    survey = LogSurvey()
     for _ in survey.watching(plain_blocks(data, options, needs, encoder)):
-        progress("surveying", survey.rows, None)
+        progress("reading", survey.rows, None)
     return survey
 
 

@@ -18,6 +18,7 @@ from ctrlr.config.preparing import SplitOptions
 from ctrlr.config.scoring import EvalOptions
 from ctrlr.config.train import FitOptions
 from ctrlr.data.block import RowSpec
+from ctrlr.data.windows import WINDOW_ROWS
 from ctrlr.errors import MissingExtraError, UsageError
 from ctrlr.evaluation.evaluate import Evaluation, evaluate_model
 from ctrlr.evaluation.scores import QID
@@ -191,13 +192,14 @@ def _surveyed(
     inputs, needs = replayable(inputs, reading.resources), replace(needs, whole_lines=True)
     if not steps.fit.train.shuffle:
         return inputs, splitting, None
-    verdict = surveyed(inputs, reading, needs, None, progress).verdict(reading, will_cut=True)
+    survey = surveyed(inputs, reading, needs, None, progress)
+    verdict = survey.verdict(reading, will_cut=True)
     if splitting.time or "random" in splitting.given:
         verdict = verdict._replace(disorder=None)
     copies = copies_in(inputs, reading, needs, None, verdict)
     tell(inputs, copies, verdict, "they are dealt to the parts at random")
-    # Training shuffles each window, and follows the order of the windows.
-    shuffle = splitting.shuffle and "shuffle" in splitting.given
+    # Training follows time from one window to the next, which a shuffle would undo.
+    shuffle = splitting.shuffle and ("shuffle" in splitting.given or survey.rows <= WINDOW_ROWS)
     random = splitting.random or bool(verdict.disorder)
     return inputs, splitting.replace(shuffle=shuffle, random=random), copies
 

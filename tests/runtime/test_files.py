@@ -150,7 +150,8 @@ def test_the_next_backtest_clears_the_models_of_a_killed_one(ctrlr, old_model):
     assert tree() == ["a.svm", "m", "scratch"]
 
 
-def test_rows_past_the_memory_budget_change_nothing(ctrlr, old_model):
+def test_rows_past_the_memory_budget_change_nothing(ctrlr, write, old_model):
+    write("a.svm", planted.libsvm(2000))
     ctrlr("train", "a.svm", "--epochs", 2, "--memory", 0, "--temp-dir", ".", "-o", "n")
     assert Path("n").read_bytes() == old_model
 

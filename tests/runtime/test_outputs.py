@@ -191,7 +191,7 @@ def test_an_output_may_be_written_with_its_own_encoder(ctrlr):
 
 def test_long_metrics_are_known(ctrlr, write):
     rows = "".join(f"{row % 2},{row // 2 % 200}\n" for row in range(4000))
-    line = "run", write("wide.csv", "click,ad\n" + rows), "--by", "ad", "-o", "out"
+    line = "run", write("wide.csv", "click,ad\n" + rows), "--by", "ad", "--keep-copies", "-o", "out"
     ctrlr(*line)
     assert os.path.getsize("out/metrics.json") > PIECE_BYTES
     ctrlr(*line)

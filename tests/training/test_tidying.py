@@ -19,7 +19,7 @@ from ctrlr.data.windows import WINDOW_ROWS, concatenated
 from ctrlr.persistence.model_file import load_model
 from ctrlr.runtime.arrays import bits_at
 from ctrlr.training.rearranging import Rearranger, marked_copies
-from ctrlr.training.tidying import Survey
+from ctrlr.training.tidying import LogSurvey
 from tests.clusters import DaskCluster
 
 ROWS = 2 * WINDOW_ROWS + 20_000
@@ -55,7 +55,7 @@ def blocks_of(log, order=slice(None), size=5000):
 
 
 def verdict_on(log, order=slice(None), size=5000):
-    survey = Survey()
+    survey = LogSurvey()
     collections.deque(survey.watching(blocks_of(log, order, size)), 0)
     return survey.verdict(DataOptions(), will_cut=True)
 

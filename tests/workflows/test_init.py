@@ -279,14 +279,14 @@ def test_a_sorted_log_is_split_at_random(ctrlr, log, column):
 def test_the_advice_for_a_log_sorted_by_label_works(ctrlr, write, log):
     save(log, order=np.argsort(log["click"]))
     line = ["train", "--label", "click", "--no-shuffle", "-o", "m"]
-    assert "ctrlr split --random" in ctrlr(*line, "log.csv").err
+    assert "sorted by the label" in ctrlr(*line, "log.csv").err
     assert "--random" in ctrlr("split", "log.csv", "-o", "parts").out
     ctrlr("split", "log.csv", "--random", "-o", "parts")
     assert "Warning" not in ctrlr(*line, "parts/train.csv").err
     assert ctrlr("eval", "m", "parts/test.csv", "--json").json["auc"] > 0.65
     line = ["run", write("c.toml", '[encode]\nlabel = "click"'), "log.csv", "-o", "out"]
-    assert "add --random" in ctrlr(*line).err
-    assert ctrlr(*line, "--random", "--json").json["auc"] > 0.65
+    done = ctrlr(*line, "--json")
+    assert "dealt to the parts at random" in done.err and done.json["auc"] > 0.65
 
 
 def test_the_sample_is_drawn_from_across_the_data(init, monkeypatch, log):
