@@ -12,7 +12,7 @@ import numpy as np
 
 from ctrlr.data.block import Block
 from ctrlr.runtime.arrays import GOLDEN, Array
-from ctrlr.runtime.jit import kernel, u64
+from ctrlr.runtime.jit import f64, inline, kernel, u64
 from ctrlr.runtime.randomness import scramble
 
 _ANY_KEY = (1 << 64) - 1
@@ -22,43 +22,68 @@ _NEARLY_ALL = 0.98
 _LARGEST_MULTIPLE = 1000
 _TOP = u64(0xFFF << 52)
 _ONE = u64(np.float32(1).view(np.uint32))
-_NO_BITS, _NO_IDS = np.empty(0, np.uint32), np.empty(0, np.uint64)
+_NO_NUMBERS, _NO_IDS = np.empty(0, np.float32), np.empty(0, np.uint64)
+
+
+class RowBits(NamedTuple):
+    """A block for kernels. What it lacks is empty."""
+
+    offsets: Array
+    indices: Array
+    values: Array  # the bits of each
+    labels: Array
+    weights: Array
+    ids: Array
+
+    @classmethod
+    def of(cls, block: Block) -> "RowBits":
+        labels, weights, _, _, ids = block.targets
+        values, weights = (_NO_NUMBERS if x is None else x for x in (block.values, weights))
+        ids = _NO_IDS if ids is None else ids
+        return cls(block.offsets, block.indices, values.view(np.uint32), labels, weights, ids)
+
+
+@inline
+def token_at(rows: RowBits, entry: int) -> int:
+    """A hash of its index and its value."""
+    value = rows.values[entry] ^ _ONE if len(rows.values) else u64(0)
+    return scramble(rows.indices[entry] + (value << u64(32)) + _ONE)
 
 
 def keys_and_outcomes(block: Block, bound: int = _ANY_KEY) -> tuple[Array, Array]:
     """Of the rows whose keys are at most `bound`. Alike rows have one key. An outcome has a byte
     for the label, and below it one for the weight."""
-    bits = _NO_BITS if block.values is None else block.values.view(np.uint32)
-    ids = _NO_IDS if block.targets.ids is None else block.targets.ids
-    rows, keys = np.empty(block.rows, np.int64), np.empty(block.rows, np.uint64)
-    count = _find_keys(block.offsets, block.indices, bits, ids, u64(bound), rows, keys)
-    found = block.targets.take(rows[:count])
-    label, weight = (x.view(np.uint64) * GOLDEN >> 56 for x in (found.labels, found.dense_weights))
-    return keys[:count], label << 8 | weight
+    keys, outcomes = np.empty((2, block.rows), np.uint64)
+    count = _find_keys(RowBits.of(block), u64(bound), keys, outcomes)
+    return keys[:count], outcomes[:count]
 
 
 @kernel
-def _find_keys(
-    offsets: Array, indices: Array, bits: Array, ids: Array, bound: int, rows: Array, keys: Array
-) -> int:
+def _find_keys(rows: RowBits, bound: int, keys: Array, outcomes: Array) -> int:
     """A key's top bits come from a plain sum, which is enough to pass over most rows."""
     count = 0
-    for row in range(len(rows)):
-        entries = range(u64(offsets[row]), u64(offsets[row + 1]))
-        rough = key = ids[row] if len(ids) else u64(0)
+    for row in range(len(keys)):
+        entries = range(u64(rows.offsets[row]), u64(rows.offsets[row + 1]))
+        rough = key = rows.ids[row] if len(rows.ids) else u64(0)
         for entry in entries:
-            rough += indices[entry]
-        if len(bits):
+            rough += rows.indices[entry]
+        if len(rows.values):
             for entry in entries:
-                rough += bits[entry] ^ _ONE
+                rough += rows.values[entry] ^ _ONE
         top = scramble(rough) & _TOP
         if top <= bound:
             for entry in entries:
-                value = bits[entry] ^ _ONE if len(bits) else u64(0)
-                key += scramble(indices[entry] + (value << u64(32)) + _ONE)
-            rows[count], keys[count] = row, top | scramble(key) & ~_TOP
+                key += token_at(rows, entry)
+            weight = f64(rows.weights[row]) if len(rows.weights) else 1.0
+            keys[count] = top | scramble(key) & ~_TOP
+            outcomes[count] = _byte_of(rows.labels[row]) << u64(8) | _byte_of(weight)
             count += keys[count] <= bound
     return count
+
+
+@inline
+def _byte_of(number: float) -> int:
+    return u64(np.float64(number).view(np.uint64) * GOLDEN >> u64(56))
 
 
 class _Runs(NamedTuple):

@@ -7,7 +7,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ctrlr.data.block import Block
-from ctrlr.runtime.arrays import GOLDEN, Array
+from ctrlr.data.copies import RowBits, token_at
+from ctrlr.runtime.arrays import Array
+from ctrlr.runtime.jit import f64, kernel, u64
 
 _MOST_STRETCHES = 1024
 _WIDTH = 128  # the entries that are kept of a row
@@ -26,7 +28,6 @@ class Disorder(enum.Enum):
 
 
 class _Firsts(NamedTuple):
-    numbers: Array
     tokens: Array  # [rows, _WIDTH], filled up with 0
     ids: Array
     times: Array
@@ -37,45 +38,42 @@ class Stretches:
     """They are of one length, which doubles as rows come."""
 
     def __init__(self) -> None:
-        self.rows, self._length, self._sums = 0, 1, np.zeros(5)
-        self._firsts: list[_Firsts] = []
+        self.rows = self._count = 0
+        self._length, self._sums = 1, np.zeros(5)
+        self._firsts = _Firsts(
+            np.zeros((_MOST_STRETCHES, _WIDTH), np.uint64),
+            np.zeros(_MOST_STRETCHES, np.uint64),
+            np.zeros(_MOST_STRETCHES, np.int64),
+            np.zeros((_MOST_STRETCHES, 5)),
+        )
 
     def add(self, block: Block) -> None:
-        if not block.rows:
-            return
         while self.rows + block.rows > _MOST_STRETCHES * self._length:
-            self._length *= 2
-            self._firsts = [self._joined(self._length)] if self._firsts else []
-        rows = np.arange(-self.rows % self._length, block.rows, self._length)
-        targets = block.targets
-        weights, labels = targets.dense_weights, targets.labels
-        terms = weights, labels, weights, labels, labels * labels
-        if targets.weights is not None:
-            clicks = weights * labels
-            terms = weights, clicks, weights * weights, weights * clicks, clicks * clicks
-        cuts = np.union1d(0, rows)
-        pieces = np.transpose([np.add.reduceat(term, cuts) for term in terms])
-        sums = np.vstack([self._sums, pieces]).cumsum(axis=0)
-        if len(rows):
-            ids, times = (0 * rows if x is None else x[rows] for x in (targets.ids, targets.times))
-            own = _tokens(block, rows), ids.view(np.int64), times, sums[-1 - len(rows) : -1]
-            self._firsts.append(_Firsts(self.rows + rows, *own))
-        self.rows, self._sums = self.rows + block.rows, sums[-1]
+            self._length, self._count = 2 * self._length, (self._count + 1) // 2
+            for each in self._firsts:
+                each[: _MOST_STRETCHES // 2] = each[::2]
+        first, start = -self.rows % self._length, self._count
+        self.rows += block.rows
+        self._count = -(-self.rows // self._length)
+        targets, firsts = block.targets, self._firsts
+        for own, kept in ((targets.ids, firsts.ids), (targets.times, firsts.times)):
+            kept[start : self._count] = 0 if own is None else own[first :: self._length]
+        _add_rows(RowBits.of(block), first, self._length, firsts, start, self._sums)
 
     def merge(self, later: Self) -> None:
-        for own in later._firsts:
-            moved = own._replace(numbers=own.numbers + self.rows, sums=own.sums + self._sums)
-            self._firsts.append(moved)
-        self.rows, self._sums = self.rows + later.rows, self._sums + later._sums
+        """No rows can be added after this."""
+        moved = later._kept()._replace(sums=later._kept().sums + self._sums)
+        self._firsts = _Firsts(*map(np.concatenate, zip(self._kept(), moved, strict=True)))
+        self.rows, self._count = self.rows + later.rows, self._count + later._count
+        self._sums = self._sums + later._sums
 
-    def _joined(self, length: int = 1) -> _Firsts:
-        whole = _Firsts(*map(np.concatenate, zip(*self._firsts, strict=True)))
-        return _Firsts(*(each[whole.numbers % length == 0] for each in whole))
+    def _kept(self) -> _Firsts:
+        return _Firsts(*(each[: self._count].copy() for each in self._firsts))
 
     def chance_twins(self) -> float:
         """How many others a row is like, if its features are independent and it has no id."""
-        _, tokens, ids, *_ = self._joined()
-        kinds = len(np.unique(tokens.sum(axis=1) + ids.view(np.uint64)))
+        tokens, ids, *_ = self._kept()
+        kinds = len(np.unique(tokens.sum(axis=1) + ids))
         if len(np.unique(ids)) >= max(kinds / 2, 30):
             return 0.0
         _, places, counts = np.unique(tokens, return_inverse=True, return_counts=True)
@@ -83,7 +81,7 @@ class Stretches:
         return self.rows * float(shares.prod(axis=1).mean())
 
     def disorder(self) -> Disorder | None:
-        firsts = self._joined()
+        firsts = self._kept()
         times = firsts.times[firsts.times > -_INSTANTS]
         displaced = np.abs(times.argsort(kind="stable") - np.arange(len(times))).sum()
         if displaced > _DISPLACED * len(times) ** 2:
@@ -111,17 +109,30 @@ class Stretches:
     @property
     def are_timed(self) -> bool:
         """Whether they have times that may be followed."""
-        times = self._joined().times
+        times = self._kept().times
         return bool(times.max() < _INSTANTS or (np.diff(times) >= 0).all())
 
 
-def _tokens(block: Block, rows: Array) -> Array:
-    entries = block.offsets[rows, None] + np.arange(_WIDTH)
-    inside = entries < block.offsets[rows + 1, None]
-    entries, tokens = entries[inside], np.zeros(inside.shape, np.uint64)
-    values = np.ones(len(entries), np.float32) if block.values is None else block.values[entries]
-    tokens[inside] = block.indices[entries] * GOLDEN + values.view(np.uint32)
-    return tokens
+@kernel
+def _add_rows(
+    rows: RowBits, first: int, length: int, firsts: _Firsts, place: int, sums: Array
+) -> None:
+    """A stretch begins at row `first`, which goes to that place, and at every `length` rows on."""
+    total, summed, squares, both, last = sums[0], sums[1], sums[2], sums[3], sums[4]
+    for row in range(len(rows.labels)):
+        if row == first:
+            for column, each in enumerate((total, summed, squares, both, last)):
+                firsts.sums[place, column] = each
+            for column in range(_WIDTH):
+                entry = rows.offsets[row] + column
+                inside = entry < rows.offsets[row + 1]
+                firsts.tokens[place, column] = token_at(rows, u64(entry)) if inside else u64(0)
+            first, place = first + length, place + 1
+        weight = f64(rows.weights[row]) if len(rows.weights) else 1.0
+        label = weight * rows.labels[row]
+        total, summed, squares = total + weight, summed + label, squares + weight * weight
+        both, last = both + weight * label, last + label * label
+    sums[0], sums[1], sums[2], sums[3], sums[4] = total, summed, squares, both, last
 
 
 def _excess(deviations: Array, noise: Array, shares: Array) -> float:
