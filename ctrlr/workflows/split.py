@@ -3,6 +3,7 @@
 The input is read once, since it may be a pipe, and sorted into the order of the training part:
 by a random key or by time. That needs no knowledge of the cuts, which are found from the times
 alone. The merge then writes the training rows, and only the rest are sorted again, by time.
+Rows that come in that order already are only cut.
 """
 
 import contextlib
@@ -223,6 +224,8 @@ def split(
         sizes, last_keys, moved = _find_cuts(times, reader, options)
 
         groups = [_training_rows(sorters, last_keys), *map(_sorted_rows, sorters[1:])]
+        if sorters[0].ordered and not (options.shuffle or options.random):
+            groups = _cut_rows(sorters[0].as_added(), sizes)
         parts = {}
         for part, name, group, size in zip(PARTS, names, groups, sizes, strict=True):
             # A store takes one file at a time. So the mark goes first, and covers old parts too.
@@ -324,11 +327,26 @@ def _training_rows(sorters: Sequence[Sorter], last_keys: Sequence[int]) -> Group
 
     for training, *others in sorters[0].in_order(deal):
         for sorter, rows in zip(sorters[1:], others, strict=True):
-            if len(rows.keys):
-                rows.keys[:, 0] = rows.keys[:, _TIME]
-                sorter.add(rows)
+            rows.keys[:, 0] = rows.keys[:, _TIME]
+            sorter.add(rows)
         if len(training.keys):
             yield training
+
+
+def _cut_rows(pieces: Groups, sizes: Sequence[int]) -> list[Groups]:
+    """Each must be read to its end before the next."""
+    rest: list[KeyedRows] = []
+
+    def part(left: int) -> Groups:
+        while left:
+            rows = rest.pop() if rest else next(pieces)
+            count = min(left, len(rows.keys))
+            if count < len(rows.keys):
+                rest.append(rows.between(count, len(rows.keys)))
+            left -= count
+            yield rows.between(0, count)
+
+    return list(map(part, sizes))
 
 
 def _sorted_rows(sorter: Sorter) -> Groups:

@@ -103,6 +103,19 @@ def test_the_parts_are_those_of_a_plain_sort_whatever_the_memory_and_threads(ctr
     assert [new == old for new, old in zip(contents(), small, strict=True)] == [False, True, True]
 
 
+@pytest.mark.parametrize("late", [[], [5]])
+@pytest.mark.parametrize("memory", ["1", "1G"])
+def test_rows_that_come_in_order_are_cut_as_sorted_ones(ctrlr, write, late, memory):
+    times = [number // 3 for number in range(30000)]
+    days = [times[start : start + 1500] for start in range(0, 30000, 1500)] + [late]
+    names = [write(f"day_{day:02}.csv", log(each)) for day, each in enumerate(days)]
+    rows = [[str(time), str(number)] for each in days for number, time in enumerate(each)]
+    ctrlr("split", *names, "--time", "t", "--no-shuffle", "--memory", memory, "-o", "out")
+    train, valid, test = (part[1:] for part in tables())
+    assert train + valid + test == sorted(rows, key=lambda row: int(row[0]))
+    assert (len(valid), len(test)) == (3000, 3000)
+
+
 def test_records_pass_through_unchanged(ctrlr, write):
     first, second, third = b'1;"two\r\nlines; ""quoted"""\r\n', b"2;=1+1\r\n", b'3;"<script>\t"'
     title = b"\xef\xbb\xbfClicks of May;\r\n\r\n"
