@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 _PURPOSE = int.from_bytes(b"priority")
 _ROWS = 100_000
-_MOST_SHUFFLES = 20
+_MOST_SHUFFLES, _MOST_THREADS = 20, 8
 # Each column costs a scoring of the whole sample, so time goes by rows · columns².
 _CELLS_SCORED = 10**9
 _FEWEST_ROWS = 1_000
@@ -167,10 +167,13 @@ def importance_in(
     sample = _with_plain_numbers(model, sample, options, name)
     if model.loss.binary and not model.gives_probabilities:
         model = _calibrated(model, sample, name)
-    shuffler, increases = _Shuffler(model, sample, options, sampler.size, name), []
-    for done, column in enumerate(sampler.columns):
+    # A small sample is one batch, so the threads take a column each.
+    threads = min(options.threads, _MOST_THREADS) if sampler.size <= _REPORT_ROWS else 1
+    each = options.replace(resources=options.resources.replace(threads=options.threads // threads))
+    shuffler, increases = _Shuffler(model, sample, each, sampler.size, name), []
+    for done, rise in enumerate(ordered_map(shuffler.increase, sampler.columns, threads)):
         progress("shuffling columns", done * len(sample.margins), done / len(sampler.columns))
-        increases.append((column, *shuffler.increase(column)))
+        increases.append((sampler.columns[done], *rise))
     metric = "log_loss" if model.gives_probabilities else "mse"
     return {
         "rows": len(sample.margins),

@@ -276,7 +276,8 @@ def index_plain_rows(rows: Array, indexer: Indexer, out: Entries) -> bool:
 
 @kernel
 def _index_tiles(indexer: Indexer, network: Array, tile: Array, out: Entries) -> bool:
-    (count, rows), with_fields = indexer.digests.shape, np.iinfo(tile.dtype).max > _ABOVE_ALL
+    # Only an int32 wraps around. With `np.iinfo`, loading this kernel would import scipy.linalg.
+    (count, rows), with_fields = indexer.digests.shape, tile.dtype.type(_ABOVE_ALL + 1) > 0
     shift = _FIELD_BITS * with_fields
     entry, valued = 0, False
     out.offsets[0] = 0

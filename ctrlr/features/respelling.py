@@ -4,7 +4,15 @@ import numpy as np
 
 from ctrlr.data.block import LARGEST
 from ctrlr.io.numerals import decimal
-from ctrlr.io.tables.cells import PADDING, TextCells, cell_span, put_bytes, row_cells, same_bytes
+from ctrlr.io.tables.cells import (
+    PADDING,
+    TILE,
+    TextCells,
+    cell_span,
+    put_bytes,
+    row_cells,
+    same_bytes,
+)
 from ctrlr.io.tables.values import (
     BEFORE_ITEM,
     GROWTH,
@@ -106,12 +114,13 @@ def as_categories(cells: TextCells) -> TextCells:
 @kernel
 def _survey(cells: TextCells, styles: Array, doubtful: Array, fractions: Array) -> None:
     """`doubtful` gets the style of each column in which a cell may change."""
-    for row in range(cells.rows):
-        for column in range(len(styles)):
-            start, end = cell_span(cells, column, row)
-            if needs_look(cells.text, start, end, styles[column]):
-                fractions[column] |= _fraction(cells.text, start, end)
-                doubtful[column] = styles[column]
+    for first in range(0, cells.rows, TILE):
+        for column, style in enumerate(styles):
+            for row in range(first, min(first + TILE, cells.rows)):
+                start, end = cell_span(cells, column, row)
+                if needs_look(cells.text, start, end, style):
+                    fractions[column] |= _fraction(cells.text, start, end)
+                    doubtful[column] = style
 
 
 @inline

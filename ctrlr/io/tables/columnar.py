@@ -226,8 +226,9 @@ def _filled(text: Any) -> Any:
     if not text.null_count:
         return text
     # Nulls nearly always hold no bytes, and then need only lose their mark.
-    _, ends, content = text.buffers()
+    marks, ends, content = text.buffers()
     offsets = np.frombuffer(ends, np.int32, len(text) + 1, 4 * text.offset)
-    if pa.compute.sum(pa.compute.binary_length(text)).as_py() == offsets[-1] - offsets[0]:
+    present = np.unpackbits(np.frombuffer(marks, np.uint8), bitorder="little")[text.offset :]
+    if not ((offsets[1:] > offsets[:-1]) > present[: len(text)]).any():
         return from_buffers(text.type, offsets, content or b"")
     return pa.compute.coalesce(text, _word(""))
