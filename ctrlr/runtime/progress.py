@@ -31,6 +31,9 @@ class Observer:
     def on_read(self, data: Any, /) -> None:
         """All of this `TrainingData` has been read, for the first time."""
 
+    def on_survey(self, survey: Any, /) -> None:
+        """The `LogSurvey` of all training rows, before it is judged."""
+
     def on_restart(self) -> None:
         """The rows so far were read in vain, and all will come again."""
 

@@ -90,9 +90,11 @@ class _StartAgain(Exception):
 class Surveyor:
     """Passes a log's blocks on, and surveys them the first time."""
 
-    def __init__(self, data: Data, options: FitOptions, can_restart: bool, will_cut: bool) -> None:
+    def __init__(
+        self, data: Data, options: FitOptions, can_restart: bool, will_cut: bool, seen_by: Observers
+    ) -> None:
         self._inputs, self._options, self._can_restart = inputs_in(data), options, can_restart
-        self._will_cut, self._done = will_cut, False
+        self._will_cut, self._seen_by, self._done = will_cut, seen_by, False
         self._pipes = [each for each in self._inputs if isinstance(each, Recording)]
 
     def __call__(self, blocks: Iterable[Block]) -> Iterator[Block]:
@@ -113,6 +115,7 @@ class Surveyor:
 
     def judge(self, survey: LogSurvey, gave_up: bool = False) -> None:
         """All rows have been read. If it `gave_up`, only some were passed on."""
+        self._seen_by.on_survey(survey)
         self._done, verdict = True, self._verdict(survey)
         if verdict.is_tidy and not gave_up:
             return
@@ -156,12 +159,13 @@ def tidily(
     piped, needs = any(x.size is None for x in inputs), RowSpec(loss_of(options.train).labels)
     if piped and shuffles and undo and not options.cluster.wanted:
         data = [x if x.size is not None else Recording(x, reading.resources) for x in inputs]
-    with _without_repeated_messages():
+    with without_repeated_messages():
         if shuffles and not (undo or piped):
             survey = surveyed(data, reading, needs, encoder, observers.progress)
+            observers.on_survey(survey)
             verdict = survey.verdict(reading, will_cut)
         else:
-            watch = Surveyor(data, options, shuffles and undo is not None, will_cut)
+            watch = Surveyor(data, options, shuffles and undo is not None, will_cut, observers)
             try:
                 return attempt(data, reading.replace(tidying=watch))
             except _StartAgain as again:
@@ -184,11 +188,20 @@ def tidily(
 
 
 def surveyed(
-    data: Data, options: DataOptions, needs: RowSpec, encoder: Encoder | None, progress: Progress
+    data: Data,
+    options: DataOptions,
+    needs: RowSpec,
+    encoder: Encoder | None,
+    progress: Progress,
+    start: LogSurvey | None = None,
+    most: float = math.inf,
 ) -> LogSurvey:
-    survey = LogSurvey()
+    """It adds to any `start`, and stops once it has more than `most` rows."""
+    survey = start or LogSurvey()
     for _ in survey.watching(plain_blocks(data, options, needs, encoder)):
         progress("reading", survey.rows, None)
+        if survey.rows > most:
+            break
     return survey
 
 
@@ -249,7 +262,7 @@ def plain_blocks(
 
 
 @contextlib.contextmanager
-def _without_repeated_messages() -> Iterator[None]:
+def without_repeated_messages() -> Iterator[None]:
     """A second reading would repeat the warnings of the first."""
     shown = collections.Counter[object]()
 

@@ -18,7 +18,6 @@ from ctrlr.config.preparing import SplitOptions
 from ctrlr.config.scoring import EvalOptions
 from ctrlr.config.train import FitOptions
 from ctrlr.data.block import RowSpec
-from ctrlr.data.windows import WINDOW_ROWS
 from ctrlr.errors import MissingExtraError, UsageError
 from ctrlr.evaluation.evaluate import Evaluation, evaluate_model
 from ctrlr.evaluation.scores import QID
@@ -36,10 +35,11 @@ from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.files import OutputFolder, atomic_folder
 from ctrlr.runtime.outputs import Guard, head_of, is_marked, mark_path, starting
 from ctrlr.runtime.progress import Observer, Progress
-from ctrlr.training.tidying import copies_in, plain_blocks, surveyed, tell
+from ctrlr.training.tidying import plain_blocks
 from ctrlr.workflows.final import final_model, stretch_profile
 from ctrlr.workflows.init.proposal import GUESSED_CONFIG
 from ctrlr.workflows.split import PART_FILE, SplitSummary, split
+from ctrlr.workflows.surveying import PartsWatch, on_tidy_parts
 from ctrlr.workflows.train import train
 
 log = logging.getLogger(__name__)
@@ -101,27 +101,34 @@ def run_pipeline(
         # A store takes them in this order, and the model is the dearest to make again.
         model_file, final_file = folder.staged(MODEL), folder.staged(FINAL)
         after_run = bool(_METRICS_FILE.recognises(folder.target(METRICS)))
-        log_files, splitting, copies = _surveyed(inputs, steps, needs, progress)
-        how = splitting, steps.split_data, progress, PARTS_FOLDER, after_run, copies
-        summary = split(log_files, folder, guard, *how)
-        on_split(summary)
-        training, validation, test = (
-            [_part(folder, part.path, name, inputs)] for name, part in summary.parts.items()
-        )
-        fitting = steps.fit_sharing(summary.time_format)
-        fitting = fitting.replace(data=_for_parts(fitting.data, inputs))
-        judging = _for_parts(steps.eval_data, inputs)
-        model = train(training, fitting, validation, observers=observers, progress=progress)
+        log_files = replayable(inputs, steps.fit.data.resources)
+
+        def attempt(
+            splitting: SplitOptions, copies: Array | None, watch: PartsWatch | None
+        ) -> tuple[TrainedModel, list[Input], FitOptions]:
+            how = splitting, steps.split_data, progress, PARTS_FOLDER, after_run, copies
+            on_split(summary := split(log_files, folder, guard, *how))
+            parts = [_part(folder, part.path, name, inputs) for name, part in summary.parts.items()]
+            fitting = steps.fit_sharing(summary.time_format)
+            fitting = fitting.replace(data=_for_parts(fitting.data, inputs))
+            if watch:
+                watch.held_out = parts[1:], fitting.data
+            seen_by = [*observers, *filter(None, [watch])]
+            model = train(parts[:1], fitting, parts[1:2], observers=seen_by, progress=progress)
+            times = summary.rows / summary.parts["train"].rows
+            stretch_profile(model, times, len(inputs), copies is not None)
+            return model, parts, fitting
+
+        how = steps.split, steps.fit, needs, progress
+        model, parts, fitting = on_tidy_parts(attempt, log_files, *how)
+        training, test, judging = parts[:1], parts[2:], _for_parts(steps.eval_data, inputs)
         evaluation = evaluate_model(model, test, steps.eval, judging, progress, reported)
-        rows = [part.rows for part in summary.parts.values()]
-        stretch_profile(model, sum(rows) / rows[0], len(inputs), copies is not None)
         save_model(model, model_file)
         if reported:
             features = features_to_show(model, training, fitting.data)
             report = folder.staged(REPORT)
             write_eval_report(report, evaluation, test[0].name, model, MODEL, features)
         best_epoch, record = model.history.best_epoch, _record(model, fitting, steps.split, inputs)
-        parts = [*training, *validation, *test]
         save_model(final_model(model, model_file, parts, fitting, log_files, progress), final_file)
         record["sha256"] = {MODEL: _sha256(model_file), FINAL: _sha256(final_file)}
         evaluation.metrics["run"] = record
@@ -181,27 +188,6 @@ def _replace_config(folder: OutputFolder, config: str | None, guard: Guard) -> N
         kept = next(name for name in copies if not (os.path.lexists(name) or stores.is_file(name)))
         folder.write(os.path.basename(kept), earlier)
         log.info("The earlier %s is kept as %s. To use one, name it before the log.", CONFIG, kept)
-
-
-def _surveyed(
-    inputs: Sequence[Input], steps: RunSteps, needs: RowSpec, progress: Progress
-) -> tuple[Sequence[Input], SplitOptions, Array | None]:
-    """The log, how to split it, and its copies. No copy of a training row may judge the model,
-    and the last rows stand for the future only if the log is not sorted by something else."""
-    reading, splitting = steps.fit.data, steps.split
-    inputs, needs = replayable(inputs, reading.resources), replace(needs, whole_lines=True)
-    if not steps.fit.train.shuffle:
-        return inputs, splitting, None
-    survey = surveyed(inputs, reading, needs, None, progress)
-    verdict = survey.verdict(reading, will_cut=True)
-    if splitting.time or "random" in splitting.given:
-        verdict = verdict._replace(disorder=None)
-    copies = copies_in(inputs, reading, needs, None, verdict)
-    tell(inputs, copies, verdict, "they are dealt to the parts at random")
-    # Training follows time from one window to the next, which a shuffle would undo.
-    shuffle = splitting.shuffle and ("shuffle" in splitting.given or survey.rows <= WINDOW_ROWS)
-    random = splitting.random or bool(verdict.disorder)
-    return inputs, splitting.replace(shuffle=shuffle, random=random), copies
 
 
 def _for_parts(options: DataOptions, inputs: Sequence[Input]) -> DataOptions:

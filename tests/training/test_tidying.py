@@ -234,6 +234,31 @@ def test_a_cluster_learns_a_sorted_log_with_copies_as_a_tidy_one(ctrlr, tmp_path
     assert losses[1] == pytest.approx(losses[0], abs=1e-3)
 
 
+@pytest.mark.parametrize("kind", ["tidy", "last rows again", "clicks last"])
+def test_run_finds_what_the_first_window_does_not_show(ctrlr, write, no_charts, kind):
+    log, rows = drawn(100_000), np.arange(100_000)
+    log["page"] = np.full(100_000, "x" * 150)  # so that a chunk is less than a window
+    order = {
+        "last rows again": np.append(rows, rows[:10_000]),
+        "clicks last": np.append(rows[:80_000], 80_000 + log["click"][80_000:].argsort()),
+    }.get(kind, rows)
+    config = write("run.toml", '[encode]\nlabel = "click"\n')
+    said = ctrlr("run", config, saved("log.csv", log, order), "-o", "out").err
+    assert ("split again" in said) == (kind != "tidy")
+    told = json.loads(Path("out/metrics.json").read_text())
+    assert told["rows"] == pytest.approx(10_000, abs=10)  # a few rows are twins by chance
+    assert told["ctr"] == pytest.approx(log["click"].mean(), abs=0.02)
+
+
+def test_run_names_a_late_bad_row_by_its_line_in_the_log(ctrlr, write):
+    log = drawn(80_000) | {"page": np.full(80_000, "x" * 150)}
+    lines = Path(saved("log.csv", log)).read_text().splitlines(keepends=True)
+    lines[75_000] = "x" + lines[75_000]
+    config = write("run.toml", '[encode]\nlabel = "click"\n')
+    failed = ctrlr("run", config, write("log.csv", "".join(lines)), "-o", "out", status=1)
+    assert "log.csv, line 75001" in failed.err
+
+
 @pytest.mark.parametrize("kind", ["twice", "oversampled", "sorted", "LibSVM"])
 def test_run_reports_what_new_rows_will_show(ctrlr, write, kind):
     log, new, random = drawn(20_000), drawn(20_000, 2), np.random.default_rng(0)
