@@ -134,7 +134,12 @@ class TrainOptions(Options, group="Learning"):
     metric: str = adjustable(
         "log_loss", choice("log_loss", "auc"), "What --valid watches.", "Stopping"
     )
-    patience: int = adjustable(2, integer(1), "Stop after N epochs with no gain.", "Stopping")
+    patience: int | None = adjustable(
+        None,
+        integer(1),
+        "Stop after N epochs with no gain. Default: 2, or 1 from a million rows.",
+        "Stopping",
+    )
     max_features: int | None = adjustable(
         None, integer(0), "After each run, keep the N that matter most. 0 lifts it.", _UPKEEP
     )

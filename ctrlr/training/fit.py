@@ -22,6 +22,7 @@ from ctrlr.training.solve import fit_all_rows
 
 _MOST_EPOCHS = 50  # with validation, unless the user says otherwise
 _CLEAR_GAIN = 2e-5  # of the metric; a smaller one is kept, but earns no more patience
+_STEADY_ROWS = 1_000_000  # with so many, an epoch that gains nothing is no mere chance
 
 
 class RemoteData(NamedTuple):
@@ -108,7 +109,8 @@ def _early_stopping(options: TrainOptions, history: Sequence[Metrics]) -> tuple[
             best, best_epoch = loss, number
         if loss + _CLEAR_GAIN * abs(loss) < mark:
             mark, marked_epoch = loss, number
-    return best_epoch, len(history) - marked_epoch >= options.patience
+    patience = options.patience or (1 if history[0]["rows"] >= _STEADY_ROWS else 2)
+    return best_epoch, len(history) - marked_epoch >= patience
 
 
 def _check_held_out(model: TrainedModel, metrics: Metrics) -> None:

@@ -175,6 +175,16 @@ def test_settling_the_table_changes_no_result(monkeypatch):
     assert margins(model, rows) == pytest.approx(plain, abs=1e-5)
 
 
+@pytest.mark.parametrize(("flags", "further"), [([], 1), (["--patience", 2], 2)])
+def test_a_long_log_stops_at_the_first_epoch_with_no_gain(ctrlr, monkeypatch, flags, further):
+    monkeypatch.setattr("ctrlr.training.fit._STEADY_ROWS", 300)
+    write_rows("train", *click_rows(300, 0, values=60))
+    write_rows("valid", *click_rows(500, 1, values=60))
+    line = ["train", "train", "--valid", "valid", "--lr", 0.2, "--l2", 0, "-o", "m", "--json"]
+    run = ctrlr(*line, *flags).json
+    assert len(run["epochs"]) == run["best_epoch"] + further
+
+
 def test_validation_stops_training_and_keeps_the_best_epoch(ctrlr):
     write_rows("train", *click_rows(300, 0, values=60))
     write_rows("valid", *click_rows(500, 1, values=60))
