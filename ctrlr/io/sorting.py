@@ -4,7 +4,6 @@ import bisect
 import collections
 import contextlib
 import itertools
-import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -102,8 +101,6 @@ class Sorter:
 
     Pages at the same depth of their runs share a file. With random keys these files are read one
     after another, and each is freed at once, so that the output can take its place.
-
-    For as long as rows come in order, each piece is a page as it is.
     """
 
     def __init__(self, resources: Resources) -> None:
@@ -115,17 +112,9 @@ class Sorter:
         self._spilling = Chores(self._threads - 1)
         self._pages: list[_Page] = []
         self._schema: Any = None
-        self.ordered, self._last_key = True, [-math.inf]
 
     def add(self, rows: KeyedRows) -> None:
-        if not len(rows.keys):
-            return
         self._schema = rows.records.schema
-        if self.ordered:
-            first, second = rows.keys[:, 0], rows.keys[:, 1]
-            rising = np.where(first[:-1] == first[1:], np.diff(second) > 0, first[:-1] < first[1:])
-            self.ordered = bool(rising.all()) and self._last_key < rows.keys[0, :2].tolist()
-            self._last_key = rows.keys[-1, :2].tolist()
         self._held.append(rows)
         self._held_bytes += rows.keys.nbytes + rows.records.nbytes
         if self._held_bytes >= self._run_bytes:
@@ -139,14 +128,6 @@ class Sorter:
         groups = self._groups() if self._runs else [self._held]
         return ordered_map(lambda group: pick(Pile(group)), groups, self._threads, 2)
 
-    def as_added(self) -> Generator[KeyedRows, None, None]:
-        """In place of `in_order`, if they were `ordered`."""
-        self._spilling.wait()
-        for file, pages in itertools.groupby(self._pages, lambda page: page.file):
-            yield from map(self._read, pages)
-            file.close()
-        yield from self._held
-
     def close(self) -> None:
         self._spilling.close()
         with contextlib.ExitStack() as stack:
@@ -157,11 +138,7 @@ class Sorter:
         # A page of each run is in memory during the merge, so later runs get smaller pages.
         self._runs += 1
         pages = min(max(self._runs, _LEAST_PAGES), _MOST_PAGES)
-        if self.ordered:
-            file = self._files[min(math.isqrt(self._runs), _FILES) - 1]
-            self._spilling.add(self._write_pages, self._held, file)
-        else:
-            self._spilling.add(self._write_run, self._held, pages)
+        self._spilling.add(self._write_run, self._held, pages)
         self._held, self._held_bytes = [], 0
 
     def _write_run(self, pieces: list[KeyedRows], pages: int) -> None:
@@ -169,11 +146,8 @@ class Sorter:
         rows = len(run.keys)
         step = rows // pages + 16
         for start in range(0, rows, step):
-            page = run.between(start, min(start + step, rows))
-            self._write_pages([page], self._files[start * _FILES // rows])
-
-    def _write_pages(self, pages: list[KeyedRows], file: SpillFile) -> None:
-        for keys, records in pages:
+            keys, records = run.between(start, min(start + step, rows))
+            file = self._files[start * _FILES // rows]
             place = file.put(keys, records.serialize())
             self._pages.append(_Page(keys[0, :2].tolist(), keys.shape, file, place))
 

@@ -3,7 +3,9 @@
 The input is read once, since it may be a pipe, and sorted into the order of the training part:
 by a random key or by time. That needs no knowledge of the cuts, which are found from the times
 alone. The merge then writes the training rows, and only the rest are sorted again, by time.
-Rows that come in that order already are only cut.
+
+While a file's rows come in order, those well before the first cut are written at once. If one
+proves not to belong there, the file is read again.
 """
 
 import contextlib
@@ -13,7 +15,7 @@ import itertools
 import operator
 import os
 import re
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -21,6 +23,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ctrlr.config.common import Resources
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.preparing import PARTS, SplitOptions
 from ctrlr.data.block import record_numbers
@@ -28,7 +31,7 @@ from ctrlr.errors import DataError, UsageError
 from ctrlr.features.sidecar import SIDECAR_FILE, Sidecar, find_sidecar
 from ctrlr.io.compression import plain_name
 from ctrlr.io.formats.base import BatchJob, Format, Places, detect_format, is_table
-from ctrlr.io.inputs import Input, fraction_read, paths_of, reading_ahead
+from ctrlr.io.inputs import Input, paths_of, reading_ahead
 from ctrlr.io.reader import TableReader
 from ctrlr.io.sorting import KeyedRows, Pile, Ranks, Sorter
 from ctrlr.io.tables.batch import Batch, take
@@ -41,14 +44,20 @@ from ctrlr.runtime.outputs import Guard, OutputKind, head_of, mark_for, mark_pat
 from ctrlr.runtime.progress import Progress
 from ctrlr.runtime.randomness import draws
 from ctrlr.runtime.threads import Chores, ordered_map
+from ctrlr.training.tidying import without_repeated_messages
 
 # How much is read, at most, in search of a date that tells the day from the month.
 _UNSETTLED_BYTES = 128 << 20
 _TIME = 2  # the column of a row's keys that has its time
 _SHUFFLE_STREAM = int.from_bytes(b"split")
+_EARLY = 0.9  # of the training part's share of the bytes
 PART_FILE = OutputKind("a part of a split", lambda path: False)
 
 Groups = Generator[KeyedRows, None, None]
+
+
+class _TooEarly(Exception):
+    pass
 
 
 class KeyedReader(TableReader):
@@ -64,6 +73,9 @@ class KeyedReader(TableReader):
         self.times = TimeReader(splitting.time_format, column, order_only=True) if column else None
 
     def rows(self) -> Iterator[KeyedRows]:
+        for source in self._inputs:
+            if source.size is not None:
+                source.bytes_read = 0  # or an earlier reading would count as progress
         timed = ordered_map(self._timed, self._settled(self._jobs()), self._threads)
         keyed = self._counting_bad_rows(itertools.starmap(self._keyed, timed))
         return (rows for rows in keyed if len(rows.keys))
@@ -207,42 +219,86 @@ def split(
 ) -> SplitSummary:
     """Stage the three parts, for the subfolder `within`. `after_run`: `run` wrote those there."""
     resources, guard = data_options.resources, guard.reading(paths_of(inputs))
-    with contextlib.ExitStack() as stack:
-        reader, sidecar = KeyedReader(inputs, data_options, options), _shared_sidecar(inputs)
-        reader.copies = copies
-        times = stack.enter_context(contextlib.closing(Ranks(resources.temp_dir)))
-        sorters = [stack.enter_context(contextlib.closing(Sorter(resources))) for _ in PARTS]
-        names: list[str] = []
-        for rows in reader.rows():
-            if not names:
-                names = _part_names(within, reader.first, inputs)
-                _check_parts(list(map(folder.target, names)), guard, bool(sidecar), after_run)
-            keys = _sort_keys(rows.keys, options)
-            times.add(keys[:, _TIME])
-            sorters[0].add(KeyedRows(keys, rows.records))
-            progress("read", reader.count, fraction_read(inputs))
-        sizes, last_keys, moved = _find_cuts(times, reader, options)
+    sidecar = _shared_sidecar(inputs)
 
-        groups = [_training_rows(sorters, last_keys), *map(_sorted_rows, sorters[1:])]
-        if sorters[0].ordered and not (options.shuffle or options.random):
-            groups = _cut_rows(sorters[0].as_added(), sizes)
-        parts = {}
-        for part, name, group, size in zip(PARTS, names, groups, sizes, strict=True):
+    def attempt(early: float, stack: contextlib.ExitStack) -> SplitSummary:
+        reader, parts = KeyedReader(inputs, data_options, options), {}
+        reader.copies = copies
+        cutter = _Cutter(reader, options, resources, progress, stack)
+        names = _part_names(within, reader.first, inputs)
+        _check_parts(list(map(folder.target, names)), guard, bool(sidecar), after_run)
+        for part, name, group in zip(PARTS, names, cutter.groups(early), strict=True):
             # A store takes one file at a time. So the mark goes first, and covers old parts too.
             folder.staged(mark_path(name))
             path, staged = folder.target(name), folder.staged(name)
             earlier = head_of(mark_path(path), 1000) if stores.is_remote(path) else b""
             with writing(path), contextlib.closing(group):
-                span = _write_part(staged, reader.first, group, f"write {part}", size, progress)
+                span = _write_part(
+                    staged, reader.first, group, functools.partial(cutter.tell, part)
+                )
             folder.write(mark_path(name), mark_for(staged, PART_FILE) + earlier)
             if sidecar:
                 folder.write(f"{name}.json", sidecar.json_for(staged))
             elif SIDECAR_FILE.recognises(f"{path}.json"):
                 folder.remove(f"{name}.json")
             first, last = map(reader.times.show, span) if reader.times else (None, None)
-            parts[part] = SplitPart(path, size, first, last)
-    time_format = reader.times.format if reader.times else None
-    return SplitSummary(reader.count, parts, tuple(moved), time_format, options.random)
+            parts[part] = SplitPart(path, cutter.sizes[part], first, last)
+        time_format = reader.times.format if reader.times else None
+        return SplitSummary(reader.count, parts, tuple(cutter.moved), time_format, options.random)
+
+    shares = list(map(Fraction, options.ratio.split(":")))
+    with without_repeated_messages():
+        if not (options.shuffle or options.random) and all(x.size is not None for x in inputs):
+            with contextlib.suppress(_TooEarly), contextlib.ExitStack() as stack:
+                return attempt(_EARLY * shares[0] / sum(shares), stack)
+        with contextlib.ExitStack() as stack:
+            return attempt(0, stack)
+
+
+class _Cutter:
+    """It reads the first rows at once, and the others as the training part is drawn."""
+
+    def __init__(
+        self,
+        reader: KeyedReader,
+        options: SplitOptions,
+        resources: Resources,
+        progress: Progress,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._reader, self._options, self._progress = reader, options, progress
+        self._times = stack.enter_context(contextlib.closing(Ranks(resources.temp_dir)))
+        self._sorters = [stack.enter_context(contextlib.closing(Sorter(resources))) for _ in PARTS]
+        pieces = reader.rows()
+        self._pieces = itertools.chain([next(pieces)], pieces)
+        self.sizes: dict[str, int] = {}
+
+    def groups(self, early: float) -> list[Groups]:
+        """Each part's rows. Those in the `early` share of the input need not wait for the cuts."""
+        return [self._training(early), *map(_sorted_rows, self._sorters[1:])]
+
+    def tell(self, part: str, written: int) -> None:
+        if self.sizes:
+            self._progress(f"write {part}", written, written / self.sizes[part])
+
+    def _training(self, early: float) -> Groups:
+        reader, written, last, in_order = self._reader, 0, np.iinfo(np.int64).min, True
+        for keys, records in self._pieces:
+            rows = KeyedRows(_sort_keys(keys, self._options), records)
+            self._times.add(times := rows.keys[:, _TIME])
+            self._progress("read", reader.count, fraction := reader.fraction_read())
+            in_order &= bool(times.min() >= last)
+            is_next = in_order and written + len(times) == reader.count
+            if is_next and (fraction or 1) < early and (times[:-1] <= times[1:]).all():
+                written, last = reader.count, times[-1]
+                yield rows
+            elif in_order:
+                self._sorters[0].add(rows)
+        sizes, last_keys, self.moved = _find_cuts(self._times, reader, self._options)
+        if not in_order or last > last_keys[0]:
+            raise _TooEarly
+        self.sizes = dict(zip(PARTS, sizes, strict=True))
+        yield from _training_rows(self._sorters, last_keys)
 
 
 def _part_names(within: str, form: Format, inputs: Sequence[Input]) -> list[str]:
@@ -327,26 +383,11 @@ def _training_rows(sorters: Sequence[Sorter], last_keys: Sequence[int]) -> Group
 
     for training, *others in sorters[0].in_order(deal):
         for sorter, rows in zip(sorters[1:], others, strict=True):
-            rows.keys[:, 0] = rows.keys[:, _TIME]
-            sorter.add(rows)
+            if len(rows.keys):
+                rows.keys[:, 0] = rows.keys[:, _TIME]
+                sorter.add(rows)
         if len(training.keys):
             yield training
-
-
-def _cut_rows(pieces: Groups, sizes: Sequence[int]) -> list[Groups]:
-    """Each must be read to its end before the next."""
-    rest: list[KeyedRows] = []
-
-    def part(left: int) -> Groups:
-        while left:
-            rows = rest.pop() if rest else next(pieces)
-            count = min(left, len(rows.keys))
-            if count < len(rows.keys):
-                rest.append(rows.between(count, len(rows.keys)))
-            left -= count
-            yield rows.between(0, count)
-
-    return list(map(part, sizes))
 
 
 def _sorted_rows(sorter: Sorter) -> Groups:
@@ -354,7 +395,7 @@ def _sorted_rows(sorter: Sorter) -> Groups:
 
 
 def _write_part(
-    path: str, form: Format, groups: Groups, stage: str, total: int, progress: Progress
+    path: str, form: Format, groups: Groups, report: Callable[[int], None]
 ) -> tuple[int, int]:
     """Returns the part's least and greatest time."""
     extremes: list[int] = []
@@ -367,7 +408,7 @@ def _write_part(
             if not syncing.busy:  # or the disk would idle now, and be waited for at the end
                 syncing.add(os.fsync, file.fileno())
             done += len(rows.keys)
-            progress(stage, done, done / total)
+            report(done)
 
     with open(path, "wb") as file, contextlib.closing(Chores(1)) as syncing:
         form.write(file, records())

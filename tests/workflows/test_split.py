@@ -103,17 +103,20 @@ def test_the_parts_are_those_of_a_plain_sort_whatever_the_memory_and_threads(ctr
     assert [new == old for new, old in zip(contents(), small, strict=True)] == [False, True, True]
 
 
-@pytest.mark.parametrize("late", [[], [5]])
-@pytest.mark.parametrize("memory", ["1", "1G"])
-def test_rows_that_come_in_order_are_cut_as_sorted_ones(ctrlr, write, late, memory):
+@pytest.mark.parametrize(
+    ("late", "tied", "sizes"),
+    [([], 0, (3000, 3000)), ([5], 0, (3000, 3000)), ([], 9000, (9000, 1500))],
+)
+def test_rows_that_come_in_order_are_cut_as_sorted_ones(ctrlr, write, late, tied, sizes):
     times = [number // 3 for number in range(30000)]
+    times[19500 : 19500 + tied] = [6500] * tied  # the first cut moves back to where these begin
     days = [times[start : start + 1500] for start in range(0, 30000, 1500)] + [late]
     names = [write(f"day_{day:02}.csv", log(each)) for day, each in enumerate(days)]
     rows = [[str(time), str(number)] for each in days for number, time in enumerate(each)]
-    ctrlr("split", *names, "--time", "t", "--no-shuffle", "--memory", memory, "-o", "out")
+    ctrlr("split", *names, "--time", "t", "--no-shuffle", "--threads", 1, "-o", "out")
     train, valid, test = (part[1:] for part in tables())
     assert train + valid + test == sorted(rows, key=lambda row: int(row[0]))
-    assert (len(valid), len(test)) == (3000, 3000)
+    assert (len(valid), len(test)) == sizes
 
 
 def test_records_pass_through_unchanged(ctrlr, write):
