@@ -103,15 +103,11 @@ def _conflicts_of_a_run(
     learned = encode.learned_flag() or (encoder and encoder.transform and "--trees")
     batches = _flags(train, "batch_size") if spec.in_batches(train) else None
     all_at_once = batches if optimizer.online else rule
-    hogwild, checkpoints = (
-        run.hogwild and "--hogwild",
-        run.checkpoint_every and "--checkpoint-every",
-    )
+    checkpoints = run.checkpoint_every and "--checkpoint-every"
     workers, here = cluster.wanted and cluster.flag, "Train on one machine, or drop it."
     return [
         Conflict(search or counts, not loss_of(train).log_odds and loss),
         Conflict(blending, train.positive_weight != 1 and "--positive-weight"),
-        Conflict(spec.searches and model, hogwild),
         Conflict(blending or counts, checkpoints),
         Conflict(blending or learned, workers),
         Conflict(trees, trees and tree_conflict(options)),
@@ -131,11 +127,6 @@ def _conflicts_of_a_run(
             not loss_of(train).binary and f"{loss}, which learns labels as they are",
             lambda: f"Use --loss {LOSSES.names_where(lambda each: each.binary)}, or drop it.",
         ),
-        Conflict(
-            hogwild,
-            model if spec.has_layers else all_at_once,
-            "Drop it: solvers, networks and large batches use all threads without it.",
-        ),
         Conflict(checkpoints, all_at_once, "Drop one of them: checkpoints need steps by the row."),
         Conflict(
             not spec.distributed and model,
@@ -144,7 +135,6 @@ def _conflicts_of_a_run(
         ),
         Conflict(not optimizer.distributed and rule, workers, "Use lbfgs, or one machine."),
         Conflict(train.batch_size not in (None, 1) and "--batch-size", workers, here),
-        Conflict(hogwild, workers, here),
         Conflict(
             at and at.shards and "A checkpoint from a cluster",
             not workers and "one machine",

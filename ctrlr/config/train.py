@@ -236,7 +236,6 @@ class RunOptions(Options, group="Resources"):
         Kind("ROWS|TIME", _interval),
         "Save MODEL.ckpt this often, as in 5000000 or 10m, and when stopped by a signal.",
     )
-    hogwild: bool = option(False, SWITCH, "Learn on all threads at once. Runs then differ a bit.")
 
 
 class FitOptions(Options):

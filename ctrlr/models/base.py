@@ -8,19 +8,20 @@ import numpy as np
 
 from ctrlr.config.train import TrainOptions
 from ctrlr.data.block import Labels, RowSpec
-from ctrlr.data.windows import Rows, Spool, Window
+from ctrlr.data.windows import WINDOW_ROWS, Rows, Spool, Window
 from ctrlr.errors import DataError, UsageError
 from ctrlr.losses.base import GraphBuilder, LossSpec, loss_of
 from ctrlr.models.embedding import Embedding
 from ctrlr.models.loop import RowModel, learn_rows, score_rows
 from ctrlr.models.parameters import FrozenParameters, Layout, Parameters, padded
+from ctrlr.models.sharded import BATCH_ROWS, LONGEST_ROW, MOST_THREADS, Workspace
 from ctrlr.optim.base import Candidate, DescentSpec, Grid, OptimizerSpec, optimizer_of
 from ctrlr.registry import MODELS
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.lanes import LANES
 from ctrlr.runtime.progress import Progress
-from ctrlr.runtime.threads import ordered_map
 
+_HEAVY, _HUGE, _FAR = 16.0, 1e12, 1000.0  # a weight, a value and a row's reach
 NO_VARIANCES = np.empty(0)
 HOW_TO_ADD_FIELDS = (
     "Give it a raw log, or libffm rows (field:index:value) as `ctrlr encode --format ffm` writes."
@@ -28,34 +29,54 @@ HOW_TO_ADD_FIELDS = (
 
 
 class Steps:
-    """A step for each row. With several threads they share the table without locks (Hogwild).
+    """A step for each row or, where that is safe, for each of a batch's distinct features.
 
-    A subclass steps by batches. Each advances the parameters' clock.
+    A subclass steps by the user's batches. Each advances the parameters' clock.
     """
 
     grain = 1  # a window may be learned in several calls, if they are cut at multiples of this
 
     def __init__(self, parameters: Parameters, threads: int) -> None:
         self._parameters, self._threads = parameters, threads
+        self._workspace = Workspace(parameters.layout.vector_size)
+        self._sharers = 0  # the threads that learn this window's batches
+
+    def begin(self, rows: Rows, rows_met: int, reading: bool) -> None:
+        """A window. While rows are still `reading`, half of the threads are left for that."""
+        parameters = self._parameters
+        if model_of(parameters.options).sharded and optimizer_of(parameters.options).sums_batches:
+            # The first rows each move the model too far to be taken together.
+            light = rows_met > WINDOW_ROWS and _are_light(rows, parameters)
+            threads = min(max(self._threads >> reading, 1), MOST_THREADS)
+            self._sharers = 1 << threads.bit_length() - 1 if light else 0
+            self.grain = BATCH_ROWS if light else 1
 
     def learn(self, rows: Rows, order: Array, summed: float) -> float:
         """Returns `summed` plus the rows' weighted loss, rounded alike wherever calls are cut."""
-        parameters, threads = self._parameters, self._threads
-        model = model_of(parameters.options).bind(parameters)
-        loss = loss_of(parameters.options).function
-
-        def run(thread: int) -> float:
-            # Runs, not strides: clicks are spread evenly, so a stride could take them all.
-            share, clock = np.array_split(order, threads)[thread], parameters.clock + thread
-            scratch, start = parameters.scratch_for(rows), 0.0 if thread else summed
-            return learn_rows(model, loss, rows, share, clock, threads, scratch, start)
-
-        total = sum(ordered_map(run, range(threads), threads))
+        parameters, options = self._parameters, self._parameters.options
+        given = (
+            model_of(options).bind(parameters),
+            loss_of(options).function,
+            rows,
+            order,
+            parameters.clock,
+        )
         parameters.clock += len(order)
-        return total
+        if self._sharers:
+            return self._workspace.learn(*given, self._sharers, summed)
+        return learn_rows(*given, parameters.scratch_for(rows), summed)
 
     def finish_epoch(self) -> None:
         """Step by the rows that are waiting, if a batch may outlast its window."""
+
+
+def _are_light(rows: Rows, parameters: Parameters) -> bool:
+    """Whether no row moves the model far, and the sums of a batch stay in their range."""
+    longest = int(np.diff(rows.offsets).max())
+    reach = 4 * longest * (parameters.options.prior_variance or 1.0)
+    largest = max(rows.values.max(initial=0), -rows.values.min(initial=0))
+    heavy = rows.weights.max() > _HEAVY or parameters.repeats > 1
+    return longest <= LONGEST_ROW and reach < _FAR and largest < _HUGE and not heavy
 
 
 class OnnxParts(Protocol):
@@ -93,6 +114,7 @@ class ModelSpec:
     arrays_name = "arrays"  # what messages call its own `parameters.arrays`
     exports_onnx = True
     distributed = False
+    sharded = False  # bound, it has the methods that `sharded.py` calls
     fits_itself = False  # by `fit`, on all rows at once. It cannot be resumed.
     searches = False  # so it gives way to another before training
 
@@ -124,8 +146,8 @@ class ModelSpec:
         """Whether a batch may go on from one window into the next."""
         return False
 
-    def steps(self, parameters: Parameters, threads: int, hogwild: bool) -> Steps:
-        return Steps(parameters, threads if hogwild else 1)
+    def steps(self, parameters: Parameters, threads: int) -> Steps:
+        return Steps(parameters, threads)
 
     def margins(self, parameters: Parameters, rows: Rows, variances: Array = NO_VARIANCES) -> Array:
         """As [rows] or [rows, classes], before sampling is corrected for."""

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from ctrlr.models.loop import VECTOR_CELL, VECTOR_START, Row, Scratch, get_state, put_state, step_of
-from ctrlr.optim.state import DescentOptimizer, OptimizerState, per_scale
+from ctrlr.optim.state import DescentOptimizer, OptimizerState, Step, per_scale
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.jit import compiled, i64, kernel, u64
-from ctrlr.runtime.lanes import LANES, gather, load, scatter, store, where
+from ctrlr.runtime.lanes import LANES, Lanes, gather, load, scatter, store, where
 from ctrlr.runtime.randomness import random_bits
 
 
@@ -31,14 +31,18 @@ class Embedding(NamedTuple):
             stored = OptimizerState(
                 *gather(self.table, self.width, VECTOR_CELL, scratch.slots, first)
             )
-            state = self.optimizer.apply_lazy_decay(stored, step_of(row, first))
             if row.learning:
-                # The random start counts from a feature's first row on, at that row's scale.
-                state = self.optimizer.observe(state, x)
-                multiplier = where(stored.scale > 0.0, state.weight, per_scale(state))
-                state = OptimizerState(multiplier, state.squares, state.last_step, state.scale)
+                state = self.for_learning(stored, x, step_of(row, first))
                 put_state(scratch.vector_state, first, state)
+            else:
+                state = self.optimizer.apply_lazy_decay(stored, step_of(row, first))
             store(scratch.coefficients, first, x * state.weight)
+
+    def for_learning(self, stored: OptimizerState, x: Lanes, step: Step) -> OptimizerState:
+        """The random start counts from a feature's first row on, at that row's scale."""
+        state = self.optimizer.observe(self.optimizer.apply_lazy_decay(stored, step), x)
+        multiplier = where(stored.scale > 0.0, state.weight, per_scale(state))
+        return OptimizerState(multiplier, state.squares, state.last_step, state.scale)
 
     def update(self, row: Row, scratch: Scratch) -> None:
         """Step each entry's vector, given the loss's gradient by x·v in `directions`, from its

@@ -5,11 +5,25 @@ from typing import NamedTuple
 from ctrlr.models.base import EmbeddingSpec, OnnxParts
 from ctrlr.models.embedding import Embedding
 from ctrlr.models.linear import Linear, bind_linear
-from ctrlr.models.loop import Row, Scratch
+from ctrlr.models.loop import VECTOR_CELL, VECTOR_START, Row, Scratch, get_state, put_state
 from ctrlr.models.parameters import Parameters
+from ctrlr.models.sharded import Shard
+from ctrlr.optim.state import CELL, BatchSums, OptimizerState, Step, per_scale
 from ctrlr.runtime.arrays import Array
-from ctrlr.runtime.jit import compiled, f32, inline, u64
-from ctrlr.runtime.lanes import LANES, Lanes, broadcast, load, reduce_sum, store
+from ctrlr.runtime.jit import compiled, f32, i64, inline, u64
+from ctrlr.runtime.lanes import (
+    LANES,
+    Lanes,
+    broadcast,
+    gather,
+    load,
+    maximum,
+    minimum,
+    reduce_sum,
+    scatter,
+    sqrt,
+    store,
+)
 
 
 @compiled
@@ -45,6 +59,58 @@ class Fm(NamedTuple):
                 squares += direction * direction
             scratch.norms[u64(entry)] = reduce_sum(squares)
         self.embedding.update(row, scratch)
+
+    def stage_features(
+        self, shard: Shard, first: int, width: int, sizes: Lanes, step: Step
+    ) -> None:
+        """In a batch, the pairs are ½((Σ x·v)² − Σ (x·v)²)."""
+        self.linear.stage_features(shard, first, width, sizes, step)
+        stored = OptimizerState(*gather(self.table, self.width, VECTOR_CELL, shard.slots, first))
+        state = self.embedding.for_learning(stored, sizes * step.penalised, step)
+        put_state(shard.states, 2 * first + LANES, state)
+        store(shard.lanes, 0, state.weight * step.penalised)
+        for lane in range(LANES):
+            start = i64(shard.slots[u64(first + lane)]) * self.width + VECTOR_START
+            staged, squares = (first + lane) * width + LANES, broadcast(0.0)
+            for part in range(0, self.embedding.size, LANES):
+                vector = shard.lanes[lane] * load(self.table, start + part)
+                store(shard.terms, staged + part, vector)
+                squares += vector * vector
+            shard.terms[u64(staged - CELL)] = f32(0.5) * reduce_sum(squares)
+
+    def step_features(
+        self, shard: Shard, first: int, width: int, sums: BatchSums, step: Step
+    ) -> None:
+        """The shard has each feature's Σ g·x·(Σ x·v), of which its own share must go."""
+        self.linear.step_features(shard, first, width, sums, step)
+        lanes, parts = shard.lanes, range(LANES, width, LANES)
+        store(lanes, 0, sums.plain)
+        for lane in range(LANES):
+            at, squares = (first + lane) * width, broadcast(0.0)
+            for part in parts:
+                gradient = load(shard.sums, at + part) - lanes[lane] * load(shard.terms, at + part)
+                store(shard.sums, at + part, gradient)
+                squares += gradient * gradient
+            lanes[LANES + lane] = reduce_sum(squares)
+        state = get_state(shard.states, 2 * first + LANES)
+        unit = per_scale(state) * step.penalised
+        squared = load(lanes, LANES) * unit * unit
+        keep, rate, after = self.embedding.optimizer.descend(state, squared, step)
+        after = OptimizerState(step.penalised, after.squares, after.last_step, after.scale)
+        scatter(self.table, self.width, VECTOR_CELL, shard.slots, first, after)
+        store(lanes, 0, keep)
+        # The n vectors of a row may all move at once. So none takes more than 1 / n of the way,
+        # and a frequent one moves by at most 1 / 2n, since pairs grow with the square of that.
+        together = minimum((sums.count - 1.0) * (1 / 16), 1.0) * sums.lengths / sums.count
+        length = 2.0 * rate * sqrt(squared) * together
+        rate *= unit * unit
+        gain = rate * sums.paired * (1.0 - 1.0 / sums.count)
+        store(lanes, LANES, rate / maximum(maximum(gain, length), 1.0))
+        for lane in range(LANES):
+            start, at = i64(shard.slots[u64(first + lane)]) * self.width, (first + lane) * width
+            for part in parts:  # the table's rows and the shard's both have their vector at 8
+                change = lanes[LANES + lane] * load(shard.sums, at + part)
+                store(self.table, start + part, lanes[lane] * load(shard.terms, at + part) - change)
 
 
 @inline
@@ -85,7 +151,7 @@ def onnx_terms(parts: OnnxParts, terms: str) -> list[str]:
 
 
 class FmSpec(EmbeddingSpec):
-    additive = ranks = distributed = True
+    additive = ranks = distributed = sharded = True
 
     def bind(self, parameters: Parameters) -> Fm:
         embedding = self.embedding(parameters)

@@ -17,8 +17,17 @@ from ctrlr.losses.base import loss_of
 from ctrlr.models.base import ModelSpec, OnnxParts, Steps
 from ctrlr.models.loop import Row, Scratch, get_state, learn_rows, put_state, step_of
 from ctrlr.models.parameters import FrozenParameters, Parameters
+from ctrlr.models.sharded import Shard
 from ctrlr.optim.base import descent_of, optimizer_of
-from ctrlr.optim.state import CELL, OptimizerState, RowGradient, RowSums, Step, confidence
+from ctrlr.optim.state import (
+    CELL,
+    BatchSums,
+    OptimizerState,
+    RowGradient,
+    RowSums,
+    Step,
+    confidence,
+)
 from ctrlr.runtime.arrays import Array, zeros
 from ctrlr.runtime.intrinsics import prefetch
 from ctrlr.runtime.jit import compiled, f32, f64, i64, inline, kernel, subroutine, u64
@@ -77,6 +86,21 @@ class Linear(NamedTuple):
                 state = self.optimizer.apply_gradient(state, x, gradient, step)
                 scatter(self.table, self.width, CELL * output, scratch.slots, first, state)
                 kept += LANES
+
+    def stage_features(
+        self, shard: Shard, first: int, width: int, sizes: Lanes, step: Step
+    ) -> None:
+        stored = OptimizerState(*gather(self.table, self.width, 0, shard.slots, first))
+        state = self.optimizer.observe(stored, sizes)
+        put_state(shard.states, 2 * first, state)
+        reach, by_prior, by_lr = self.optimizer.row_terms(state, broadcast(1.0), step)
+        scatter(shard.terms, width, 0, shard.numbers, first, (state.weight, reach, by_prior, by_lr))
+
+    def step_features(
+        self, shard: Shard, first: int, width: int, sums: BatchSums, step: Step
+    ) -> None:
+        state = self.optimizer.apply_sums(get_state(shard.states, 2 * first), sums, step)
+        scatter(self.table, self.width, 0, shard.slots, first, state)
 
 
 @compiled
@@ -277,7 +301,7 @@ class BatchSteps(Steps):
     def _add(self, rows: Rows, order: Array, sums: _Gradient, size: int, summed: float) -> float:
         parameters = self._parameters
         loss, scratch = loss_of(parameters.options).function, parameters.scratch_for(rows)
-        return learn_rows(self._bound(sums, size), loss, rows, order, 0, 0, scratch, summed)
+        return learn_rows(self._bound(sums, size), loss, rows, order, 0, scratch, summed)
 
     def _bound(self, sums: _Gradient, size: int) -> _Batched:
         parameters = self._parameters
@@ -313,10 +337,10 @@ class LinearSpec(ModelSpec):
     def in_batches(self, options: TrainOptions) -> bool:
         return options.batch_size not in (None, 1)
 
-    def steps(self, parameters: Parameters, threads: int, hogwild: bool) -> Steps:
+    def steps(self, parameters: Parameters, threads: int) -> Steps:
         if self.in_batches(parameters.options):
             return BatchSteps(parameters, threads)
-        return super().steps(parameters, threads, hogwild)
+        return super().steps(parameters, threads)
 
     def onnx(self, parts: OnnxParts) -> str:
         return parts.linear()

@@ -145,16 +145,15 @@ def learn_rows(
     rows: Rows,
     order: Array,
     clock: int,
-    tick: int,
     scratch: Scratch,
     summed: float,
 ) -> float:
     """Learn from the rows in `order`, and add to `summed` each one's loss before its own step.
 
-    The first is step `clock`, and each further one comes `tick` steps later.
+    The first is step `clock`.
     """
     for position in range(len(order)):
-        row = _next_row(model, rows, order, position, f32(clock + position * tick), True, scratch)
+        row = _next_row(model, rows, order, position, f32(clock + position), True, scratch)
         model.forward(row, scratch)
         label, weight = rows.labels[u64(order[position])], rows.weights[u64(order[position])]
         summed += weight * loss.value_and_grad(scratch.margins, label, scratch.grads)

@@ -298,9 +298,7 @@ class NetworkSteps(Steps):
                 for _ in range(self._shards):
                     propagated.acquire()
                 # The embeddings learn here, while the other threads sum the layers' gradients.
-                learn_rows(
-                    model, loss.function, rows, batch, parameters.clock, 1, scratches[0], 0.0
-                )
+                learn_rows(model, loss.function, rows, batch, parameters.clock, scratches[0], 0.0)
                 summed += own + sum(other.result() for other in others)
                 self._step_layers(len(batch))
                 parameters.clock += len(batch)
@@ -394,7 +392,7 @@ class NetworkSpec(EmbeddingSpec):
         beside = self.has_weights, self.has_pairs
         return Deep(*shared, *beside, parameters.layout.input_size, unset, unset, unset)
 
-    def steps(self, parameters: Parameters, threads: int, hogwild: bool) -> Steps:
+    def steps(self, parameters: Parameters, threads: int) -> Steps:
         return NetworkSteps(parameters, threads, self)
 
     def margins(self, parameters: Parameters, rows: Rows, variances: Array = NO_VARIANCES) -> Array:

@@ -38,8 +38,7 @@ class AdaGrad(NamedTuple):
     def descend(
         self, state: OptimizerState, squared: Lanes, step: Step
     ) -> tuple[Lanes, Lanes, OptimizerState]:
-        paid = maximum(state.last_step, step.now)  # with --hogwild another thread may be ahead
-        after = OptimizerState(state.weight, state.squares + squared, paid, state.scale)
+        after = OptimizerState(state.weight, state.squares + squared, step.now, state.scale)
         slowing = 1.0 / sqrt(after.squares + 1.0)
         rate = self.rate * slowing * (1.0 + self.bias_boost * (1.0 - step.penalised) * slowing)
         if self.touched_l2 == 0:

@@ -77,6 +77,7 @@ class OptimizerSpec:
     single_pass = False
     adaptive = True  # its good rates do not depend on the size of the features
     self_tuning = False  # it adapts its open options as it goes, and takes rows of any weight
+    sums_batches = False  # it has the methods that `models/sharded.py` calls
     caps_outliers = True  # unless told otherwise
     has_variance = False
     loose_tolerance: float | None = None  # of a solver that can stop early to good effect

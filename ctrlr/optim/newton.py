@@ -17,6 +17,7 @@ from ctrlr.optim.state import (
     SCALE,
     SQUARES,
     WEIGHT,
+    BatchSums,
     DescentOptimizer,
     OptimizerState,
     RowGradient,
@@ -75,6 +76,16 @@ class Newton(NamedTuple):
     def row_gradient(
         self, margin: float, grad: float, weight: float, variance: float, sums: RowSums
     ) -> RowGradient:
+        after, curvature = self.damped(margin, grad, weight, sums)
+        self.weigh(after, curvature, sums.by_prior, sums.by_lr)
+        return RowGradient(
+            f32(after), f32(curvature), f32(curvature * (sums.by_prior + sums.by_lr))
+        )
+
+    def damped(
+        self, margin: float, grad: float, weight: float, sums: RowSums
+    ) -> tuple[float, float]:
+        """The loss's gradient and curvature after the row's own step."""
         count, reach = weight * self.share * self.repeats, f64(sums.reach)
         chance = 1 / (1 + math.exp(-margin))
         curvature = count * chance * (1 - chance)
@@ -82,15 +93,15 @@ class Newton(NamedTuple):
         after, curvature = count * grad * damping, curvature * damping
         if abs(after) * reach > 1:  # too far for a quadratic to hold
             after, curvature = _implicit_step(margin, chance - grad, count, reach)
+        return after, curvature
+
+    def weigh(self, after: float, curvature: float, by_prior: float, by_lr: float) -> None:
         if self.share == 1:
             once = 1 / self.repeats
-            for first, slope in ((0, sums.by_prior), (3, sums.by_lr)):
+            for first, slope in ((0, by_prior), (3, by_lr)):
                 self.evidence[first] += after * once * slope
                 self.evidence[first + 1] += curvature * once * slope * slope
                 self.evidence[first + 2] += (after * once * slope) ** 2
-        return RowGradient(
-            f32(after), f32(curvature), f32(curvature * (sums.by_prior + sums.by_lr))
-        )
 
     def apply_gradient(
         self, state: OptimizerState, x: Lanes, row: RowGradient, step: Step
@@ -105,6 +116,28 @@ class Newton(NamedTuple):
             state.weight - row.grad * (moved * unit),
             state.squares + gained * scaled,
             state.last_step - (row.grad + row.trace_grad) * (moved * unit),
+            state.scale,
+        )
+
+    def apply_sums(self, state: OptimizerState, sums: BatchSums, step: Step) -> OptimizerState:
+        """One step for a batch's rows. For a feature in one row it is `apply_gradient`.
+
+        The n features of a row may all answer the same error at once. So none takes more than
+        1 / 2n of the way, and what it leaves undone is not counted as known.
+        """
+        prior = where(step.penalised > 0.0, self.prior_precision, _BIAS_PRECISION)
+        unit = per_scale(state)
+        rate = (1.0 + self.rate * sqrt(state.squares)) / (prior + state.squares)
+        curvature, each = sums.curvature * unit * unit, 1.0 / sums.count
+        others = rate * (1.0 - each)
+        own = 1.0 + others * curvature
+        damping = 1.0 / maximum(own, others * (sums.crowded * unit * unit))
+        moved = rate * damping * unit
+        gained = curvature * own * damping / maximum(1.0 - rate * curvature * each, 1e-4)
+        return OptimizerState(
+            state.weight - sums.grad * unit * moved,
+            state.squares + gained,
+            state.last_step - sums.traced * unit * moved,
             state.scale,
         )
 
@@ -128,7 +161,7 @@ def _implicit_step(margin: float, label: float, count: float, reach: float) -> t
 
 class NewtonSpec(DescentSpec):
     options = frozenset({"lr", "prior_variance", "patience"})
-    self_tuning = merges_as_sum = repeats_rows = True
+    self_tuning = sums_batches = merges_as_sum = repeats_rows = True
     counts_steps = False
 
     def takes_loss(self, loss: LossSpec) -> bool:

@@ -46,6 +46,19 @@ class RowGradient(NamedTuple):
     trace_grad: float  # the derivative of `grad` by the log of all past step sizes
 
 
+class BatchSums(NamedTuple):
+    """For each feature, over the rows of a batch that have it. g and h are a `RowGradient`'s."""
+
+    grad: Lanes  # Σ g·x
+    curvature: Lanes  # Σ h·x²
+    traced: Lanes  # Σ (g + trace_grad)·x
+    crowded: Lanes  # Σ (h + g²)·x² times the row's length, with g² as for a weight of 1
+    count: Lanes
+    plain: Lanes  # Σ x² times the gradient that no step has damped
+    paired: Lanes  # as `crowded`, for a vector: with that gradient squared times |Σ x·v|² for h
+    lengths: Lanes  # of the rows
+
+
 class Optimizer(Protocol):
     """A `@compiled` NamedTuple."""
 

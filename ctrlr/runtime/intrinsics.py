@@ -89,6 +89,37 @@ def prefetch(_: Any, array: Any, position: Any) -> Any:
     return types.none(array, types.int64), emit
 
 
+def _atomic(operation: Callable[..., Any], result: Any, array: Any, *numbers: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return operation(
+            builder, _word_pointer(context, builder, signature, values, I64), *values[2:]
+        )
+
+    return result(array, *(types.int64 for _ in numbers)), emit
+
+
+# On an int64 that threads share. Whoever reads it also sees all that its writer wrote before.
+@intrinsic
+def atomic_load(_: Any, array: Any, position: Any) -> Any:
+    return _atomic(lambda b, at: b.load_atomic(at, "acquire", 8), types.int64, array, position)
+
+
+@intrinsic
+def atomic_add(_: Any, array: Any, position: Any, amount: Any) -> Any:
+    def add(builder: Any, pointer: Any, amount: Any) -> Any:
+        return builder.atomic_rmw("add", pointer, amount, "acq_rel")
+
+    return _atomic(add, types.int64, array, position, amount)
+
+
+@intrinsic
+def compare_and_swap(_: Any, array: Any, position: Any, old: Any, new: Any) -> Any:
+    def swap(builder: Any, pointer: Any, old: Any, new: Any) -> Any:
+        return builder.extract_value(builder.cmpxchg(pointer, old, new, "acq_rel", "acquire"), 1)
+
+    return _atomic(swap, types.boolean, array, position, old, new)
+
+
 def _bit_counter(name: str, *flags: Any) -> Callable[..., Any]:
     def count(_: Any, word: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:

@@ -169,6 +169,35 @@ def decay(amount: Lanes) -> Lanes:
     return 1.0 - (amount - square * ((0.5 - amount * (1 / 6)) + square * tail))
 
 
+# Fixed point: a sum is the same in any order. Lanes hold the bits of int32, in units of 2^−20.
+@intrinsic
+def to_fixed(_: Any, lanes: Any) -> Any:
+    """For numbers within ±2,048."""
+
+    def emit(builder: Any, numbers: Any) -> Any:
+        scaled = builder.fmul(numbers, _VECTOR([2.0**20] * LANES))
+        return builder.bitcast(builder.fptosi(scaled, _INTEGERS), _VECTOR)
+
+    return _lanewise(emit, _lanes, lanes)
+
+
+@intrinsic
+def add_fixed(_: Any, first: Any, second: Any) -> Any:
+    def emit(builder: Any, *both: Any) -> Any:
+        return builder.bitcast(builder.add(*(builder.bitcast(x, _INTEGERS) for x in both)), _VECTOR)
+
+    return _lanewise(emit, _lanes, first, second)
+
+
+@intrinsic
+def from_fixed(_: Any, lanes: Any) -> Any:
+    def emit(builder: Any, bits: Any) -> Any:
+        scaled = builder.sitofp(builder.bitcast(bits, _INTEGERS), _VECTOR)
+        return builder.fmul(scaled, _VECTOR([2.0**-20] * LANES))
+
+    return _lanewise(emit, _lanes, lanes)
+
+
 def _shuffle(builder: Any, a: Any, b: Any, places: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.VectorType(I32, len(places))(places))
 
@@ -275,6 +304,18 @@ def copy_slots(_: Any, source: Any, position: Any, count: Any, target: Any, plac
         builder.store(slots, builder.bitcast(pointer, _INTEGERS.as_pointer()), align=4)
 
     return types.none(source, types.int64, types.int64, target, types.int64), emit
+
+
+@intrinsic
+def where_above(_: Any, slots: Any, position: Any, least: Any) -> Any:
+    """For eight uint32: 1 where it is above `least`, and else 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        own = builder.load(_pointer(context, builder, signature, values, _INTEGERS, LANES), align=4)
+        least = repeated(builder, builder.trunc(values[2], I32), LANES)
+        return builder.uitofp(builder.icmp_unsigned(">", own, least), _VECTOR)
+
+    return _lanes(slots, types.int64, types.int64), emit
 
 
 def _transposed(builder: Any, rows: list[Any]) -> list[Any]:

@@ -37,10 +37,9 @@ def fit(
     model: TrainedModel,
     data: TrainingData | RemoteData,
     observers: Observers = UNOBSERVED,
-    hogwild: bool = False,
 ) -> TrainedModel:
     """From the model's checkpoint if it has one, to its best epoch. Its options are all chosen."""
-    for _ in epochs(model, data, observers, hogwild):
+    for _ in epochs(model, data, observers):
         pass
     return model
 
@@ -49,7 +48,6 @@ def epochs(
     model: TrainedModel,
     data: TrainingData | RemoteData,
     observers: Observers = UNOBSERVED,
-    hogwild: bool = False,
 ) -> Iterator[None]:
     """`fit`, with a pause after each epoch but the last."""
     history, validate = model.history, data.validation
@@ -57,7 +55,7 @@ def epochs(
     if isinstance(data, RemoteData):
         run_epoch = data.run_epoch
     elif model.optimizer.online:
-        run_epoch = _OnlineEpochs(Learner(model, data.threads, hogwild), data, most > 1, observers)
+        run_epoch = _OnlineEpochs(Learner(model, data.threads), data, most > 1, observers)
     else:
         run_epoch = functools.partial(fit_all_rows, model, data, observers.progress)
     at = model.checkpoint = model.checkpoint or Checkpoint(validated=validated)
@@ -170,7 +168,8 @@ class _OnlineEpochs:
     def _learn_window(self, window: Window, at: Checkpoint) -> None:
         if at.rows_in_window >= len(window):
             return
-        rows, order = self._learner.begin(window, at.window, again=at.rows_in_window > 0)
+        again, reading = at.rows_in_window > 0, self._data.unread is not None
+        rows, order = self._learner.begin(window, at.window, again, reading)
         if at.rows_in_window == 0:
             at.weight += float(rows.weights.sum(dtype=np.float64))
         while at.rows_in_window < len(order):

@@ -73,12 +73,17 @@ def count_labels(model: TrainedModel, labels: Array, clicks: int, name: str) -> 
 class Learner:
     """Trains a model whose options have nothing left to pick."""
 
-    def __init__(self, model: TrainedModel, threads: int = 1, hogwild: bool = False) -> None:
+    def __init__(self, model: TrainedModel, threads: int = 1) -> None:
         self.model = model
-        self._steps = model.spec.steps(model.parameters, threads, hogwild)
-        self.grain = self._steps.grain
+        self._steps = model.spec.steps(model.parameters, threads)
 
-    def begin(self, window: Window, number: int, again: bool = False) -> tuple[Rows, Array]:
+    @property
+    def grain(self) -> int:
+        return self._steps.grain
+
+    def begin(
+        self, window: Window, number: int, again: bool = False, reading: bool = False
+    ) -> tuple[Rows, Array]:
         """The rows of an epoch's window of that number, and their order. `grow` has seen it.
 
         `again` is for a window that a checkpoint cut short.
@@ -96,7 +101,9 @@ class Learner:
             model.parameters.flush_decay()
         order = learning_order(options, window.rows.labels, history.passes, number)
         rows = as_learned(window.rows, options, model.classes)
-        return merge_repeated_rows(rows) if model.optimizer.self_tuning else rows, order
+        rows = merge_repeated_rows(rows) if model.optimizer.self_tuning else rows
+        self._steps.begin(rows, history.rows, reading)
+        return rows, order
 
     def learn(self, rows: Rows, order: Array, summed: float = 0.0) -> float:
         """Returns `summed` plus the rows' weighted loss."""

@@ -44,7 +44,7 @@ def final_model(
     def reload() -> TrainedModel:
         return ready(load_model(saved))
 
-    options = options.replace(run=RunOptions(hogwild=options.run.hogwild))
+    options = options.replace(run=RunOptions())
     logging.disable(logging.WARNING)  # these rows have been read, and told of, before
     try:
         if learns_on:

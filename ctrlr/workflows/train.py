@@ -133,7 +133,7 @@ def _fit_all(
         model.positive_label = options.data.read.positive_label
         if checkpoints:
             until_saved.enter_context(checkpoints.guarding(model))
-        diagnostics.after_training(fit(model, rows, observers, options.run.hogwild))
+        diagnostics.after_training(fit(model, rows, observers))
     _finalize(model, diagnostics.stats, data, options)
     return model
 

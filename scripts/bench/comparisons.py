@@ -207,11 +207,8 @@ def _factorized(work: Workspace, rows: int, kind: str, epochs: int) -> LineUp:
     theirs = xlearn_model(work, kind, data, test, epochs)
     if epochs == 1:
         return data, [ours, theirs]
-    # xLearn learns lock-free on all cores, which ctrlr does only when asked.
-    flags = ["--model", kind, "--factors", factors, "--epochs", epochs, "--hogwild"]
-    hogwild = replace(ctrlr_model(work, data, test, *flags), name="ctrlr --hogwild")
     theirs = replace(theirs, timed=xlearn_last_epoch, stale=None)
-    return None, [by_last_epoch(ours), by_last_epoch(hogwild), theirs]
+    return None, [by_last_epoch(ours), theirs]
 
 
 @comparison("fm", "LibSVM to FM model, k = 8, one epoch", 1_000_000, 3)

@@ -73,7 +73,6 @@ def test_ctrl_c_stops_local_workers_without_a_traceback():
         ("train.svm --model dnn", "--model dnn does not go with --workers"),
         ("train.svm --optimizer exact --loss squared", "--optimizer exact does not go"),
         ("train.svm --batch-size 10", "--batch-size does not go"),
-        ("train.svm --hogwild", "--hogwild does not go"),
         ("log.csv --label click --one-hot", "--one-hot on a raw log does not go"),
         ("-", "workers cannot read a pipe"),
         ("train.svm --valid -", "workers cannot read a pipe"),

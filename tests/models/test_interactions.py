@@ -182,8 +182,6 @@ def test_lazy_decay_reaches_idle_vectors(write):
         {"model": "deepfm"},
         {"model": "dcn"},
         {"model": "dcn", "dropout": 0.2, "threads": 2},
-        {"model": "fm", "hogwild": True, "threads": 2},
-        {"model": "ffm", "hogwild": True, "threads": 2},
     ],
     ids=str,
 )

@@ -82,7 +82,7 @@ def test_picked_rates_come_near_the_optimum(optimizer, size):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--checkpoint-every 100", "--hogwild", "--l2-mode touched", "--optimizer ftrl"]
+    "flags", ["--checkpoint-every 100", "--l2-mode touched", "--optimizer ftrl"]
 )
 def test_what_needs_single_rows_is_refused_by_name(ctrlr, write, flags):
     line = f"train {write('a.svm', 'unreadable')} -o m --batch-size 8 {flags}"

@@ -236,15 +236,6 @@ def test_one_small_value_does_not_weaken_the_penalties(ctrlr, write):
     assert load_model("m").options.l1_sum == load_model("m").options.l2_sum == 2
 
 
-@pytest.mark.parametrize("threads", [2, 4])
-def test_hogwild_learns_the_base_rate(ctrlr, write, threads):
-    rows = write("rows", "1 1:1\n" * 5000 + "0 1:1\n" * 15000)
-    ctrlr("train", rows, "--hogwild", "--threads", threads, "-o", "m")
-    assert float(ctrlr("predict", "m", write("one", "0 1:1\n")).out) == pytest.approx(
-        0.25, abs=0.04
-    )
-
-
 def test_validation_says_when_it_has_classes_that_training_lacks(ctrlr, write):
     flags = write("rows", "1 1:1\n2 2:1\n"), "--loss", "softmax", "-o", "m", "--valid"
     assert ctrlr("train", *flags, write("more", "1 1:1\n3 2:1\n")).err.count("leaves out") == 1
@@ -305,7 +296,6 @@ def test_forgetting_follows_drift(write):
         ("--optimizer bayes --epochs 2", "one pass"),
         ("--optimizer lbfgs --loss hinge", "--loss logistic"),
         ("--model fm --optimizer ftrl", "--optimizer newton, adagrad or sgd"),
-        ("--model dnn --hogwild", "Drop it"),
         ("--hidden 8", "--model dnn"),
         ("--loss squared --positive-weight 2", "--loss logistic"),
         ("--loss softmax --positive-label 2", "--loss logistic"),
