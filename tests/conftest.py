@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import threading
-import zlib
 from dataclasses import dataclass
 from json import loads
 from pathlib import Path
@@ -46,36 +45,6 @@ def pytest_xdist_auto_num_workers():
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that the tests have imported
     threadpool_limits(1)  # idle threads of BLAS and OpenMP spin on the other workers' cores
-    if sys.platform != "win32":
-        compile_each_kernel_once()
-
-
-def compile_each_kernel_once():
-    """A worker waits for a kernel that another is compiling, and then finds it in the cache."""
-    import fcntl
-
-    from numba.core.compiler_lock import global_compiler_lock
-    from numba.core.registry import CPUDispatcher
-
-    from ctrlr.runtime.cache import KernelCache, cache_folder
-
-    if cache_folder() is None or not os.access(cache_folder(), os.W_OK):
-        return
-    locks = os.open(cache_folder() / "locks", os.O_WRONLY | os.O_CREAT)
-    compile_alone = CPUDispatcher.compile
-
-    def compile_in_turn(dispatcher, signature):
-        if not isinstance(dispatcher._cache, KernelCache):
-            return compile_alone(dispatcher, signature)
-        byte = zlib.crc32(f"{dispatcher.__name__}{signature}".encode())
-        with global_compiler_lock:  # a lock on a file does not keep threads apart
-            fcntl.lockf(locks, fcntl.LOCK_EX, 1, byte)
-            try:
-                return compile_alone(dispatcher, signature)
-            finally:
-                fcntl.lockf(locks, fcntl.LOCK_UN, 1, byte)
-
-    CPUDispatcher.compile = compile_in_turn
 
 
 @dataclass

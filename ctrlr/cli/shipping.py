@@ -1,13 +1,17 @@
-"""The commands `predict`, `inspect`, `export` and `serve`."""
+"""The commands `predict`, `inspect`, `export`, `serve` and `compile`."""
+
+import contextlib
+import logging
+from pathlib import Path
 
 import click
 
-from ctrlr.cli.command import Args, Call, command, data_argument, output_option
+from ctrlr.cli.command import Args, Call, command, data_argument, load_command, output_option
 from ctrlr.cli.console import log, table
 from ctrlr.config.common import ClusterOptions, ReadOptions, Resources
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.scoring import ExportOptions, InspectOptions, PredictOptions, ServeOptions
-from ctrlr.errors import UsageError, import_extra
+from ctrlr.errors import DataError, UsageError, import_extra
 from ctrlr.evaluation import wording
 from ctrlr.runtime.progress import silent
 
@@ -207,3 +211,41 @@ def serve_command(call: Call, model_path: str) -> None:
         call.say(f"Serving {model_path} (model {digest}) on {url}", {"url": url, "model": digest})
 
     import_extra("ctrlr.serving.server", "serve", "Serving").serve(model_path, options, announce)
+
+
+@command(
+    "compile",
+    Resources,
+    without=("memory",),
+    examples="""
+        ctrlr compile
+        CTRLR_CACHE_DIR=/opt/ctrlr-cache ctrlr compile model.ctrlr
+    """,
+)
+@click.argument("model_path", metavar="[MODEL]", required=False)
+def compile_command(call: Call, model_path: str | None) -> None:
+    """Fill the cache of compiled code: for `run`, or for scoring and serving MODEL.
+
+    The cache also works on other processors of this family, so an image with it starts at once.
+    """
+    from ctrlr.runtime.processors import compile_for_baseline
+
+    compile_for_baseline()
+
+    from ctrlr.runtime.cache import writable_folder
+    from ctrlr.runtime.files import temporary_folder
+    from ctrlr.workflows.compile import model_rehearsal, run_rehearsal
+
+    resources, cache = call.options(Resources), writable_folder()
+    if cache is None:
+        raise UsageError("The cache cannot be written. Set CTRLR_CACHE_DIR to a folder that can.")
+    with temporary_folder(resources.temp_dir) as name, contextlib.ExitStack() as stack:
+        stack.callback(logging.disable, logging.NOTSET)
+        lines = model_rehearsal(Path(name), model_path) if model_path else run_rehearsal(Path(name))
+        for step, *arguments in lines:
+            logging.disable(logging.WARNING)  # they would be about the synthetic rows
+            flags = [*map(str, arguments), "--quiet", f"--threads={resources.thread_count}"]
+            with contextlib.suppress(*[DataError, UsageError] if model_path else []):
+                load_command(str(step)).main(flags, standalone_mode=False)
+    job = f"scoring and serving {model_path}" if model_path else "`ctrlr run`"
+    call.say(f"The cache in {cache.parent} is ready for {job}.", {"cache": str(cache.parent)})

@@ -254,8 +254,11 @@ def run_command(call: Call, arguments: Args, output: str) -> None:
     CONFIG is a TOML file with a table for each step, or one of avazu, criteo, demo and ipinyou.
     A flag wins over either, in every step that takes that flag.
     """
+    from ctrlr.runtime.ahead import compiling_ahead
     from ctrlr.workflows.run import FINAL, MODEL, run_pipeline
 
+    threads = call.options(Resources).thread_count
+    click.get_current_context().with_resource(compiling_ahead(threads))
     config, data, inputs = _config_and_data(call, arguments)
     call.config = config.name if config else None
     guard, flags, guessed = call.guard(), call.values, None

@@ -20,6 +20,7 @@ COMMANDS = {
     "train": "training", "tune": "training", "eval": "judging", "predict": "shipping",
     "compare": "judging", "calibrate": "judging", "check": "judging", "backtest": "training",
     "inspect": "shipping", "export": "shipping", "serve": "shipping", "synth": "preparing",
+    "compile": "shipping",
 }  # fmt: skip
 
 

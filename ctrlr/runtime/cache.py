@@ -16,14 +16,17 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numba
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
+
+from ctrlr.runtime.processors import baselines
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +34,7 @@ _PACKAGE = Path(__file__).parents[1]
 _NEVER_COMPILED = ("ctrlr.config", "ctrlr.errors", "ctrlr.runtime.cache")
 _DIGEST_BYTES = 32
 _UNUSED_SECONDS = 30 * 24 * 3600
+_WAIT_SECONDS = 30  # the process that has a lock may have been suspended
 
 
 @functools.cache
@@ -94,10 +98,14 @@ def cache_folder() -> Path | None:
     return None
 
 
+def writable_folder() -> Path | None:
+    folder = cache_folder()
+    return folder if folder and os.access(folder, os.W_OK) else None
+
+
 @functools.cache
 def _before_first_compile() -> None:
-    folder = cache_folder()
-    if folder is None or not os.access(folder, os.W_OK):
+    if (folder := writable_folder()) is None:
         log.warning("compiling, with no folder to keep the result in: set CTRLR_CACHE_DIR.")
         return
     log.info("Compiling for this machine; later runs start at once.")
@@ -107,12 +115,34 @@ def _before_first_compile() -> None:
                 other.unlink()
 
 
+def _short(*key: Any) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:20]
+
+
+def _lock(file: Any, name: str, waits: bool) -> bool:
+    """One byte of the file stands for the name, until the file is closed or the process ends."""
+    import fcntl
+
+    deadline = time.monotonic() + waits * _WAIT_SECONDS
+    while True:
+        with contextlib.suppress(BlockingIOError, PermissionError):
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, zlib.crc32(name.encode()))
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.01)
+
+
 class KernelCache(NullCache):  # type: ignore[misc]
+    on_miss: ClassVar[Callable[[str, tuple[Any, ...]], None] | None] = None
+    waits = True  # for a kernel that another process is compiling
+
     def __init__(self, function: Any) -> None:
         self._module = function.__module__
         self._name = f"{function.__module__}.{function.__qualname__}"
 
     def _path(self, signature: Any, context: Any) -> Path | None:
+        """What the entries for all processors start with."""
         folder = cache_folder()
         # Kernels from outside the package are not covered by the digest.
         if folder is None or not self._name.startswith("ctrlr."):
@@ -121,23 +151,43 @@ class KernelCache(NullCache):  # type: ignore[misc]
         settings = numba.config.BOUNDSCHECK, numba.config.OPT, numba.config.DEBUGINFO_DEFAULT
         modules = {self._module, *_modules_of(arguments)}
         code = sys.version, sorted(modules), _source_digest(modules)
-        key = repr((code, str(arguments), context.codegen().magic_tuple(), str(settings)))
-        return folder / f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+        return folder / f"{self._name}-{_short(code, str(arguments), str(settings))}"
+
+    def _entries(self, signature: Any, context: Any) -> list[Path]:
+        """This processor's own, and then those of the baselines that it can run."""
+        path = self._path(signature, context)
+        triple, _, features = own = context.codegen().magic_tuple()
+        processors = own, *((triple, name, "") for name in baselines(triple, features))
+        return [Path(f"{path}-{_short(*each)}") for each in processors if path]
+
+    @contextlib.contextmanager
+    def turn(self, signature: Any, context: Any) -> Iterator[None]:
+        """Of the processes that miss a kernel, one compiles it, and the others then load it."""
+        entries = self._entries(signature, context)
+        with contextlib.ExitStack() as held:
+            if entries and sys.platform != "win32" and not any(map(os.path.exists, entries)):
+                with contextlib.suppress(OSError):  # a read-only cache, or a drive without locks
+                    locks = held.enter_context(open(entries[0].with_name("locks"), "ab"))
+                    if KernelCache.on_miss:
+                        KernelCache.on_miss(self._name, signature)
+                    if not _lock(locks, entries[0].name, self.waits) and not self.waits:
+                        raise RuntimeError("Another process is compiling it.")
+            yield
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        path = self._path(signature, context)
-        with contextlib.suppress(OSError):
-            content = path.read_bytes() if path else b""
-            payload = content[_DIGEST_BYTES:]
-            if path and hashlib.sha256(payload).digest() == content[:_DIGEST_BYTES]:
-                with contextlib.suppress(OSError):  # the cache may be read-only
-                    os.utime(path)
-                return CompileResult._rebuild(context, *pickle.loads(payload))
+        for path in self._entries(signature, context):
+            with contextlib.suppress(OSError):
+                content = path.read_bytes()
+                payload = content[_DIGEST_BYTES:]
+                if hashlib.sha256(payload).digest() == content[:_DIGEST_BYTES]:
+                    with contextlib.suppress(OSError):  # the cache may be read-only
+                        os.utime(path)
+                    return CompileResult._rebuild(context, *pickle.loads(payload))
         _before_first_compile()
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        path = self._path(signature, result.target_context)
+        path = next(iter(self._entries(signature, result.target_context)), None)
         if path is None or result.library.has_dynamic_globals:
             return
         payload = dumps(result._reduce())

@@ -16,6 +16,7 @@ import numba
 import numpy as np
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import overload_method, register_jitable
 
 from ctrlr.runtime.cache import KernelCache
@@ -70,7 +71,16 @@ _INLINED = {**_CALLED, "forceinline": True}
 def kernel(function: Function) -> Function:
     """A function that Python calls. It releases the GIL and is cached on disk."""
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
-    dispatcher._cache = KernelCache(function)
+    dispatcher._cache, compile_alone = KernelCache(function), dispatcher.compile
+
+    def compile_in_turn(signature: tuple[Any, ...]) -> Any:
+        if loaded := dispatcher.overloads.get(signature):
+            return loaded.entry_point
+        # A lock on a file does not keep threads apart.
+        with global_compiler_lock, dispatcher._cache.turn(signature, dispatcher.targetctx):
+            return compile_alone(signature)
+
+    dispatcher.compile = compile_in_turn
     return cast(Function, dispatcher)
 
 
