@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 from pathlib import Path
 
 import click
@@ -11,7 +12,7 @@ from ctrlr.cli.console import log, table
 from ctrlr.config.common import ClusterOptions, ReadOptions, Resources
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.scoring import ExportOptions, InspectOptions, PredictOptions, ServeOptions
-from ctrlr.errors import DataError, UsageError, import_extra
+from ctrlr.errors import DataError, ModelError, UsageError, import_extra
 from ctrlr.evaluation import wording
 from ctrlr.runtime.progress import silent
 
@@ -234,18 +235,23 @@ def compile_command(call: Call, model_path: str | None) -> None:
 
     from ctrlr.runtime.cache import writable_folder
     from ctrlr.runtime.files import temporary_folder
+    from ctrlr.serving.snapshots import publish
     from ctrlr.workflows.compile import model_rehearsal, run_rehearsal
 
     resources, cache = call.options(Resources), writable_folder()
     if cache is None:
         raise UsageError("The cache cannot be written. Set CTRLR_CACHE_DIR to a folder that can.")
     with temporary_folder(resources.temp_dir) as name, contextlib.ExitStack() as stack:
+        logging.disable(logging.WARNING)  # notes would be about the synthetic rows
         stack.callback(logging.disable, logging.NOTSET)
         lines = model_rehearsal(Path(name), model_path) if model_path else run_rehearsal(Path(name))
         for step, *arguments in lines:
-            logging.disable(logging.WARNING)  # they would be about the synthetic rows
             flags = [*map(str, arguments), "--quiet", f"--threads={resources.thread_count}"]
             with contextlib.suppress(*[DataError, UsageError] if model_path else []):
                 load_command(str(step)).main(flags, standalone_mode=False)
+            logging.disable(logging.WARNING)  # `run` turns them on again
+        if model_path and sys.platform != "win32":
+            with contextlib.suppress(ModelError):  # one that knows no columns cannot be served
+                publish(Path(name), model_path)
     job = f"scoring and serving {model_path}" if model_path else "`ctrlr run`"
     call.say(f"The cache in {cache.parent} is ready for {job}.", {"cache": str(cache.parent)})

@@ -15,13 +15,14 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from numba.core import types
+import numba
 
 from ctrlr.config.common import memory_limits, usable_cores
 from ctrlr.runtime.cache import KernelCache
 
+types = cast(Any, numba.types)
 RECORDING = Path(__file__).with_name("first_run.jsonl")
 _MOST_PROCESSES = 8  # with more, all would wait for the longest kernel
 _PROCESS_BYTES = 512 << 20
