@@ -34,6 +34,8 @@ def run_rehearsal(folder: Path) -> Iterator[Line]:
         row |= {"tags": f"{row['C1']}|{row['C2']}", "C3": f"{len(row['I2'])}.0"}
     for name in _write_forms(folder / "untidy", untidy + untidy[:200]):
         yield ["run", name, "-o", f"{name}-out"]
+    # Values other than 1, which a large log gets wherever two hashes in a row collide.
+    yield ["run", name, "--real", "I8", "-o", folder / "out-real"]
 
 
 def model_rehearsal(folder: Path, path: str) -> Iterator[Line]:
