@@ -53,7 +53,7 @@ def comparison(name: str, title: str, rows: int, repeats: int, **more: bool) -> 
 
 
 @comparison("linear-long", "LibSVM to linear model, long", 40_000_000, 5, by_default=False)
-@comparison("linear", "LibSVM to linear model", 4_000_000, 7)
+@comparison("linear", "LibSVM to linear model", 12_000_000, 3)
 def linear(work: Workspace, rows: int) -> LineUp:
     data, test = work.synth(rows), work.held_out(rows)
     theirs = vw_model(work, ["-d", work.for_vw(data)], work.for_vw(test))
@@ -93,7 +93,7 @@ def _raw(work: Workspace, rows: int, packed: Callable[[Path], Path]) -> LineUp:
     return data, [ctrlr_model(work, data, test, "--config", "criteo"), theirs]
 
 
-@comparison("raw", "Raw Criteo-layout log to model; vw --csv", 2_000_000, 7)
+@comparison("raw", "Raw Criteo-layout log to model; vw --csv", 4_000_000, 3)
 def raw(work: Workspace, rows: int) -> LineUp:
     return _raw(work, rows, lambda log: log)
 
