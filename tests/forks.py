@@ -4,8 +4,6 @@ import gc
 import multiprocessing
 import os
 
-from tests.conftest import compile_each_kernel_once
-
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
@@ -31,5 +29,4 @@ def _call(environment, log, function, arguments):
     with open(log, "ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    compile_each_kernel_once()
     function(*arguments)

@@ -52,7 +52,7 @@ _POWERS = np.vstack([np.eye(3, dtype="f4")[:, each] for each in (_FEATURE_POWERS
 
 
 class Shard(NamedTuple):
-    """Its part of a batch. Distinct features have places from 1 on. In `Batch`, each of these
+    """Its part of a batch. Distinct features have places from 1 on. In `_Batch`, each of these
     arrays has a row for each shard."""
 
     entries: Array  # their slots
@@ -69,7 +69,7 @@ class Shard(NamedTuple):
     partial: Array  # by row: the sums of its features' terms
 
 
-class Batch(NamedTuple):
+class _Batch(NamedTuple):
     shards: Shard
     terms: Array  # by row: eight, and then its gradient by each vector's x·v
     notes: Array  # [rows, 3]: its loss, and its margin's slopes by two hyperparameters
@@ -102,7 +102,7 @@ class Workspace:
             self._shards = self._new_shards(threads)
         terms, notes = zeros(BATCH_ROWS * self._width, np.float32), np.zeros((BATCH_ROWS, 3))
         counters, total = zeros(_APART * (1 + threads), np.int64), np.array([summed])
-        batch = Batch(self._shards, terms, notes, self._places, counters, total, _POWERS.ravel())
+        batch = _Batch(self._shards, terms, notes, self._places, counters, total, _POWERS.ravel())
 
         def work(own: int) -> None:
             try:
@@ -141,7 +141,7 @@ class Workspace:
 
 @kernel
 def _take_tasks(
-    model: Any, loss: Loss, rows: Rows, order: Array, clock: int, batch: Batch, own: int
+    model: Any, loss: Loss, rows: Rows, order: Array, clock: int, batch: _Batch, own: int
 ) -> bool:
     """Each phase has a task for each shard. A thread takes its own, and then any that no other has
     begun, so it never waits for one that is not at work. False if it has waited too long."""
@@ -173,7 +173,7 @@ def _do_task(
     rows: Rows,
     order: Array,
     clock: int,
-    batch: Batch,
+    batch: _Batch,
     phase: int,
     task: int,
 ) -> None:
@@ -304,13 +304,13 @@ def _stage(model: Any, now: float, valued: bool, shard: Shard) -> None:
 
 
 @inline
-def _powers(batch: Batch, start: int, x: float) -> Lanes:
+def _powers(batch: _Batch, start: int, x: float) -> Lanes:
     higher = load(batch.powers, start + LANES) + x * load(batch.powers, start + 2 * LANES)
     return load(batch.powers, start) + x * higher
 
 
 @inline
-def _sum_by_row(model: Any, count: int, valued: bool, batch: Batch, shard: Shard) -> None:
+def _sum_by_row(model: Any, count: int, valued: bool, batch: _Batch, shard: Shard) -> None:
     width, start = LANES + model.embedding.size, u64(0)
     for row in range(count):
         end = u64(shard.ends[u64(row + 1)])
@@ -327,7 +327,7 @@ def _sum_by_row(model: Any, count: int, valued: bool, batch: Batch, shard: Shard
 
 
 @inline
-def _find_gradient(model: Any, loss: Loss, rows: Rows, row: int, place: int, batch: Batch) -> None:
+def _find_gradient(model: Any, loss: Loss, rows: Rows, row: int, place: int, batch: _Batch) -> None:
     width, terms, partial = LANES + model.embedding.size, batch.terms, batch.shards.partial
     start, squares = place * width, broadcast(0.0)
     for part in range(start, start + width, LANES):
@@ -355,7 +355,7 @@ def _find_gradient(model: Any, loss: Loss, rows: Rows, row: int, place: int, bat
 
 
 @inline
-def _note_rows(model: Any, count: int, batch: Batch) -> None:
+def _note_rows(model: Any, count: int, batch: _Batch) -> None:
     for place in range(count):
         notes, terms = batch.notes[place], batch.terms[place * (LANES + model.embedding.size) :]
         batch.loss[0] += notes[0]
@@ -363,7 +363,7 @@ def _note_rows(model: Any, count: int, batch: Batch) -> None:
 
 
 @inline
-def _sum_by_feature(model: Any, count: int, valued: bool, batch: Batch, shard: Shard) -> None:
+def _sum_by_feature(model: Any, count: int, valued: bool, batch: _Batch, shard: Shard) -> None:
     width, start = LANES + model.embedding.size, u64(0)
     for row in range(count):
         end = u64(shard.ends[u64(row + 1)])
@@ -379,7 +379,7 @@ def _sum_by_feature(model: Any, count: int, valued: bool, batch: Batch, shard: S
 
 
 @inline
-def _step(model: Any, now: float, batch: Batch, shard: Shard) -> None:
+def _step(model: Any, now: float, batch: _Batch, shard: Shard) -> None:
     width, distinct = LANES + model.embedding.size, i64(shard.ends[0])
     for at in range((distinct + 1) * width, (distinct + LANES) * width, LANES):
         store(shard.sums, at, load(shard.sums, at - width))

@@ -160,6 +160,8 @@ def _options(stored: schema.StoredOptions) -> TrainOptions:
         if values[kind] not in known:
             raise ValueError(f"its {kind} {quoted(values[kind])} is unknown. {_UPGRADE}")
     _require(not MODELS[values["model"]].searches, "kind of model")
+    if "patience" not in OPTIMIZERS[values["optimizer"]].options:
+        values["patience"] = None  # formats 1 and 2 stored a default
     return check(TrainOptions.parse(values))
 
 

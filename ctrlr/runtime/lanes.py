@@ -161,12 +161,13 @@ def anywhere(_: Any, mask: Any) -> Any:
 @inline
 def decay(amount: Lanes) -> Lanes:
     """exp(−amount) to float32 precision, for an amount of 0 or more. It stops at e^−60."""
-    if anywhere(amount > 0.25):
-        return _any_decay(amount)
-    # Nearly always it is this small, and the series needs no reduction of its range.
+    # Nearly always it is small, and the series needs no reduction of its range.
     square = amount * amount
     tail = (1 / 24 - amount * (1 / 120)) + square * (1 / 720)
-    return 1.0 - (amount - square * ((0.5 - amount * (1 / 6)) + square * tail))
+    series = 1.0 - (amount - square * ((0.5 - amount * (1 / 6)) + square * tail))
+    if anywhere(amount > 0.25):  # no lane's result may depend on the others
+        return where(amount > 0.25, _any_decay(amount), series)
+    return series
 
 
 # Fixed point: a sum is the same in any order. Lanes hold the bits of int32, in units of 2^−20.
