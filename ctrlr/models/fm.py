@@ -96,8 +96,6 @@ class Fm(NamedTuple):
         unit = per_scale(state) * step.penalised
         squared = load(lanes, LANES) * unit * unit
         keep, rate, after = self.embedding.optimizer.descend(state, squared, step)
-        after = OptimizerState(step.penalised, after.squares, after.last_step, after.scale)
-        scatter(self.table, self.width, VECTOR_CELL, shard.slots, first, after)
         store(lanes, 0, keep)
         # The n vectors of a row may all move at once. So none takes more than 1 / n of the way,
         # and a frequent one moves by at most 1 / 2n, since pairs grow with the square of that.
@@ -106,6 +104,10 @@ class Fm(NamedTuple):
         rate *= unit * unit
         gain = rate * sums.paired * (1.0 - 1.0 / sums.count)
         store(lanes, LANES, rate / maximum(maximum(gain, length), 1.0))
+        # A rate past that limit follows each batch's noise, so it falls faster.
+        slowed = after.squares * (1.0 + minimum(maximum(gain - 1.0, 0.0), 1.0) * (1 / 32))
+        after = OptimizerState(step.penalised, slowed, after.last_step, after.scale)
+        scatter(self.table, self.width, VECTOR_CELL, shard.slots, first, after)
         for lane in range(LANES):
             start, at = i64(shard.slots[u64(first + lane)]) * self.width, (first + lane) * width
             for part in parts:  # the table's rows and the shard's both have their vector at 8
