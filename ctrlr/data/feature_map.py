@@ -25,6 +25,7 @@ FIRST_FEATURE = 2
 # Indices up to the default hashing's largest address an array directly. It costs 64 MiB at most.
 _DIRECT = u64((1 << 24) + 1)
 _AHEAD = u64(256)
+_FINDING, _GUESSING, _ADDING, _COMPLETING = range(4)
 _RUN = 64  # entries, a bit for each in a word
 _DROPPED_PER_WORD = 8  # of the filter, which then errs on about 3% of other indices
 
@@ -51,21 +52,23 @@ class FeatureMap:
         count = self.count  # read first: another thread may be adding
         return self._tables.ids[:count]
 
-    def add(self, indices: Array, slots: Array) -> None:
-        """Write each index's slot, giving new indices the next free ones."""
-        done = 0
+    def add(self, indices: Array, slots: Array, guessed: bool = False) -> None:
+        """Write each index's slot, giving new indices the next free ones. If the slots were
+        `guessed`, only those that are UNSEEN are left to do."""
+        done, task = 0, _COMPLETING if guessed else _ADDING
         while done < len(indices):
             stopped, self.count, self._large = _look_up(
-                self._tables, indices[done:], slots[done:], True, self.count, self._large
+                self._tables, indices[done:], slots[done:], task, self.count, self._large
             )
             done += stopped
             if done < len(indices):
                 self._grow()
 
-    def find(self, indices: Array) -> Array:
-        """Each index's slot, or UNSEEN. Several threads may call this at once."""
-        slots = np.empty(len(indices), np.uint32)
-        _look_up(self._tables, indices, slots, False, self.count, self._large)
+    def find(self, indices: Array, guessing: bool = False) -> Array:
+        """Each index's slot, or UNSEEN. Several threads may call this at once, and while another
+        adds if they are `guessing`, which leaves large indices UNSEEN."""
+        slots, task = np.empty(len(indices), np.uint32), _GUESSING if guessing else _FINDING
+        _look_up(self._tables, indices, slots, task, self.count, self._large)
         return slots
 
     def _grow(self) -> None:
@@ -114,18 +117,26 @@ def _find_directly(direct: Array, indices: Array, slots: Array, first: int) -> i
 
 @kernel
 def _look_up(
-    tables: _Tables, indices: Array, slots: Array, adding: bool, count: int, large: int
+    tables: _Tables, indices: Array, slots: Array, task: int, count: int, large: int
 ) -> tuple[int, int, int]:
     """Returns how far it came before a table was full, and the new counts."""
     direct, hashed, ids = tables
     last = u64(len(indices) - 1)
     for first in range(0, len(indices), _RUN):
-        left = _find_directly(direct, indices, slots, first)
+        if task != _COMPLETING:
+            left = _find_directly(direct, indices, slots, first)
+        elif first + _RUN <= len(indices):
+            left = u64(words_equal(slots, first, UNSEEN))
+        else:
+            left = ~u64(0) >> u64(first + _RUN - len(indices))
         while left:
             entry = u64(first + trailing_zeros(left))
             left &= left - u64(1)
             index = indices[entry]
             table, place = direct, i64(index)
+            if task == _GUESSING:
+                slots[entry] = direct[min(index, _DIRECT)]
+                continue
             if index >= _DIRECT:
                 prefetch(hashed, _home(hashed, indices[min(entry + _AHEAD, last)]))
                 soon = indices[min(entry + (_AHEAD >> u64(1)), last)]
@@ -133,7 +144,7 @@ def _look_up(
                 table, place = hashed, _home(hashed, index)
                 while table[u64(place)] != UNSEEN and ids[table[u64(place)]] != index:
                     place = (place + 1) & (len(hashed) - 1)
-            if table[u64(place)] == UNSEEN and adding:
+            if table[u64(place)] == UNSEEN and task >= _ADDING:
                 if count == len(ids) or 2 * (large + 1) > len(hashed):
                     return i64(entry), count, large
                 table[u64(place)], ids[count] = count, index
@@ -191,10 +202,10 @@ class SortedMap(FeatureMap):
     def ids(self) -> Array:
         return np.pad(self.table.ids.astype(np.uint64), (FIRST_FEATURE, 1))
 
-    def add(self, indices: Array, slots: Array) -> None:
+    def add(self, indices: Array, slots: Array, guessed: bool = False) -> None:
         raise TypeError("a sorted map is read-only")
 
-    def find(self, indices: Array) -> Array:
+    def find(self, indices: Array, guessing: bool = False) -> Array:
         slots = np.empty(len(indices), np.uint32)
         _find(self.table, indices, slots)
         return slots

@@ -18,10 +18,11 @@ from ctrlr.runtime.arrays import Array, crc32
 from ctrlr.runtime.files import SpillFile
 from ctrlr.runtime.intrinsics import trailing_zeros, words_equal
 from ctrlr.runtime.jit import kernel, u64
-from ctrlr.runtime.threads import in_background
+from ctrlr.runtime.threads import in_background, ordered_map
 
 WINDOW_ROWS = 1 << 16
 WINDOW_ENTRIES = 1 << 22  # a window also ends with the row that takes it this far
+_MOST_HELPERS = 4  # threads that look slots up
 
 _NO_VALUES, _NO_FIELDS = np.empty(0, np.float32), np.empty(0, np.uint16)
 
@@ -106,12 +107,17 @@ def _pieces(blocks: Iterable[Block]) -> Iterator[tuple[Block, bool]]:
 
 
 def windows(
-    blocks: Iterable[Block], features: FeatureMap, digests: bool = False
+    blocks: Iterable[Block], features: FeatureMap, digests: bool = False, threads: int = 1
 ) -> Iterator[Window]:
     """The blocks' rows in windows, their features added to the map."""
+
+    def guessed(item: tuple[Block, bool]) -> tuple[Block, bool, Array | None]:
+        return *item, features.find(item[0].indices, True) if helpers > 1 else None
+
+    helpers = min(threads // 2, _MOST_HELPERS)  # on few cores, handing over costs what it saves
     builder = _Builder(features, 0 if digests else None)
-    for piece, ends in _pieces(blocks):
-        builder.append(piece)
+    for piece, ends, slots in ordered_map(guessed, _pieces(blocks), helpers):
+        builder.append(piece, slots)
         if ends:
             window = builder.finish()
             builder = _Builder(features, window.digest if digests else None)
@@ -134,11 +140,14 @@ class _Builder:
             np.ones(WINDOW_ROWS, np.float32),
         )
 
-    def append(self, block: Block) -> None:
+    def append(self, block: Block, guessed: Array | None) -> None:
         row, entry = self.row_count, self._entries
         self.row_count, self._entries = row + block.rows, entry + len(block.indices)
         rows = self._reserve(block, int(self._rows.value_offsets[row]))
-        self._features.add(block.indices, rows.slots[entry : self._entries])
+        slots = rows.slots[entry : self._entries]
+        if guessed is not None:
+            slots[:] = guessed
+        self._features.add(block.indices, slots, guessed is not None)
         _append_rows(block.offsets, _NO_VALUES if block.values is None else block.values, rows, row)
         rows.labels[row : self.row_count] = block.targets.labels
         if block.targets.weights is not None:

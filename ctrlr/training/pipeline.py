@@ -141,7 +141,8 @@ def assemble(
     """The features of `start` grow. With `ahead`, another thread reads while this one learns."""
 
     def stream() -> Iterator[Window]:
-        outliers, rows = OutlierFilter(), windows(dataset.source.blocks(), features, digests)
+        outliers, threads = OutlierFilter(), resources.thread_count if ahead else 1
+        rows = windows(dataset.source.blocks(), features, digests, threads)
         for window in outliers(rows) if options.cap_outliers else rows:
             observers.on_window(window, features.ids)
             yield window

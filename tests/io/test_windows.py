@@ -60,3 +60,18 @@ def test_the_spool_gives_back_its_windows_and_leaves_no_file(memory, tmp_path):
             spool.append(window)
         assert contents(spool) == contents(spool) == contents(made)
     assert not list(tmp_path.iterdir())
+
+
+def test_slots_do_not_depend_on_the_threads_that_look_them_up():
+    rng = np.random.default_rng(0)
+    pool = np.append(rng.integers(1, 1 << 20, 5000), rng.integers(1 << 30, 1 << 40, 5000))
+    sizes = rng.integers(1, 3000, 60)
+    blocks = [
+        Block(np.arange(n + 1), rng.choice(pool, n).astype(np.uint64), Targets(np.zeros(n)))
+        for n in sizes
+    ]
+    alone, shared = (
+        np.concatenate([each.rows.slots for each in windows(blocks, FeatureMap(), threads=count)])
+        for count in (1, 8)
+    )
+    assert np.array_equal(alone, shared)
