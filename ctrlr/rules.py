@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ctrlr.config.options import as_flags, flag_of, options_of
-from ctrlr.config.train import FitOptions, TrainOptions, TuneOptions
+from ctrlr.config.train import GROUP_METRICS, FitOptions, TrainOptions, TuneOptions
 from ctrlr.errors import ModelError, UsageError
 from ctrlr.losses.base import loss_of
 from ctrlr.models.base import model_of
@@ -105,7 +105,18 @@ def _conflicts_of_a_run(
     all_at_once = batches if optimizer.online else rule
     checkpoints = run.checkpoint_every and "--checkpoint-every"
     workers, here = cluster.wanted and cluster.flag, "Train on one machine, or drop it."
+    live, by_group = (
+        encode.live and "--live",
+        train.metric in GROUP_METRICS and _flags(train, "metric"),
+    )
+    lists = (encode.candidates and "--candidates") or (encode.group and "--group")
     return [
+        Conflict(live, not loss_of(train).log_odds and loss),
+        Conflict(live, checkpoints),
+        Conflict(live or lists or by_group, workers, here),
+        Conflict(live or by_group, tuning and tuning.folds and "--folds", "Use --valid."),
+        Conflict(by_group, encode.label and not lists and "a log without groups", "Add --group."),
+        Conflict(live, spec.fits_itself and model),
         Conflict(search or counts, not loss_of(train).log_odds and loss),
         Conflict(blending, train.positive_weight != 1 and "--positive-weight"),
         Conflict(blending or counts, checkpoints),

@@ -112,10 +112,13 @@ class EpochPrinter(Observer):
             self._say(f"Found {found['options'] or 'no cross that pays'}")
             return
         rows, held_out = found["rows"], found["held_out_rows"]
-        self._say(f"Searched on {rows:,} rows. Log loss on {held_out:,} others:")
+        metric = wording.NAMES[found["metric"]]
+        self._say(
+            f"Searched on {rows:,} rows. {metric[0].upper()}{metric[1:]} on {held_out:,} others:"
+        )
         for row in found["leaderboard"]:
             name = " + ".join([row["model"], *row["features"]])
-            self._say(f"{'*' if row['chosen'] else ' '} {row['log_loss']:.5f}  {name}")
+            self._say(f"{'*' if row['chosen'] else ' '} {row[found['metric']]:.5f}  {name}")
         self._say(f"Chose {found['options']}")
 
     def on_epoch(self, epoch: Mapping[str, Any]) -> None:

@@ -1,12 +1,15 @@
 """Options for raw logs: how a table becomes features, and sampling."""
 
 import fnmatch
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ctrlr import limits
 from ctrlr.config import common
 from ctrlr.config.common import COLUMN, COLUMNS, DEFAULT_SEED, ReadOptions, Resources
 from ctrlr.config.options import (
+    DURATION,
     SEED,
     SWITCH,
     Kind,
@@ -24,9 +27,19 @@ from ctrlr.errors import UsageError, quoted
 from ctrlr.io.formats import ENCODED_FORMATS
 
 DEFAULT_HASH_BITS = 24
-LEARNED_OPTIONS = ("quantiles", "counts", "position")  # training fits their features
+# Training fits their features.
+LEARNED_OPTIONS = ("quantiles", "counts", "position", "recent", "lists")
 _NO_FEATURES = ("label", "weight", "impressions", "position", "outcomes")
+_NEEDS = (
+    ("time_format", "time"), ("live", "time"), ("recent", "live"), ("candidates", "clicked"),
+    ("clicked", "candidates"),
+)  # fmt: skip
 _SEARCH = ("auto",)
+_LIVE = "Live features and lists"
+_REQUEST = re.compile(
+    "(req(uest)?|imp(ression)?|auction|search|srch|query|q|slate|list|display|page ?view)"
+    "[ _.-]?(u?u?id|key)?"
+)
 _RATE = number(above=0, most=1, metavar="R")
 
 
@@ -85,6 +98,37 @@ class EncodeOptions(Options, group="Encoding a raw log"):
     impressions: str | None = option(
         None, COLUMN, "Each row stands for this many impressions, and its label counts the clicks."
     )
+    live: str | None = option(
+        None,
+        DURATION._replace(metavar="DELAY"),
+        "Events reach the served model this soon, so use what happened until then. Needs --time.",
+        _LIVE,
+    )
+    recent: tuple[tuple[str, ...], ...] = option(
+        (),
+        repeated(listed(COLUMN, "A[,B]")),
+        "A column or a pair for --live to follow. Repeatable. Default: those that pay.",
+        _LIVE,
+    )
+    group: str | None = option(
+        None, COLUMN, "Rows with one value are ranked against each other, as for GAUC.", _LIVE
+    )
+    lists: bool | None = option(
+        None,
+        SWITCH,
+        "Rows of one --group and time were shown together, as a list. Default: picked.",
+        _LIVE,
+    )
+    candidates: str | None = option(
+        None, COLUMN, "A list of what was shown. Each item becomes a row.", _LIVE
+    )
+    clicked: str | None = option(
+        None, COLUMN, "The list of those --candidates that were clicked. It is the label.", _LIVE
+    )
+
+    def __post_init__(self) -> None:
+        if self.clicked and not self.label:
+            object.__setattr__(self, "label", self.clicked)
 
     def check(self) -> None:
         """For a new encoder. Beside one that exists, any of them may be given alone."""
@@ -92,8 +136,6 @@ class EncodeOptions(Options, group="Encoding a raw log"):
             raise UsageError("--one-hot does not hash, so drop it or --hash-bits.")
         if self.min_count > 1 and not self.one_hot:
             raise UsageError("--min-count needs --one-hot: hashing does not count values.")
-        if self.time_format and not self.time:
-            raise UsageError("--time-format needs --time.")
         roles: dict[str, str] = {}
         for name, role in self.roles():
             other = roles.setdefault(column_key(name), role)
@@ -119,8 +161,27 @@ class EncodeOptions(Options, group="Encoding a raw log"):
         if self.weighted_tags and set(":.") & set(self.tag_separators):
             raise UsageError("With --weighted-tags, --tag-separators cannot have : or a point.")
         refuse_roles("--counts", self.counts, "drop", "real", "quantiles")
-        if self.counts and (conflict := self.counts_conflict()):
-            raise UsageError(f"--counts does not go with {conflict}. Drop one of them.")
+        for name in ("counts", "live", "lists", "candidates"):
+            if getattr(self, name) and (conflict := self.counts_conflict()):
+                raise UsageError(f"{flag_of(name)} does not go with {conflict}. Drop one of them.")
+        for names in self.recent:
+            if not len(names) == len(set(map(column_key, names))) <= 2:
+                raise UsageError("--recent takes a column or a pair, as in ad or user,ad.")
+            refuse_roles("--recent", names, "drop", "real", "quantiles", "time")
+        if len(self.recent) > limits.FOLLOWED:
+            raise UsageError(f"--recent may be given {limits.FOLLOWED} times at most.")
+        for name, needed in _NEEDS:
+            if getattr(self, name) and not getattr(self, needed):
+                raise UsageError(f"{flag_of(name)} needs {flag_of(needed)}.")
+        if self.lists and not (self.group or self.candidates):
+            raise UsageError("--lists needs --group.")
+        if self.clicked and column_key(self.clicked) != column_key(self.label or ""):
+            raise UsageError("--clicked is the label, so drop --label.")
+
+    @property
+    def group_is_request(self) -> bool:
+        """Whether its name tells that a value stands for one list, and never comes again."""
+        return bool(_REQUEST.fullmatch(column_key(self.group or "")))
 
     @property
     def searches_crosses(self) -> bool:
@@ -167,8 +228,8 @@ class EncodeOptions(Options, group="Encoding a raw log"):
     def named(self) -> list[str]:
         """The columns that the log must have."""
         needed = [name for name, role in self.roles() if role not in ("drop", "outcomes")]
-        crossed = (name for names in self.named_crosses for name in names)
-        return [*needed, *self.whole, *self.counts, *crossed]
+        crossed = (name for names in self.named_crosses + self.recent for name in names)
+        return [*needed, *self.whole, *self.counts, *crossed, *filter(None, [self.candidates])]
 
     def roles(self) -> list[tuple[str, str]]:
         """Each column that is not categorical, with the option that says so."""

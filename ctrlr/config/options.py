@@ -11,6 +11,7 @@ import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 from ctrlr.errors import UsageError, quoted
@@ -247,6 +248,23 @@ def _size(value: Any) -> int:
     return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
 
 
+def seconds_in(duration: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]{1,3})?) ?(s|m|min|h|d|w)", duration.strip())
+    if not (match and float(match[1])):
+        raise ValueError(f"{quoted(duration)} is not a length of time such as 90s, 10m, 2h or 30d")
+    return float(match[1]) * {"s": 1, "h": 3600, "d": 86_400, "w": 604_800}.get(match[2], 60)
+
+
+def _duration(value: Any) -> str:
+    """In its largest whole unit, so that equal ones are spelled alike."""
+    seconds = seconds_in(
+        f"{value.total_seconds():.3f}s" if isinstance(value, timedelta) else str(value)
+    )
+    unit = next((x for x in "dhm" if not seconds % seconds_in(f"1{x}")), "s")
+    return f"{seconds / seconds_in(f'1{unit}'):.10g}{unit}"
+
+
+DURATION = Kind("DURATION", _duration)
 SWITCH = Kind("", _switch)
 SIZE = Kind("SIZE", _size)
 SEED = integer()

@@ -13,6 +13,7 @@ from ctrlr.config.options import (
     repeated,
     text,
 )
+from ctrlr.config.train import GROUP_METRICS
 from ctrlr.errors import UsageError
 from ctrlr.registry import EXPORTS
 
@@ -27,7 +28,7 @@ class SegmentOptions(Options):
 
 class EvalOptions(SegmentOptions):
     group: str | None = option(
-        None, COLUMN, "Give GAUC, the mean AUC within each value of this column. Default: qid."
+        None, COLUMN, "Give GAUC, NDCG and MRR within its values. Default: the model's, or qid."
     )
     threshold: float | None = option(
         None,
@@ -53,6 +54,14 @@ class ScoreOptions(Options, group="With --scores"):
 
 
 class CompareOptions(SegmentOptions):
+    group: str | None = option(
+        None,
+        COLUMN,
+        "Take intervals over this column's values, and add GAUC. Default: the model's.",
+    )
+    metric: str | None = option(
+        None, choice("log_loss", "auc", *GROUP_METRICS), "What decides. Default: the models' loss."
+    )
     require_better: bool = option(
         False, SWITCH, "Exit with status 3 unless the candidate's loss is lower beyond noise."
     )
@@ -66,7 +75,7 @@ class CompareOptions(SegmentOptions):
     @property
     def requirements(self) -> list[str]:
         """The flags that make the comparison a gate."""
-        return [flag_of(name) for name in self.changed() if name != "by"]
+        return [flag_of(name) for name in self.changed() if name not in ("by", "group", "metric")]
 
 
 class CalibrateOptions(Options):
@@ -116,6 +125,9 @@ class ServeOptions(Options):
     )
     port: int = option(8000, integer(0, 65535), "The port, or 0 for any that is free.")
     workers: int = option(1, integer(1, 1024), "Processes that score. They share the model.")
+    state: str | None = option(
+        None, text("FOLDER"), "Keep the counters of live features here, across restarts."
+    )
     temp_dir: str | None = option(
         None, text("FOLDER"), "Where the server's copy of the model goes. Default: the system's."
     )

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 from ctrlr import limits
 from ctrlr.config.common import COLUMN, COLUMNS, DEFAULT_SEED, ClusterOptions
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.options import (
+    DURATION,
     SEED,
     SWITCH,
     Kind,
@@ -34,7 +34,7 @@ _RATE = number(above=0, most=1e30)
 _PENALTY = number(least=0, most=1e30)
 _UPKEEP = "A model that is resumed every day"
 _BATCH = Kind("N|all", lambda value: "all" if value == "all" else integer(1).parse(value))
-_SECONDS = {"m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+GROUP_METRICS = ("gauc", "ndcg")
 
 
 class CheckOptions(Options, group="Checking a new log"):
@@ -132,7 +132,10 @@ class TrainOptions(Options, group="Learning"):
         "Stopping",
     )
     metric: str = adjustable(
-        "log_loss", choice("log_loss", "auc"), "What --valid watches.", "Stopping"
+        "log_loss",
+        choice("log_loss", "auc", *GROUP_METRICS),
+        "What --valid and a search go by. gauc and ndcg need --group.",
+        "Stopping",
     )
     patience: int | None = adjustable(
         None,
@@ -293,18 +296,9 @@ def _values_of(name: str, value: Any) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(values))
 
 
-def _length(value: Any) -> timedelta:
-    if isinstance(value, timedelta):
-        return value
-    match = re.fullmatch(r"([1-9][0-9]{0,4}) ?([mhdw])", str(value).strip())
-    if not match:
-        raise ValueError(f"{quoted(str(value))} is not a length of time such as 30m, 6h, 1d or 1w")
-    return timedelta(seconds=int(match[1]) * _SECONDS[match[2]])
-
-
 class BacktestOptions(Options):
-    period: timedelta | None = option(
+    period: str | None = option(
         None,
-        Kind("LENGTH", _length),
+        DURATION,
         "Cut the rows by --time into periods this long, as in 6h or 1d. Default: each file.",
     )

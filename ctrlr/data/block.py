@@ -40,7 +40,8 @@ class Learned(enum.Enum):
 
     FOR_SCORING = enum.auto()  # at the position that is held fixed, unless a label is judged
     FOR_VALIDATION = enum.auto()  # at their own, and only once the training rows are read
-    NOT_YET = enum.auto()  # encoded, with fields and their own position
+    NOT_YET = enum.auto()  # encoded, with fields, their own position and any derived numbers
+    NEVER = enum.auto()  # likewise, but with nothing that is derived from other rows
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Targets(NamedTuple):
 
     labels: Array  # float64
     weights: Array | None = None  # float32; None when all are 1
-    groups: Array | None = None  # uint64: each row's qid, or NO_GROUP
+    groups: Array | None = None  # uint64: each row's qid or NO_GROUP, or a hash of its group
     times: Array | None = None  # int64, as `TimeReader.instants` gives them
     ids: Array | None = None  # uint64: a hash of what tells rows with the same features apart
 

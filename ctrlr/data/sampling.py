@@ -1,7 +1,7 @@
 """Samples of a stream of blocks, by row number and seed."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -49,6 +49,20 @@ class StagedSource:
         return self._stage(self._source.blocks())
 
 
+@dataclasses.dataclass(frozen=True)
+class HeldSource:
+    """Blocks that have been read already."""
+
+    name: str
+    held: Iterable[Block]
+
+    def blocks(self) -> Iterator[Block]:
+        return iter(self.held)
+
+    def fraction_read(self) -> None:
+        return None
+
+
 class Reservoir:
     """Keeps the rows with the lowest draws, which go by row number and seed.
 
@@ -56,8 +70,9 @@ class Reservoir:
     row number, as `regrouped` ones do.
     """
 
-    def __init__(self, rows: int, entries: int, seed: int) -> None:
-        self.rows = 0
+    def __init__(self, rows: int, entries: int, seed: int, by_group: bool = False) -> None:
+        """With `by_group`, the rows of a group share a draw, so that groups stay whole."""
+        self.rows, self._by_group = 0, by_group
         self.rates = np.ones(2)  # the share that is kept, of non-clicks and of clicks
         self._quota, self._entries, self._seed = rows, entries, seed
         self._parts: list[tuple[Block, Array]] = []
@@ -83,7 +98,7 @@ class Reservoir:
         return np.concatenate([block.targets.clicked for block, _ in self._parts])
 
     def _thin(self) -> None:
-        drawn = np.concatenate([self._draws(numbers) for _, numbers in self._parts])
+        drawn = np.concatenate([self._draws(*part) for part in self._parts])
         clicked = self._clicked()
         for label in (0, 1):
             if len(own := drawn[clicked == label]) > self._quota:
@@ -92,12 +107,14 @@ class Reservoir:
             self._parts[place] = self._kept(*part)
 
     def _kept(self, block: Block, numbers: Array) -> tuple[Block, Array]:
-        kept = self._draws(numbers) < np.where(block.targets.clicked, self.rates[1], self.rates[0])
+        kept = self._draws(block, numbers) < self.rates[block.targets.clicked.astype(int)]
         if block.targets.weights is not None:
             kept &= block.targets.weights > 0
         return (block, numbers) if kept.all() else (block.gather(kept), numbers[kept])
 
-    def _draws(self, numbers: Array) -> Array:
+    def _draws(self, block: Block, numbers: Array) -> Array:
+        if self._by_group and block.targets.groups is not None:
+            numbers = block.targets.groups
         return np.asarray((draws(self._seed, _RESERVOIR, numbers) >> np.uint64(11)) * 2.0**-53)
 
 

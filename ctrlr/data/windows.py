@@ -5,9 +5,10 @@ everything that is learned from it.
 """
 
 import dataclasses
+import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -50,6 +51,7 @@ class Window:
     rows: Rows
     slot_count: int  # of the feature map, once these rows were in it
     digest: int = 0  # of all rows up to here, if it was asked for
+    groups: Array | None = None  # of held-out rows
 
     def __len__(self) -> int:
         return len(self.rows.labels)
@@ -226,16 +228,28 @@ def concatenated(parts: Sequence[Block]) -> Block:
     )
 
 
-def with_entries(block: Block, indices: Array, fields: Sequence[int]) -> Block:
-    """Each row with further entries of value 1 at its end. `indices` is [rows, len(fields)]."""
-    ends = block.offsets[1:].repeat(len(fields))
-    added = np.tile(np.array(fields, np.uint16), block.rows)
+def with_entries(
+    block: Block, indices: Array | int, fields: Sequence[int], values: Array | None = None
+) -> Block:
+    """Each row with further entries at its end. `indices` and any `values` are [rows, fields]."""
+    offsets = block.offsets + len(fields) * np.arange(block.rows + 1)
+    sizes = np.column_stack([np.diff(block.offsets), np.full(block.rows, len(fields))])
+    is_new = np.tile([False, True], block.rows).repeat(sizes.reshape(-1))
+    is_old = ~is_new
+
+    def merged(old: Array | float, new: Any, kind: type) -> Array:
+        both: Array = np.empty(len(is_new), kind)
+        both[is_old], both[is_new] = old, np.ravel(new)
+        return both
+
+    if values is not None or block.values is not None:
+        values = merged(*(1 if x is None else x for x in (block.values, values)), np.float32)
+    places = block.fields
+    if places is not None:
+        places = merged(places, np.tile(np.array(fields, np.uint16), block.rows), np.uint16)
+    indices = merged(block.indices, indices, np.uint64)
     return dataclasses.replace(
-        block,
-        offsets=block.offsets + len(fields) * np.arange(block.rows + 1),
-        indices=np.insert(block.indices, ends, indices.reshape(-1)),
-        values=None if block.values is None else np.insert(block.values, ends, 1),
-        fields=None if block.fields is None else np.insert(block.fields, ends, added),
+        block, offsets=offsets, indices=indices, values=values, fields=places
     )
 
 
@@ -268,14 +282,10 @@ def _digest_rows(rows: Rows, bits: Array, digests: Array) -> None:
         digests[row] = digest
 
 
-class _OnDisk(NamedTuple):
-    place: slice
-    arrays: list[tuple[np.dtype[np.generic], int]]
-    slot_count: int
-    digest: int
+Item = TypeVar("Item", Window, Block)
 
 
-class Spool:
+class Spool(Generic[Item]):
     """In memory up to the budget, and past it in a file that has no name and dies with the run.
 
     Once filled, any number of threads may read it.
@@ -284,38 +294,43 @@ class Spool:
     def __init__(self, resources: Resources) -> None:
         self.row_count = 0
         self._room, self._file = resources.memory, SpillFile(resources.temp_dir)
-        self._windows: list[Window | _OnDisk] = []
+        # One that is on disk has its pickle here, and the place and the sizes of its arrays.
+        self._items: list[Item | tuple[bytes, slice, list[int]]] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._windows.clear()
+        self._items.clear()
         self._file.close()
 
-    def append(self, window: Window) -> None:
-        self.row_count += len(window)
-        self._room -= sum(array.nbytes for array in window.rows)
-        if self._room >= 0:
-            # Copies, since the arrays are views of larger buffers.
-            rows = Rows(*(array.copy() for array in window.rows))
-            self._windows.append(Window(rows, window.slot_count, window.digest))
-            return
-        place = self._file.put(*window.rows)
-        arrays = [(array.dtype, len(array)) for array in window.rows]
-        self._windows.append(_OnDisk(place, arrays, window.slot_count, window.digest))
+    def append(self, item: Item) -> None:
+        self.row_count += item.rows if isinstance(item, Block) else len(item)
+        buffers: list[pickle.PickleBuffer] = []
+        shell = pickle.dumps(item, 5, buffer_callback=buffers.append)
+        arrays = [np.frombuffer(each.raw(), np.uint8) for each in buffers]
+        self._room -= sum(map(len, arrays))
+        if self._room >= 0:  # copies, since the arrays are views of larger buffers
+            self._items.append(pickle.loads(shell, buffers=[each.copy() for each in arrays]))
+        else:
+            self._items.append((shell, self._file.put(*arrays), list(map(len, arrays))))
+
+    def keeping(self, items: Iterable[Item]) -> Iterator[Item]:
+        for item in items:
+            self.append(item)
+            yield item
 
     def __len__(self) -> int:
-        return len(self._windows)
+        return len(self._items)
 
-    def __getitem__(self, place: int) -> Window:
-        kept = self._windows[place]
-        if isinstance(kept, Window):
+    def __getitem__(self, place: int) -> Item:
+        if not isinstance(kept := self._items[place], tuple):
             return kept
-        rows = Rows(*(np.empty(length, dtype) for dtype, length in kept.arrays))
-        self._file.read_into(kept.place, *rows)
-        return Window(rows, kept.slot_count, kept.digest)
+        arrays = [np.empty(size, np.uint8) for size in kept[2]]
+        self._file.read_into(kept[1], *arrays)
+        item: Item = pickle.loads(kept[0], buffers=arrays)
+        return item
 
-    def __iter__(self) -> Iterator[Window]:
+    def __iter__(self) -> Iterator[Item]:
         in_order = map(self.__getitem__, range(len(self)))
         return in_order if self._room >= 0 else in_background(in_order)

@@ -11,22 +11,27 @@ import numpy as np
 
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.scoring import CompareOptions, EvalOptions
+from ctrlr.config.train import GROUP_METRICS
 from ctrlr.data.block import Targets
 from ctrlr.errors import DataError, ModelError, UsageError, about, quoted
 from ctrlr.evaluation import wording
 from ctrlr.evaluation.scores import (
+    GROUPS,
     KeptRows,
+    Keys,
     ModelScores,
     accumulator_for,
     is_libsvm,
     segment_metrics,
     segments,
+    with_groups,
 )
 from ctrlr.features.dataset import Data
 from ctrlr.io.inputs import Matrix, replayable
 from ctrlr.metrics import results
 from ctrlr.metrics.accumulators import MetricAccumulator
-from ctrlr.metrics.ranking import Estimate, auc_difference, effective_rows, weighted_mean
+from ctrlr.metrics.groups import NONE_MIXED, ByGroup, by_group
+from ctrlr.metrics.ranking import Estimate, auc_difference, clustered, effective_rows, weighted_mean
 from ctrlr.metrics.results import Metrics, Undefined, pieces, settled, sigmoid
 from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array, bits_at
@@ -41,6 +46,7 @@ _FEWEST_CLICKS = 20
 # With hardly any clicks, whichever model predicts less would seem to win beyond all doubt.
 _FEWEST_ROWS = 5
 _MISS = 0.05
+_RISING = ("auc", *GROUP_METRICS)  # where more is better
 _PAST = "past --max-calibration-error"
 _JUDGED = {"better": "better than", "worse": "worse than", "unclear": "within noise of"}
 
@@ -72,7 +78,9 @@ def compare_models(
 ) -> Comparison:
     models = (baseline, candidate)
     judge = _Judge(models, check_models(models, data, options, data_options), options)
-    paired, parts, learners = _pair(models, data, data_options, options.by, progress)
+    paired, parts, learners = _pair(models, data, data_options, options, progress)
+    if judge.metric in GROUP_METRICS and paired.targets.groups is None:
+        raise UsageError(f"--metric {judge.metric} needs --group.")
     # Bonferroni's bound: among many segments, some would otherwise differ by chance.
     miss = _MISS / max(len(parts), 1)
     found = [heading | judge.compare(paired.take(rows), miss).metrics for heading, rows in parts]
@@ -114,6 +122,8 @@ def _deciding_metric(models: Sequence[TrainedModel], options: CompareOptions) ->
         loss = second.options.loss
         raise UsageError(f"--max-calibration-error is for click models, not for {loss} loss.")
     if not (first.loss.binary and second.loss.binary):
+        if options.metric:
+            raise UsageError("--metric is for click models.")
         if first.options.loss != second.options.loss:
             raise ModelError(
                 f"A model with {first.options.loss} loss and one with {second.options.loss} loss "
@@ -124,20 +134,21 @@ def _deciding_metric(models: Sequence[TrainedModel], options: CompareOptions) ->
         if first.classes != second.classes:
             raise ModelError("The two models have different classes, and cannot be compared.")
         return "log_loss"
+    asked = options.metric or ("log_loss" if options.requirements else None)
     for role, model in zip(ROLES, models, strict=True):
-        if options.requirements and not model.gives_probabilities:
+        if (asked == "log_loss" or options.max_calibration_error) and not model.gives_probabilities:
             raise ModelError(
-                f"{options.requirements[0]} judges by log loss, but the {role} gives margins, not "
-                "probabilities. Run `ctrlr calibrate` on it first."
+                f"{[*options.requirements, '--metric'][0]} judges by log loss, but the {role} gives "
+                "margins, not probabilities. Run `ctrlr calibrate` on it first."
             )
-    return "log_loss" if first.gives_probabilities and second.gives_probabilities else "auc"
+    return asked or ("log_loss" if all(each.gives_probabilities for each in models) else "auc")
 
 
 def _pair(
     models: Sequence[TrainedModel],
     data: Data,
     options: DataOptions,
-    by: Sequence[str],
+    how: CompareOptions,
     progress: Progress,
 ) -> tuple[PairedRows, list[tuple[Metrics, Array]], list[str]]:
     """The rows that both can read, their segments, and the roles that learned from the data.
@@ -145,12 +156,16 @@ def _pair(
     Each model reads the data in its own way, so a pipe is first copied to a temporary file.
     """
     data, copies = usual_copies(models[1], replayable(data, options.resources), options)
-    kept = [KeptRows(columns, models[0].loss.binary) for columns in (by, ())]
+    kept = [KeptRows(columns, models[0].loss.binary) for columns in ((*how.by, how.group), ())]
     readable, learners = [], []
     for role, model, rows in zip(ROLES, models, kept, strict=True):
         scores = ModelScores(model, data, options, list(rows.keys), progress, role)
         accumulator = accumulator_for(model, EvalOptions())
         for batch in scores:
+            if GROUPS not in batch.keys:
+                rows.keys.pop(GROUPS, None)
+            elif scores.rows == len(batch.scores) and not how.group:
+                rows.keys[GROUPS] = Keys()
             rows.add(batch, accumulator.outcomes(batch.targets, batch.scores))
         if scores.learned:
             learners.append(role)
@@ -177,8 +192,14 @@ def _pair(
         raise differ
     if dropped := np.count_nonzero(readable[0] ^ readable[1]):
         log.warning(f"rows that only one model can read are left out for both: {dropped:,}.")
-    numbered = {name: keys.numbered() for name, keys in kept[0].keys.items()}
-    numbered = {name: (each[shared[0]], values) for name, (each, values) in numbered.items()}
+    numbered = {}
+    for rows, own in zip(kept, shared, strict=True):
+        for name, keys in rows.keys.items():
+            numbers, values = keys.numbered()
+            numbered[name] = numbers[own], values
+    if (group := how.group or GROUPS) in numbered:
+        first = first._replace(groups=numbered[group][0])
+    numbered = {name: numbered[name] for name in how.by}
     del kept, rows, sides
     return PairedRows(first, outcomes), list(segments(numbered, first.weights)), learners
 
@@ -215,8 +236,11 @@ class _Judge:
         if told is not None:
             low, high = told.interval(miss or _MISS)
             if low > 0 or high < 0:
-                outcome = "better" if (low > 0) == (self.metric == "auc") else "worse"
+                outcome = "better" if (low > 0) == (self.metric in _RISING) else "worse"
         sides = {role: each.metrics() for role, each in zip(ROLES, accumulators, strict=True)}
+        if rows.targets.groups is not None and self._models[0].loss.binary:
+            for role, own in zip(ROLES, rows.outcomes, strict=True):
+                sides[role] = with_groups(sides[role], rows.targets, own)
         metrics = {"outcome": outcome, "rows": sides["baseline"]["rows"]}
         if self._options.requirements:
             found = [self._regression(told, miss), self._miscalibration(rows, miss)]
@@ -232,19 +256,28 @@ class _Judge:
         self, accumulators: Sequence[MetricAccumulator], rows: PairedRows
     ) -> tuple[dict[str, Estimate | Undefined], Undefined | None]:
         """Candidate less baseline for each metric, and why they have no interval, if so."""
-        weights, counts = _weights(rows.targets), self._counts
+        weights, counts, groups = _weights(rows.targets), self._counts, rows.targets.groups
         estimates: dict[str, Estimate | Undefined] = {}
         fewest, needed = math.inf, "rows"
         if self._models[0].loss.binary:
             clicked, (baseline, candidate) = rows.targets.clicked, rows.outcomes
             clicks, others = (effective_rows(weights[own], counts) for own in (clicked, ~clicked))
             if clicks and others:
-                estimates["auc"] = auc_difference(clicked, baseline, candidate, weights, counts)
+                estimates["auc"] = auc_difference(
+                    clicked, baseline, candidate, weights, counts, groups
+                )
             else:
                 estimates["auc"] = results.ONLY_CLICKS if clicks else results.NO_CLICK
             fewest, needed = min(clicks, others), "clicks and as many non-clicks"
-        if self.metric == "auc":
-            estimates["log_loss"] = results.NO_PROBABILITY
+            if groups is not None:
+                before, after = (by_group(rows.targets, each) for each in rows.outcomes)
+                for name, (values, sizes) in after.items():
+                    estimates[name] = (
+                        ByGroup(values - before[name].values, sizes).mean() or NONE_MIXED
+                    )
+        loss = "log_loss" if self.metric in _RISING else self.metric
+        if self._models[0].loss.binary and not all(x.gives_probabilities for x in self._models):
+            estimates[loss] = results.NO_PROBABILITY
         else:
             changes = np.zeros(len(weights))
             for piece in pieces(len(changes)):
@@ -253,8 +286,18 @@ class _Judge:
                     changes[piece] += sign * accumulator.row_losses(targets, own)
             if not (known := ~np.isnan(changes) & (weights > 0)).all():
                 changes, weights = changes[known], weights[known]
+                groups = None if groups is None else groups[known]
             mean = weighted_mean(changes, weights, counts) if known.any() else results.NO_WEIGHT
-            estimates[self.metric], fewest = mean, min(fewest, effective_rows(weights, counts))
+            if groups is not None and isinstance(mean, Estimate):
+                mean = clustered(
+                    mean.value, (changes - mean.value) * weights / weights.sum(), groups
+                )
+            estimates[loss], fewest = mean, min(fewest, effective_rows(weights, counts))
+        if rows.targets.groups is not None:
+            freedom = min(
+                (x.freedom for x in estimates.values() if isinstance(x, Estimate)), default=0
+            )
+            fewest, needed = min((fewest, needed), (freedom + 1, "groups"))
         too_few = Undefined(f"an interval needs {_FEWEST_ROWS} {needed}")
         return estimates, too_few if round(fewest, 6) < _FEWEST_ROWS else None
 
@@ -265,10 +308,13 @@ class _Judge:
             return ""
         if change is None:
             return "" if miss else f"there are too few rows or clicks to tell a change in {name}"
+        verb = "falls" if self.metric in _RISING else "rises"
+        change = change._replace(value=-change.value) if self.metric in _RISING else change
         if (change.interval(miss)[0] if miss else change.value) <= limit:
             return ""
-        rise = wording.decimal(change.value)
-        return f"its {name} rises by {rise}, over --max-regression {limit:g}"
+        return (
+            f"its {name} {verb} by {wording.decimal(change.value)}, over --max-regression {limit:g}"
+        )
 
     def _miscalibration(self, rows: PairedRows, miss: float | None) -> str:
         """Whether predicted / actual clicks is further than the limit from 1."""

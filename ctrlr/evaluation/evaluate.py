@@ -9,25 +9,24 @@ from dataclasses import dataclass
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.options import flag_of
 from ctrlr.config.scoring import EvalOptions, ScoreOptions
-from ctrlr.data.block import Targets
 from ctrlr.errors import DataError, UsageError, about, event_of, quoted
 from ctrlr.evaluation.scores import (
-    QID,
+    GROUPS,
     KeptRows,
     Keys,
     ModelScores,
     accumulator_for,
+    group_name,
     segment_metrics,
     segments,
+    with_groups,
 )
 from ctrlr.features.dataset import Data
 from ctrlr.io.inputs import Input, fraction_read
 from ctrlr.io.scores import ScoredRows, ScoreLines, read_score_table
 from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator
-from ctrlr.metrics.ranking import group_auc
-from ctrlr.metrics.results import CLIP, Metrics, Scale, settled
+from ctrlr.metrics.results import CLIP, Metrics, Scale
 from ctrlr.models.trained import TrainedModel
-from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.progress import Progress, silent
 
 log = logging.getLogger(__name__)
@@ -60,6 +59,8 @@ def evaluate_model(
     batches = sampler.watch(scores, named) if sampler else scores
     found = _evaluate(batches, lambda: accumulator_for(model, options), options, model.event)
     _warn_if_unmet(data_options.read.positive_label or model.positive_label, found)
+    if found.metrics.get("group") == GROUPS:
+        found.metrics["group"] = group_name(model)
     found.metrics["unseen_entries"] = scores.stream.unseen
     if scores.learned:
         found.metrics["learned_from_these_rows"] = True
@@ -162,10 +163,10 @@ def _evaluate(
     binary = isinstance(accumulator, ClickAccumulator)
     kept = KeptRows((*options.by, group), binary)
     for batch in batches:
-        if binary and not group and not accumulator.rows and QID in batch.keys:
-            kept.keys[QID], group = Keys(), QID
-        elif QID in kept.keys and QID not in batch.keys:  # GAUC unasked needs a qid on every row
-            del kept.keys[QID]
+        if binary and not group and not accumulator.rows and GROUPS in batch.keys:
+            kept.keys[GROUPS], group = Keys(), GROUPS
+        elif GROUPS in kept.keys and GROUPS not in batch.keys:  # unasked, every row must have one
+            del kept.keys[GROUPS]
             group = None
         outcomes = accumulator.outcomes(batch.targets, batch.scores)
         accumulator.add_outcomes(batch.targets, outcomes)
@@ -179,15 +180,10 @@ def _evaluate(
     numbered = {name: keys.numbered() for name, keys in kept.keys.items()}
     if group:
         targets = targets._replace(groups=numbered[group][0])
-        metrics = _with_gauc(metrics, targets, outcomes) | {"group": group}
+        metrics = with_groups(metrics, targets, outcomes) | {"group": group}
     parts = []
     for heading, rows in segments({name: numbered[name] for name in options.by}, targets.weights):
         part, own = new_accumulator(), (targets.take(rows), outcomes[rows])
         part.add_outcomes(*own)
-        parts.append(heading | (_with_gauc(part.metrics(), *own) if group else part.metrics()))
+        parts.append(heading | (with_groups(part.metrics(), *own) if group else part.metrics()))
     return Evaluation(metrics | segment_metrics(options.by, parts), accumulator, event)
-
-
-def _with_gauc(metrics: Metrics, targets: Targets, scores: Array) -> Metrics:
-    gauc = settled(group_auc(targets, scores))
-    return metrics | gauc | {"undefined": metrics["undefined"] | gauc["undefined"]}

@@ -18,7 +18,7 @@ from ctrlr.config.encode import DataOptions
 from ctrlr.config.scoring import EvalOptions
 from ctrlr.data.block import Block, Targets
 from ctrlr.errors import DataError, ModelError
-from ctrlr.evaluation.scores import ModelScores, accumulator_for
+from ctrlr.evaluation.scores import GROUPS, ModelScores, accumulator_for
 from ctrlr.features.dataset import Data, is_raw
 from ctrlr.features.fields import FieldPart
 from ctrlr.inference.predictor import Predictor
@@ -93,7 +93,9 @@ class PrioritySampler:
         """Add the rows, and pass them on with only these keys."""
         for rows in batches:
             self.add(rows)
-            yield dataclasses.replace(rows, keys={name: rows.keys[name] for name in keys})
+            yield dataclasses.replace(
+                rows, keys={x: rows.keys[x] for x in (*keys, GROUPS) if x in rows.keys}
+            )
 
     def sample(self) -> SampledRows | None:
         """None if no row has any weight."""
@@ -192,7 +194,7 @@ def _encoded_among(data: Data, options: DataOptions) -> list[str]:
 
 
 def _parts_of(model: TrainedModel) -> list[FieldPart]:
-    fields = model.encoder.fields if model.encoder else ()
+    fields = model.encoder.column_fields if model.encoder else ()
     return [part for field in fields for part in field.parts]
 
 
@@ -206,7 +208,7 @@ def _margins(model: TrainedModel, cells: Any, options: DataOptions) -> Array:
     source = predictor.stream(pa.Table.from_batches([cells]), options, labelled=False).data.source
 
     def score(block: Block) -> Array:
-        return predictor.margins(predictor.rows(block), source.name)
+        return predictor.block_margins(block, source.name)
 
     return np.concatenate(list(ordered_map(score, source.blocks(), options.threads)))
 

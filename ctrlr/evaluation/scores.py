@@ -14,19 +14,20 @@ from ctrlr.config.scoring import EvalOptions
 from ctrlr.data.block import NO_GROUP, Block, Source, Targets, record_numbers
 from ctrlr.data.profile import MarkFinder, click_hashes
 from ctrlr.errors import DataError, UsageError, masked, quoted
-from ctrlr.features.dataset import Data, inputs_in, is_raw
+from ctrlr.features.dataset import QID, Data, inputs_in, is_raw
 from ctrlr.inference.predictor import Predictor, ScoredStream
 from ctrlr.io.inputs import Input, Matrix
 from ctrlr.io.scores import ScoredRows
 from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator
-from ctrlr.metrics.results import Column, Metrics, Scale, WeightColumn
+from ctrlr.metrics.groups import group_metrics
+from ctrlr.metrics.results import Column, Metrics, Scale, WeightColumn, settled
 from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.progress import Progress, silent
 
 log = logging.getLogger(__name__)
 
-QID = "qid"
+GROUPS = "\0groups"  # no column has this name
 
 
 def accumulator_for(model: TrainedModel, options: EvalOptions) -> MetricAccumulator:
@@ -34,6 +35,17 @@ def accumulator_for(model: TrainedModel, options: EvalOptions) -> MetricAccumula
         return model.loss.accumulator(model.classes)
     scale = Scale.LOGIT if model.gives_probabilities else Scale.MARGIN
     return ClickAccumulator(scale, options.threshold, options.at, model.weights_are_counts)
+
+
+def group_name(model: TrainedModel) -> str:
+    """Of the groups that its rows have unasked."""
+    options = model.encoder.options if model.encoder else None
+    return (options and (options.group or options.candidates)) or QID
+
+
+def with_groups(metrics: Metrics, targets: Targets, scores: Array) -> Metrics:
+    gauc = settled(group_metrics(targets, scores))
+    return metrics | gauc | {"undefined": metrics["undefined"] | gauc["undefined"]}
 
 
 def carried_columns(
@@ -73,7 +85,7 @@ class ScoredInputs(list[Input]):
 
 
 class ModelScores:
-    """Iterate it once. Each `ScoredRows` has the `columns` as keys, and any qids under QID.
+    """Iterate it once. Each `ScoredRows` has the `columns` as keys, and any groups of its own under GROUPS.
     `numbers` has the places of its rows in the log."""
 
     def __init__(
@@ -130,7 +142,10 @@ class ModelScores:
 
     def _keys(self, block: Block) -> Mapping[str, Any]:
         if block.targets.groups is not None and np.all(block.targets.groups != NO_GROUP):
-            return dict.fromkeys((QID, *self._qid_names), block.targets.groups)
+            return {
+                **block.columns,
+                **dict.fromkeys((GROUPS, *self._qid_names), block.targets.groups),
+            }
         if self._qid_names:
             raise DataError("not every row has a qid to group it by.", self.name)
         return block.columns

@@ -17,6 +17,8 @@ NAMES = {
     "ctr": "click rate",
     "auc": "AUC",
     "gauc": "GAUC",
+    "ndcg": "NDCG",
+    "mrr": "MRR",
     "log_loss": "log loss",
     "normalized_entropy": "normalized entropy",
     "mean_prediction": "mean prediction",
@@ -38,7 +40,8 @@ NAMES = {
     "unseen_entries": "unseen entries",
 }
 EPOCH_NAMES = {"train_loss": "train loss"} | {
-    f"valid_{key}": f"valid {NAMES[key]}" for key in ("auc", "log_loss", "rmse", "accuracy")
+    f"valid_{key}": f"valid {NAMES[key]}"
+    for key in ("auc", "gauc", "ndcg", "log_loss", "rmse", "accuracy")
 }
 _OUTCOMES = {"better": "better", "worse": "worse", "unclear": "within noise"}
 _MISHAPS = {  # shown only if there are any
@@ -46,14 +49,14 @@ _MISHAPS = {  # shown only if there are any
     "unseen_entries": "of features never seen in training",
 }
 _COUNTS = ("rows", "positives", "weight", *_MISHAPS)
-_LEADING = ("auc", "log_loss", "predicted_over_actual")  # of a click model
+_LEADING = ("auc", "gauc", "ndcg", "mrr", "log_loss", "predicted_over_actual")  # of a click model
 _AT_THRESHOLD = ("accuracy", "precision", "recall", "f1", "confusion")
 _RATES = ("ctr", "mean_prediction")
 _MAIN = (
     "auc", "log_loss", "normalized_entropy", "predicted_over_actual", "rmse", "mae", "r2",
     "macro_f1",
 )  # fmt: skip
-_BY_PERIOD = ("rows", "ctr", "auc", "predicted_over_actual", "accuracy")
+_BY_PERIOD = ("rows", "ctr", "auc", "gauc", "log_loss", "predicted_over_actual", "accuracy")
 
 Figures = Mapping[str, Any]
 Table = list[list[str]]  # its first row is the heading
@@ -135,10 +138,12 @@ def note(key: str, metrics: Figures) -> str:
     """What must be known to read a figure: its interval, its threshold, or why it is undefined."""
     if key in metrics["undefined"]:
         return str(metrics["undefined"][key])
-    if key == "auc" and metrics["auc_interval"]:
-        return f"95% interval {span(metrics['auc_interval'])}"
+    bounds = metrics.get(f"{key}_interval")
+    notes = [f"95% interval {span(bounds)}"] * bool(bounds)
     if key == "gauc":
-        return f"over {metrics['gauc_groups']:,} groups with both classes"
+        notes.append(f"over {metrics['gauc_groups']:,} groups with both classes")
+    if notes:
+        return ", ".join(notes)
     if key in _AT_THRESHOLD and "threshold" in metrics:
         return f"at threshold {metrics['threshold']:g}"
     if key == "best_f1":

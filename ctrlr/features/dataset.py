@@ -21,6 +21,7 @@ from ctrlr.io.inputs import Input, Matrix, fraction_read, name_of
 from ctrlr.io.tables.columns import ColumnSpec
 
 Data = Sequence[Input] | Matrix | Any  # the last is a pyarrow Table
+QID = "qid"
 
 
 @dataclass
@@ -64,6 +65,8 @@ def open_for_training(
     `encoder` is that of a model being resumed: it is left as it is, and the data has a copy.
     """
     unused, log = options.encode.explicit(), notes(needs.quiet)
+    if options.encode.group == QID:
+        unused.pop("group", None)  # sparse rows have it
     if isinstance(data, Matrix):
         if unused:
             raise UsageError(f"{next(iter(unused))}= is for tables and raw logs, not for a matrix.")
@@ -79,7 +82,8 @@ def open_for_training(
         source = fit(data, options, needs, encoder, seed)
         fitted = Dataset(source, source.encoder, 1.0, len(source.encoder.fields))
         return sampled(fitted, options.replace(tidying=None), needs, seed)  # it has tidied them
-    if learned := encoder.transform if encoder else options.encode.learned_flag():
+    flag = "--live" if options.encode.live else options.encode.learned_flag()
+    if learned := encoder.transform if encoder else flag:
         raise _not_a_log(encoded[0].input.name, learned if isinstance(learned, str) else None)
     plain = next((file for file in encoded if not file.sidecar), None)
     name, title = (plain.input.name, plain.format.title) if plain else ("", "")

@@ -6,6 +6,7 @@ meaning for an old field needs a new version.
 A hashed feature keeps its index, since that follows from its token alone.
 """
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,18 +19,22 @@ from msgspec import Meta
 
 from ctrlr import limits
 from ctrlr.config.encode import EncodeOptions, column_key
+from ctrlr.data.block import Block
 from ctrlr.errors import ModelError, masked, quoted
-from ctrlr.features.fields import Field, FieldPart, plan_fields
+from ctrlr.features.fields import DERIVED, Field, FieldPart, plan_fields
 from ctrlr.features.hashing import PADDING, TokenTable, Vocabulary, hashed_indices
 from ctrlr.features.learned.counts import Counts
-from ctrlr.features.learned.kernels import KNOTS, Forest, new_forest
+from ctrlr.features.learned.kernels import ABSENT, KNOTS, TREES, Forest, new_forest
 from ctrlr.features.learned.transform import Transform, Trees
+from ctrlr.features.live.counters import CELL, EVENT, Snapshot
+from ctrlr.features.live.derived import Derivation, LiveHistory
 from ctrlr.io.tables.cells import word_cells
 from ctrlr.io.tables.columns import TextRules
 from ctrlr.runtime.arrays import Array
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Amount = Annotated[float, Meta(ge=0, le=1e308)]
+Instant = Annotated[int, Meta(gt=-(1 << 60), lt=1 << 60)]  # in microseconds
 Offset = Annotated[int, Meta(gt=-86400, lt=86400)]
 
 
@@ -73,7 +78,8 @@ GONE = 0  # no encoder gives this index
 # An encoder stores these options only if they are set, since the first ones had none of them.
 _LATER_OPTIONS = {
     "weighted_tags": (), "whole": (), "quantiles": (), "counts": (), "position": None,
-    "outcomes": (),
+    "outcomes": (), "live": None, "recent": (), "group": None, "lists": None, "candidates": None,
+    "clicked": None,
 }  # fmt: skip
 StoredEncodeOptions: Any = record_of(EncodeOptions, _LATER_OPTIONS, omit_defaults=True, label=str)
 
@@ -95,6 +101,12 @@ class StoredTransform(Record):
     position: Count
 
 
+class StoredLive(Record):
+    clocks: list[Instant]  # of its snapshots
+    patience: Amount
+    has_twins: bool
+
+
 class StoredEncoder(Record, omit_defaults=True):
     version: Annotated[int, Meta(ge=1, le=VERSION)]
     columns: Annotated[list[str], Meta(max_length=limits.COLUMNS)]
@@ -108,6 +120,7 @@ class StoredEncoder(Record, omit_defaults=True):
     places: dict[str, Annotated[int, Meta(ge=1, le=18)]] = {}
     utc_offsets: list[Offset] = []
     clock_changes: list[tuple[Annotated[int, Meta(gt=-(1 << 40), lt=1 << 40)], Offset]] = []
+    live: StoredLive | None = None
 
 
 def validated(stored: Any, schema: type[AnyRecord], subject: str) -> AnyRecord:
@@ -140,15 +153,56 @@ class Encoder:
     utc_offsets: list[int] = field(default_factory=list)  # of its times: none, one, or two of many
     # If one clock changed that offset: each second since 1970 when it did, and the new offset.
     clock_changes: list[tuple[int, int]] = field(default_factory=list)
+    history: LiveHistory = field(default_factory=LiveHistory)
 
     @functools.cached_property
     def fields(self) -> tuple[Field, ...]:
         return plan_fields(self.options, self.columns)
 
     @property
+    def column_fields(self) -> list[Field]:
+        """Those that are made of the row's own cells. They come first."""
+        return [each for each in self.fields if each.parts[0].kind != DERIVED]
+
+    @property
+    def derivation(self) -> Derivation | None:
+        if not (self.options.recent or self.options.lists):
+            return None
+        return Derivation.of(self.options, self.fields, self.history.patience)
+
+    @functools.cached_property
+    def live_indices(self) -> range:
+        """Those of the features that need a feed."""
+        if not (self.transform and (derivation := self.derivation)):
+            return range(0)
+        return self.transform.last_runs(derivation.live_width)
+
+    def without_trees(self) -> "Encoder":
+        transform = self.transform and dataclasses.replace(self.transform, trees=Trees())
+        return dataclasses.replace(self, transform=transform)
+
+    def for_member(self, block: Block, live: bool = True) -> Block:
+        """Rows of this encoder without its trees' entry, and perhaps without the live features."""
+        span = range(0) if live else self.live_indices
+        if not (span or (self.transform and len(self.transform.trees))):
+            return block
+        outside = (block.indices < span.start) | (block.indices >= span.stop)
+        return block.only_entries(outside & (block.indices != TREES))
+
+    def stale_rows(self, block: Block) -> Array:
+        """The places of those that have no live features."""
+        marks = np.flatnonzero(block.indices == self.live_indices.start + ABSENT)
+        return np.asarray(block.offsets.searchsorted(marks, "right") - 1)
+
+    def copy(self) -> "Encoder":
+        """One that can learn without changing this."""
+        transform, history = self.transform and self.transform.copy(), copy.copy(self.history)
+        return dataclasses.replace(self, transform=transform, history=history)
+
+    @property
     def parts(self) -> list[FieldPart]:
         """Each way in which a column is read, once."""
-        return list(dict.fromkeys(part for each in self.fields for part in each.parts))
+        return list(dict.fromkeys(part for each in self.column_fields for part in each.parts))
 
     @property
     def spelling(self) -> int:
@@ -260,6 +314,12 @@ class Encoder:
             utc_offsets=self.utc_offsets if self.rules.canonical else [],
             clock_changes=self.clock_changes,
         )
+        if snapshots := self.history.snapshots:
+            clocks = [each.clock for each in snapshots]
+            stored.live = StoredLive(clocks, self.history.patience, self.history.has_twins)
+            for number, each in enumerate(snapshots):
+                names = (f"{_LEARNED}live{number}.{name}" for name in Snapshot._fields[1:])
+                arrays |= zip(names, each[1:], strict=True)
         if self.vocabulary is not None:
             arrays |= self.vocabulary.stored()
         return msgspec.to_builtins(stored), arrays
@@ -299,7 +359,22 @@ def _restored(stored: StoredEncoder, arrays: Mapping[str, Array]) -> Encoder:
     _require(encoder.dimensions <= limits.DISTINCT_FEATURES and encoder.fields, "it is too large")
     if stored.learned is not None:
         encoder.transform = _restored_transform(encoder.fields, stored.learned, arrays)
+    if stored.live is not None:
+        encoder.history = _restored_history(stored.live, arrays)
     return encoder
+
+
+def _restored_history(stored: StoredLive, arrays: Mapping[str, Array]) -> LiveHistory:
+    snapshots = []
+    for number, clock in enumerate(stored.clocks):
+        names = (f"{_LEARNED}live{number}.{name}" for name in Snapshot._fields[1:])
+        keys, cells, queue = (arrays.get(name, np.empty(())) for name in names)
+        shapes = (keys.size,), (keys.size + 1, CELL), (queue.size // EVENT, EVENT)
+        sound = (keys.shape, cells.shape, queue.shape) == shapes and np.isfinite(cells).all()
+        sound &= (keys.dtype, cells.dtype, queue.dtype) == (np.int64, np.float64, np.int64)
+        _require(sound, "its live counters have the wrong shape")
+        snapshots.append(Snapshot(clock, keys, cells, queue))
+    return LiveHistory(snapshots, stored.patience, stored.has_twins)
 
 
 def _noted_offsets(stored: StoredEncoder) -> list[int]:
@@ -374,11 +449,11 @@ def _restored_transform(
     forest = Forest(**{name: array(f"tree_{name}", like).copy() for name, like in shapes.items()})
     trees = Trees(stored.tree_numbers, counts("tree_counts", stored.tree_counts), forest)
     made = Transform(fields, counts("counts", stored.counts), trees, dict(stored.positions))
-    made.knots = array("knots", np.zeros((len(made.number_fields), KNOTS), np.float32)).copy()
+    made.knots = array("knots", np.zeros((len(made.quantile_fields), KNOTS), np.float32)).copy()
     made.position, made.bins = stored.position, stored.bins
     used = [*stored.counts.counters, *stored.tree_counts.counters, stored.tree_numbers]
     if (
-        len(made.knots) != len(made.number_fields)
+        len(made.knots) != len(made.quantile_fields)
         or {len(each) for each in forest} != {len(trees)}
         or any(number >= len(fields) for numbers in used for number in numbers)
         or np.any(forest.columns >= trees.inputs)

@@ -15,9 +15,10 @@ from ctrlr.config.encode import column_key
 from ctrlr.data.block import LARGEST, Block, Labels, RowSpec, Targets
 from ctrlr.errors import DataError, quoted, readable_size
 from ctrlr.features import indexing, tokenize
+from ctrlr.features.candidates import exploded
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.fields import WEIGHTED_TAGS, FieldPart, Tokenizer
-from ctrlr.features.hashing import TokenTable, Vocabulary
+from ctrlr.features.hashing import TokenTable, Vocabulary, value_keys
 from ctrlr.features.identity import Identifier
 from ctrlr.features.indexing import MOST_FIELDS, NO_DIGESTS, NO_SKETCH
 from ctrlr.features.respelling import ENDS_IN_ZERO, IRREGULAR, count_tags, respelled
@@ -114,7 +115,7 @@ class Featurizer:
         sources = {
             part: place for run in (texts, numbers + times) for place, part in enumerate(run)
         }
-        self.plan = tokenize.make_plan(encoder.fields, sources, options.tag_separators)
+        self.plan = tokenize.make_plan(encoder.column_fields, sources, options.tag_separators)
         self._word_digests = tokenize.new_word_digests(self.plan)
         self.columns = list(dict.fromkeys(part.column for part in parts))
         self.parts = texts + numbers  # those of `Checked.cells`, then of its `numbers`
@@ -138,11 +139,18 @@ class Featurizer:
 
         outcomes = list(filter(None, (options.label, options.weight, options.impressions)))
         labelled = needs.labels is not Labels.IGNORED
-        self._identifier = Identifier(encoder) if needs.identified else None
+        identified = needs.identified or options.recent or options.lists
+        self._identifier = Identifier(encoder) if identified else None
+        group, stages = list(filter(None, [options.group])), []
+        needs_group = bool(options.lists and not options.candidates)
+        if options.candidates:
+            names = {column_key(name): name for name in self.columns}
+            candidates = names.get(column_key(options.candidates), options.candidates)
+            stages.append(functools.partial(exploded, candidates, outcomes[0], needs.whole_lines))
         self.wanted = ColumnSpec(
-            columns=[*outcomes * labelled, *self.columns, *needs.columns],
+            columns=[*outcomes * labelled, *self.columns, *needs.columns, *group * needs_group],
             optional=[] if labelled else outcomes,
-            extra=self._identifier.columns if self._identifier else (),
+            extra=[*(self._identifier.columns if self._identifier else ()), *group],
             numbers=self.numbers + outcomes,
             layout=encoder.columns,
             outcomes=options.outcomes,
@@ -151,6 +159,7 @@ class Featurizer:
             tag_separator=options.tag_separators[0],
             decimal=encoder.decimal,
             impressions=options.impressions,
+            stages=stages,
         )
 
     def _take_notations(self) -> None:
@@ -259,6 +268,11 @@ class Featurizer:
         )
 
     def _identified(self, targets: Targets, batch: Batch, checked: Checked) -> Targets:
+        groups, group = batch.lists, self.encoder.options.group
+        if group and group in batch.columns:
+            groups = value_keys(batch.cells([group]))
+        if groups is not None:
+            targets = targets._replace(groups=groups[checked.outcomes.rows].astype(np.uint64))
         if self._identifier is None:
             return targets
         both = self._identifier(batch, checked.times)
@@ -331,7 +345,8 @@ class Featurizer:
     def _read_clock(self, checker: _Checker) -> tuple[Array, list[int], Array, Array]:
         cells = self._time_cells(checker.batch)
         clock, offsets, marks = self.times.clock(cells, *self._clock, self.fitting)
-        times = self.times.instants(cells) if self._identifier and any(offsets) else clock
+        is_local = any(offsets) or (offsets and self._clock[0] is not None and any(self._clock))
+        times = self.times.instants(cells) if self._identifier and is_local else clock
         checker.refuse(clock == BAD, self._time, lambda _, cell: self.times.explain(cell))
         if self._local_clock and offsets == [0, 0]:
             checker.batch.notes.append(
@@ -341,12 +356,25 @@ class Featurizer:
         words = np.where(clock == MISSING, 0.0, np.stack(tokenize.clock_words(clock)))
         return words, offsets, marks, times
 
+    def _events(self, batch: Batch, rows: Array) -> labelling.Outcomes:
+        """Rows that are only scored still feed a replay, where they have a label."""
+        label, weight = self.encoder.options.label or "", self.encoder.options.weight
+        labels, weights = np.full(batch.rows, np.nan), np.ones(batch.rows)
+        if label in batch.columns:
+            labels = labelling.read_labels(batch, label, Labels.BINARY, self._positive_label)
+        if weight and weight in batch.columns:
+            weights = read_numbers(batch, [weight])[0]
+            weights[~(weights < LARGEST)] = 0
+        return labelling.Outcomes(rows, labels[rows], weights[rows].astype(np.float32))
+
     def _read_outcomes(self, checker: _Checker) -> labelling.Outcomes:
         options, kind = self.encoder.options, self._needs.labels
         name = options.label or ""
         if kind is Labels.IGNORED:
             rows = np.flatnonzero(~checker.bad)
-            return labelling.Outcomes(rows, np.zeros(len(rows)), None)
+            if not options.recent:
+                return labelling.Outcomes(rows, np.zeros(len(rows)), None)
+            return self._events(checker.batch, rows)
         batch, weights = checker.batch, np.ones(checker.batch.rows)
         if options.weight:
             weights = read_numbers(batch, [options.weight])[0]

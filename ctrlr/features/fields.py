@@ -77,7 +77,14 @@ WEIGHTED_TAGS = ColumnKind(
 )
 # Learned features take its place, so no export states its rule.
 QUANTILE = ColumnKind(9, "quantile", "quantiles", "real", "", suffixed=True)
+# A number that comes from other rows, and from no cell. Learned features take its place too.
+DERIVED = ColumnKind(10, "derived", None, "real", "")
 ZERO = 2.0**-100  # stands for its 0, since rows hold none and an empty cell is another thing
+
+LIVE_FEATURES = (
+    "since_seen", "shown_1d", "rate_1d", "shown_2h", "rate_2h", "shown_15m", "rate_15m", "age",
+)  # fmt: skip
+PAIR_FEATURES = 3  # a pair is seen too seldom for the others
 
 COLUMN_KINDS = (CATEGORY, BUCKET, REAL, TAGS, WEIGHTED_TAGS, HOUR, WEEKDAY, QUANTILE)
 
@@ -105,7 +112,7 @@ class Field(NamedTuple):
 
     @property
     def is_real(self) -> bool:
-        return self.parts[0].kind in (REAL, QUANTILE)
+        return self.parts[0].kind in (REAL, QUANTILE, DERIVED)
 
     @property
     def prefix(self) -> str:
@@ -114,7 +121,8 @@ class Field(NamedTuple):
 
 
 def plan_fields(options: EncodeOptions, columns: Sequence[str]) -> tuple[Field, ...]:
-    """The columns in their order, then the crosses. Every column that is named must be there."""
+    """The columns in their order, the crosses, and then what is derived. Every column that is
+    named must be there."""
     roles: dict[str, str | None] = {column_key(name): role for name, role in options.roles()}
     written = {column_key(name): name for name in columns if name}
     ranked = set(map(column_key, options.quantiles))
@@ -128,7 +136,25 @@ def plan_fields(options: EncodeOptions, columns: Sequence[str]) -> tuple[Field, 
         kinds = {key: kinds_of(roles.get(key)) or [CATEGORY] for key in map(column_key, names)}
         fields.append(Field(tuple(FieldPart(written[key], kinds[key][0]) for key in kinds)))
     _check(fields)
-    return tuple(fields)
+    live = live_names([[written[column_key(name)] for name in each] for each in options.recent])
+    standing = [*dict.fromkeys(each.parts[0].column for each in fields if each.is_real)]
+    if options.lists:
+        live = [
+            "list:length",
+            *(f"{x}:in_list" for x in standing),
+            *live,
+            *(f"{x}:in_list" for x in live),
+        ]
+    return (*fields, *(Field((FieldPart(name, DERIVED),)) for name in live))
+
+
+def live_names(followed: Sequence[Sequence[str]]) -> list[str]:
+    """Of the numbers that `--live` gives for these columns and pairs."""
+    return [
+        f"{'&'.join(names)}:{feature}"
+        for names in followed
+        for feature in LIVE_FEATURES[: None if len(names) == 1 else PAIR_FEATURES]
+    ]
 
 
 def _check(fields: Sequence[Field]) -> None:

@@ -11,11 +11,13 @@ import numpy as np
 from ctrlr import limits
 from ctrlr.data.murmur import murmur
 from ctrlr.errors import DataError, ModelError
+from ctrlr.features.respelling import as_categories
 from ctrlr.features.tokenize import Tokens
 from ctrlr.io.tables.cells import TextCells, cell_span, put_bytes, same_bytes
 from ctrlr.runtime.arrays import Array, grown, zeros
-from ctrlr.runtime.intrinsics import leading_zeros, prefetch
+from ctrlr.runtime.intrinsics import leading_zeros, load_u64, prefetch
 from ctrlr.runtime.jit import i64, inline, kernel, u64
+from ctrlr.runtime.randomness import scramble
 
 _SKETCH_BITS = 14
 _AHEAD = 16
@@ -42,6 +44,29 @@ def hash_cells(cells: TextCells) -> Array:
     digests = np.empty((len(cells.firsts), cells.rows), np.uint32)
     _hash_each(cells, digests)
     return digests
+
+
+@inline
+def long_key(text: Array, start: int, end: int) -> int:
+    """A hash of 64 bits, for values that must not collide. Models freeze it."""
+    key = u64(end - start)
+    for first in range(start, end, 8):
+        key = scramble(key + (load_u64(text, first) << u64(8 * max(0, first + 8 - end))))
+    return key
+
+
+@kernel
+def _key_each(cells: TextCells, keys: Array) -> None:
+    for row in range(cells.rows):
+        start, end = cell_span(cells, i64(0), row)
+        keys[row] = long_key(cells.text, start, end)
+
+
+def value_keys(column: TextCells) -> Array:
+    """The `long_key` of each cell, in whatever notation. An empty one has 0."""
+    keys = np.empty(column.rows, np.uint64)
+    _key_each(as_categories(column), keys)
+    return keys
 
 
 def hashed_indices(cells: TextCells, slots: int) -> Array:

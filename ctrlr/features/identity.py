@@ -32,10 +32,10 @@ class Identifier:
             x for x, key in keys.items() if key in dropped and _ID.search(key) and label not in key
         ]
         clocks = [] if options.time else [x for x, key in keys.items() if _TIME.fullmatch(key)]
-        self._ids, self._clocks = ids[:_MOST_IDS], clocks
+        self.ids, self._clocks = ids[:_MOST_IDS], clocks
         self._times: TimeReader | None = None
         features = {part.column for part in encoder.parts}
-        self.columns = [x for x in (*self._ids, *clocks) if x not in features]
+        self.columns = [x for x in (*self.ids, *clocks) if x not in features]
 
     def settle(self, batch: Batch) -> None:
         """Without --time, take the first column that is named as a time and holds times."""
@@ -53,7 +53,7 @@ class Identifier:
         if self._times is not None and self._clock in batch.columns:
             times = self._times.instants(self._times.cells_of(batch))
         ids = None if times is None else times.view(np.uint64)
-        for name in self._ids:
+        for name in self.ids:
             with contextlib.suppress(DataError):  # a cell that has no text is no id
                 if name in batch.columns:
                     digests = hash_cells(batch.cells([name]))[0]

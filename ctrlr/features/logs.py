@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -47,7 +48,7 @@ class LogSource:
         require_labels(reading, needs)
         if reading.weighted:
             raise UsageError("--weighted is for LibSVM. Name a log's weights with --weight.")
-        self.encoder, self._needs, self._seed, self._threads = encoder, needs, seed, options.threads
+        self.encoder, self._needs, self._seed, self._options = encoder, needs, seed, options
         self.sketch = NO_SKETCH  # `blocks` fills one that is put here
         self._transform = encoder.transform
         self._tidying = None if seed is None else options.tidying
@@ -86,11 +87,30 @@ class LogSource:
             names = {} if self._seed is None else transform.positions
             blocks = self._positioned(blocks, self._position, names)
         blocks = self._tidying(blocks) if self._tidying else blocks
-        if transform is None or self._needs.learned is Learned.NOT_YET:
+        if transform is None or self._needs.learned is Learned.NEVER:
             return blocks
+        if self._needs.learned is Learned.NOT_YET:
+            return self._derived(blocks)
         if self._seed is None:
             return self._transformed(blocks, transform)
-        return self._learned(blocks, transform, self._seed)
+        return self._learned(self._derived(blocks), transform, self._seed)
+
+    def _derived(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        if (how := self.encoder.derivation) is None:
+            yield from blocks
+            return
+        from ctrlr.features.live.replay import LogReplay
+
+        learns, learned = self._seed is not None, self._needs.learned
+        if learns or learned is not Learned.FOR_SCORING:  # only scoring can fall back
+            how = how._replace(live=how.live._replace(patience=math.inf))
+        replay = LogReplay(how, self.encoder.history, learns, learned is Learned.FOR_VALIDATION)
+        yield from replay(blocks, self._options.resources)
+        if replay.stale_rows and how.live.patience < math.inf:
+            notes(self._needs.quiet).info(
+                f"{replay.stale_rows:,} rows of {self.name} have no recent event before them, so "
+                "they are scored without live features."
+            )
 
     def _encoded(self) -> Iterator[Block]:
         featurizer, table, rows = self.featurizer, table_of(self.encoder.vocabulary), 0
@@ -99,7 +119,7 @@ class LogSource:
             checked, sketch = featurizer.check(batch), np.zeros_like(self.sketch)
             return featurizer.block(batch, checked, table, sketch), sketch, batch, checked
 
-        self._reader.bad_rows = self.bad_rows
+        self._reader.bad_rows, lists = self.bad_rows, 0
         for block, sketch, batch, checked in self._reader.map(encode, featurizer.infer_time_format):
             np.maximum(self.sketch, sketch, out=self.sketch)
             if featurizer.fitting:
@@ -107,6 +127,10 @@ class LogSource:
             if self._seed is not None:
                 self.encoder.time_format_seen = featurizer.times.format
             self._needs.observer.on_batch(batch, checked, featurizer, block)
+            if batch.lists is not None and self.encoder.options.group not in batch.columns:
+                assert block.targets.groups is not None
+                block.targets.groups[:] += np.uint64(lists)
+                lists += int(batch.lists.max(initial=0))
             rows += block.rows
             if block.rows or len(block.skipped):
                 yield block
@@ -142,8 +166,8 @@ class LogSource:
             first = next(blocks)
             empty = first.gather(slice(0, 0))
             yield empty if with_fields else dataclasses.replace(empty, fields=None)
-            yield apply(first)
-        yield from ordered_map(apply, blocks, self._threads)
+            blocks = itertools.chain([first], blocks)
+        yield from ordered_map(apply, self._derived(blocks), self._options.threads)
 
     def _learned(self, blocks: Iterator[Block], transform: Transform, seed: int) -> Iterator[Block]:
         """Training rows. Each has the features of those before it, and then adds to the counts."""
@@ -169,10 +193,10 @@ class LogSource:
 
 def _beyond_quantiles(block: Block, transform: Transform) -> Iterator[tuple[str, float, float]]:
     """Each column whose numbers mostly lie outside its quantiles, with their range."""
-    if transform.number_fields and block.rows >= _FEWEST_CHECKED:
+    if transform.quantile_fields and block.rows >= _FEWEST_CHECKED:
         first = block.gather(slice(0, min(block.rows, _CHECKED_ROWS)))
         numbers = keys_and_numbers(first, len(transform.fields))[1]
-        for field, knots in zip(transform.number_fields, transform.knots, strict=True):
+        for field, knots in zip(transform.quantile_fields, transform.knots, strict=True):
             if ((numbers[:, field] < knots[0]) | (numbers[:, field] > knots[-1])).mean() > 0.5:
                 yield transform.fields[field].parts[0].column, knots[0], knots[-1]
 
@@ -191,10 +215,7 @@ def fit(
     encoding = start.options if start else options.encode
     if isinstance(tables, Sequence):
         tables = [rereadable(each, options, encoding.one_hot, start is None) for each in tables]
-    if start is None:
-        encoder = _new_encoder(tables, options, needs.quiet)
-    else:
-        encoder = dataclasses.replace(start, transform=start.transform and start.transform.copy())
+    encoder = _new_encoder(tables, options, needs.quiet) if start is None else start.copy()
     source = LogSource(tables, options, needs, encoder, seed)
     source.featurizer.fitting = start is None
     if encoder.vocabulary is not None:
@@ -237,7 +258,7 @@ def _new_encoder(tables: Tables, options: DataOptions, quiet: bool) -> Encoder:
     positive_label = options.read.positive_label
     if encoding.impressions and positive_label:
         raise UsageError("With --impressions the label counts clicks, so drop --positive-label.")
-    wanted = ColumnSpec([encoding.label, *encoding.named(), *encoding.left_out])
+    wanted = ColumnSpec([*filter(None, [encoding.group]), *encoding.named(), *encoding.left_out])
     file, columns = TableReader(tables, options, wanted).first_columns(late=True)
     names = tuple(name.strip() for name in columns)
     find_columns(names, ColumnSpec([*wanted.columns, *filter(None, names)]), file)

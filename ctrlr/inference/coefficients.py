@@ -110,4 +110,5 @@ def frozen(model: TrainedModel) -> TrainedModel:
     if encoder is not None and encoder.vocabulary is not None:
         encoder = replace(encoder, vocabulary=encoder.vocabulary.with_table())
     stripped = replace(model, checkpoint=None, profile=(), usage=None)
-    return replace(stripped, parameters=parameters, features=features, encoder=encoder)
+    made = replace(stripped, parameters=parameters, features=features, encoder=encoder)
+    return made.with_members(frozen)

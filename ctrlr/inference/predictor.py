@@ -70,6 +70,15 @@ class Predictor:
             raise DataError("a row's values are so large that its score overflows.", name)
         return np.asarray(model.correction()(margins))
 
+    def block_margins(self, block: Block, name: str, rows: Rows | None = None) -> Array:
+        """Rows whose feed is stale get those of the plain model. `rows` are the block's."""
+        plain, encoder = self.model.plain, self.model.encoder
+        margins = self.margins(self.rows(block) if rows is None else rows, name)
+        if plain and encoder and len(stale := encoder.stale_rows(block)):
+            own = encoder.for_member(block.gather(stale), live=False)
+            margins[stale] = Predictor(plain).block_margins(own, name)
+        return margins
+
     def scores(self, margins: Array) -> Array:
         """Probabilities if the model has any, and else its margins or predicted values."""
         return self.model.link.apply(margins)
@@ -119,7 +128,9 @@ class ScoredStream:
 
         def score(block: Block) -> tuple[Rows, Result]:
             rows = self.predictor.rows(block)
-            return rows, function(block, self.predictor.margins(rows, self.data.source.name))
+            return rows, function(
+                block, self.predictor.block_margins(block, self.data.source.name, rows)
+            )
 
         for rows, result in ordered_map(score, self.data.source.blocks(), self.threads):
             self.rows += len(rows.labels)

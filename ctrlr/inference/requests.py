@@ -60,7 +60,7 @@ class RequestEncoder:
         needs = RowSpec(Labels.IGNORED, fields=with_fields, quiet=True, origins=True)
         self._featurizer = Featurizer(encoder, needs, None, None)
         self._plan = plan = self._featurizer.plan
-        self.columns = list(dict.fromkeys(self._featurizer.wanted.columns))
+        self.columns = self._featurizer.columns
         self._keys = {column_key(name): name for name in self.columns}
         vocabulary, options = encoder.vocabulary, encoder.options
         self._below: dict[str, list[str]] = {}  # geo.city and geo.country, for geo

@@ -64,14 +64,15 @@ class TableReader:
 
         def jobs() -> Iterator[BatchJob]:
             settled = False
-            for job in self._jobs():
+            for parse in self._jobs():
+                job: BatchJob = functools.partial(self._run, parse)
                 if settle is not None and not settled:
                     job = functools.cache(job)
                     settled = settle(job())
                 yield job
 
         def work(job: BatchJob) -> tuple[Batch, Mapped]:
-            batch = self._run(job)
+            batch = job()
             return batch, function(batch)
 
         return self._counting_bad_rows(ordered_map(work, jobs(), self._threads))
@@ -79,6 +80,8 @@ class TableReader:
     def _run(self, job: BatchJob) -> Batch:
         batch = job()
         batch.most_faults = self.bad_rows.allowed + 1
+        for stage in self._wanted.stages:
+            batch = stage(batch)
         return batch
 
     def _counting_bad_rows(self, results: Iterable[tuple[Batch, Mapped]]) -> Iterator[Mapped]:

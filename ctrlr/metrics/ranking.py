@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrlr.data.block import Targets
-from ctrlr.metrics.results import Metrics, Undefined, pieces, ratio
+from ctrlr.metrics.results import pieces
 from ctrlr.runtime.arrays import Array
 
 _PIECE_ROWS = 1 << 13
@@ -153,18 +152,36 @@ def weighted_mean(values: Array, weights: Array, counts: bool) -> Estimate:
     return Estimate(mean, variance, rows - 1)
 
 
+def clustered(value: float, influences: Array, groups: Array) -> Estimate:
+    """Where the rows of a group go together. A row's influence is its part of the error."""
+    sums, count = np.bincount(groups, influences), np.count_nonzero(np.bincount(groups))
+    return Estimate(value, sums @ sums * count / (count - 1) if count > 1 else math.inf, count - 1)
+
+
 def auc_difference(
-    clicked: Array, baseline: Array, candidate: Array, weights: Array, counts: bool
+    clicked: Array,
+    baseline: Array,
+    candidate: Array,
+    weights: Array,
+    counts: bool,
+    groups: Array | None = None,
 ) -> Estimate:
-    """Candidate less baseline, with DeLong's paired variance. Both classes must have weight."""
+    """Candidate less baseline, with DeLong's paired variance, or that over `groups`, which are
+    numbered from 0. Both classes must have weight."""
+    influences = np.zeros(0 if groups is None else len(groups))
 
     def change(own: Array, sign: int) -> Estimate:
         gains = _share_below(candidate, own, weights)
         gains -= _share_below(baseline, own, weights)
         gains *= sign
-        return weighted_mean(gains, weights[own], counts)
+        mean = weighted_mean(gains, weights[own], counts)
+        if groups is not None:
+            influences[own] = (gains - mean.value) * weights[own] / weights[own].sum()
+        return mean
 
     of_clicks, of_others = change(clicked, 1), change(~clicked, -1)
+    if groups is not None:
+        return clustered(of_clicks.value, influences, groups)
     variance = of_clicks.variance + of_others.variance
     return Estimate(of_clicks.value, variance, min(of_clicks.freedom, of_others.freedom))
 
@@ -180,25 +197,3 @@ def _share_below(scores: Array, own: Array, weights: Array) -> Array:
         sides = (below[others.searchsorted(shares[piece], side)] for side in ("left", "right"))
         shares[piece] = sum(sides) / (2 * below[-1])
     return shares
-
-
-def group_auc(targets: Targets, scores: Array) -> Metrics:
-    """The mean AUC of the groups that have both classes, each weighted by its rows."""
-    assert targets.groups is not None
-    groups, order = np.unique(targets.groups, return_inverse=True)[1], np.argsort(scores)
-    # A stable sort by group, several times faster than numpy's own.
-    order = order[np.sort(groups[order] * len(order) + np.arange(len(order))) % len(order)]
-    new_group = run_starts(groups[order])
-    # A level is the rows of one group that have one score.
-    levels = np.flatnonzero(new_group | run_starts(scores[order]))
-    firsts = np.flatnonzero(new_group[levels])
-    clicked, weights = targets.clicked[order], targets.dense_weights[order]
-    clicks, others = (np.add.reduceat(weights * own, levels) for own in (clicked, ~clicked))
-    below = np.cumsum(others) - others
-    below -= np.repeat(below[firsts], np.diff(firsts, append=len(levels)))
-    won = clicks * (below + others / 2)  # a tie counts half
-    won, clicks, others = (np.add.reduceat(each, firsts) for each in (won, clicks, others))
-    mixed = (clicks > 0) & (others > 0)
-    aucs, sizes = won[mixed] / (clicks * others)[mixed], (clicks + others)[mixed]
-    none_mixed = Undefined("no group has both a click and a non-click")
-    return {"gauc": ratio((aucs * sizes).sum(), sizes.sum(), none_mixed), "gauc_groups": len(aucs)}

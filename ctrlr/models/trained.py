@@ -93,6 +93,7 @@ class TrainedModel:
     test_rows: tuple[dict[str, Any], ...] = ()  # a serving export's test vectors
     caps: dict[int, float] = field(default_factory=dict)  # by index: the largest |x| that counts
     unseen: dict[str, float] = field(default_factory=dict)  # by field: what an unseen value adds
+    plain: "TrainedModel | None" = None  # without live features, for when the feed is stale
 
     @property
     def options(self) -> TrainOptions:
@@ -175,6 +176,19 @@ class TrainedModel:
         """Of the rows that it scores."""
         return replace(needs_of(self.options, labelled, columns), origins=bool(self.unseen))
 
+    def members(self) -> list["TrainedModel"]:
+        """It, and the models within it. Those have its encoder, but for the trees."""
+        return [self, *filter(None, [self.plain])]
+
+    def with_members(self, change: Callable[["TrainedModel"], "TrainedModel"]) -> "TrainedModel":
+        """With each model directly within it changed, and given its encoder."""
+
+        def changed(member: TrainedModel) -> TrainedModel:
+            encoder = self.encoder and self.encoder.without_trees()
+            return replace(change(member), encoder=encoder).with_members(lambda each: each)
+
+        return replace(self, plain=self.plain and changed(self.plain))
+
     def copy(self) -> "TrainedModel":
         """One that can be trained without changing this."""
         at = self.checkpoint
@@ -185,4 +199,4 @@ class TrainedModel:
             caps=dict(self.caps),
             history=copy.deepcopy(self.history),
             checkpoint=at and replace(at, best=at.best and at.best.copy()),
-        )
+        ).with_members(TrainedModel.copy)

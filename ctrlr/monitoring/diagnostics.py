@@ -68,7 +68,7 @@ class ColumnChecks(Observer):
         rows, labels = (each[: self._room] for each in checked.outcomes[:2])
         if not len(rows):
             return
-        alone = {each.parts[0] for each in featurizer.encoder.fields if len(each.parts) == 1}
+        alone = {each.parts[0] for each in featurizer.encoder.column_fields if len(each.parts) == 1}
         self._parts = [part for part in featurizer.parts if part in alone]
         if not self._labels:
             self._fractional = [part for part in self._parts if _is_fractional(batch, part)]

@@ -26,12 +26,21 @@ from ctrlr.rules import check
 from ctrlr.runtime.arrays import Array
 
 _CHECKED_AT_ONCE = 1 << 18
-_ENCODER, _BEST, _USAGE = "encoder.", "best.", "usage."
+_ENCODER, _BEST, _USAGE, _PLAIN = "encoder.", "best.", "usage.", "plain."
 _UPGRADE = "It is from a newer version, so upgrade ctrlr."
 
 
 def save_model(model: TrainedModel, path: str | os.PathLike[str]) -> None:
-    encoder = checkpoint = None
+    document, arrays = _stored(model)
+    if model.encoder is not None:
+        document.encoder, encoder_arrays = model.encoder.stored()
+        arrays |= _prefixed(_ENCODER, encoder_arrays)
+    write_container(os.fspath(path), msgspec.to_builtins(document, enc_hook=float), arrays)
+
+
+def _stored(model: TrainedModel) -> tuple[schema.StoredModel, dict[str, Array]]:
+    """All but its encoder."""
+    checkpoint = None
     parameters, features = model.parameters, model.features
     if isinstance(parameters, FrozenParameters):
         assert isinstance(features, SortedMap)
@@ -46,9 +55,6 @@ def save_model(model: TrainedModel, path: str | os.PathLike[str]) -> None:
         arrays["ids"] = ids if ids.max(initial=0) >> 32 else ids.astype(np.uint32)
     if model.usage is not None:
         arrays |= _prefixed(_USAGE, model.usage._asdict())
-    if model.encoder is not None:
-        encoder, encoder_arrays = model.encoder.stored()
-        arrays |= _prefixed(_ENCODER, encoder_arrays)
     if (at := model.checkpoint) is not None:
         checkpoint = schema.StoredCheckpoint(**vars(at) | {"best": at.best and _state(at.best)})
         arrays |= _prefixed(_BEST, _arrays(at.best) if at.best else {})
@@ -60,7 +66,7 @@ def save_model(model: TrainedModel, path: str | os.PathLike[str]) -> None:
         positive_label=model.positive_label,
         negatives_kept=model.negatives_kept,
         calibration=None if model.calibration is None else model.calibration.stored(),
-        encoder=encoder,
+        encoder=None,
         checkpoint=checkpoint,
         serving=schema.StoredServing(model.test_rows) if model.is_frozen else None,
         caps=tuple(sorted(model.caps.items())),
@@ -69,7 +75,10 @@ def save_model(model: TrainedModel, path: str | os.PathLike[str]) -> None:
             model.profile, tuple[schema.StoredPeriod, ...], from_attributes=True
         ),
     )
-    write_container(os.fspath(path), msgspec.to_builtins(document, enc_hook=float), arrays)
+    if model.plain is not None:
+        document.plain, own = _stored(model.plain)
+        arrays |= _prefixed(_PLAIN, own)
+    return document, arrays
 
 
 def _arrays(parameters: Parameters) -> dict[str, Array]:
@@ -90,7 +99,9 @@ def load_model(path: str | os.PathLike[str], mapped: bool = False) -> TrainedMod
     """`mapped` lets processes share an export. It is for a file that nothing will write into."""
     document, arrays = read_container(os.fspath(path), mapped)
     try:
-        return _restored(msgspec.convert(document, schema.StoredModel), arrays)
+        stored = msgspec.convert(document, schema.StoredModel)
+        _require(not stored.unseen or bool(stored.encoder), "unseen values")
+        return _restored(stored, arrays).with_members(lambda each: each)
     except (CtrlrError, KeyError, ValueError, msgspec.ValidationError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         advice = f". {_UPGRADE}" * ("unknown field" in cause)
@@ -103,7 +114,8 @@ def _restored(stored: schema.StoredModel, arrays: dict[str, Array]) -> TrainedMo
     _require(list(stored.classes) == sorted(set(stored.classes)), "classes")
     _require(bool(stored.classes) == loss_of(options).multiclass, "classes")
     _require(set(stored.history.picked) <= set(options.as_dict()), "history")
-    _require(not stored.unseen or bool(stored.encoder and not stored.classes), "unseen values")
+    _require(not (stored.unseen and stored.classes), "unseen values")
+    plain = stored.plain and _restored(stored.plain, _taken(arrays, _PLAIN))
     _require(all(index < 1 << 64 for index, _ in stored.caps), "caps")
     _require(all(each.sampled or not each.columns for each in stored.profile), "profile")
     encoder_arrays, best = _taken(arrays, _ENCODER), _taken(arrays, _BEST)
@@ -120,7 +132,7 @@ def _restored(stored: schema.StoredModel, arrays: dict[str, Array]) -> TrainedMo
         parameters = _frozen(parameters, features.count, arrays)
     model = TrainedModel(parameters, features, History(**asdict(stored.history)), usage=usage)
     model.positive_label, model.negatives_kept = stored.positive_label, stored.negatives_kept
-    model.caps, model.unseen = dict(stored.caps), stored.unseen
+    model.caps, model.unseen, model.plain = dict(stored.caps), stored.unseen, plain
     if stored.serving is not None:
         model.test_rows = stored.serving.test_rows
     if stored.calibration is not None:

@@ -103,3 +103,4 @@ class StoredModel(Record, omit_defaults=True):
     caps: tuple[tuple[Index, Rate], ...] = ()
     profile: tuple[StoredPeriod, ...] = ()
     unseen: dict[str, Annotated[float, Meta(ge=-1e3, le=1e3)]] = field(default_factory=dict)
+    plain: "StoredModel | None" = None  # it has no encoder of its own

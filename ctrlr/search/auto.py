@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from ctrlr.config.encode import EncodeOptions
 from ctrlr.config.options import as_flags
 from ctrlr.config.train import FitOptions, TrainOptions
-from ctrlr.data.block import Block
+from ctrlr.data.sampling import HeldSource
 from ctrlr.data.windows import regrouped, rows_of
 from ctrlr.errors import UsageError
 from ctrlr.features.dataset import Data, Dataset
@@ -33,12 +33,13 @@ from ctrlr.search.blend import best_share, blend_in
 from ctrlr.search.crosses import Crosses, search_crosses
 from ctrlr.search.defaults import finishing, new_model
 from ctrlr.search.evaluate import Report, Trial, rounds
-from ctrlr.search.splits import SearchSample, are_logs, draw_sample, every_nth_run
+from ctrlr.search.splits import Judge, SearchSample, are_logs, draw_sample, every_nth_run
 from ctrlr.training.pipeline import IN_MEMORY, assemble
 
 log = logging.getLogger(__name__)
 
 _LONGEST_VECTOR = 64  # floats for each feature, at a model's default size
+_FEW_VALUES = 100
 _LEAST_GROWTH = 4  # all rows over those of the sample, for a network to get a second chance
 # What a factorization machine searches for. The final run is given them, to spare it that time.
 _SEARCHED = ("factors", "factor_lr", "factor_l2_sum", "factor_init")
@@ -93,7 +94,7 @@ def search(
     if valid is None and train.epochs is None and winner.report.metrics["epoch"] > 1:
         train = train.replace(epochs=winner.report.metrics["epoch"])
     result = SearchResult(Recipe(asked, given), sample.train.rows, among.trials, winner, train)
-    observers.on_search(result.summary(sample.held))
+    observers.on_search(result.summary(sample))
     rival = None if asked.trees or valid is None else among.challenger(winner)
     sample = sample.without_rows()
     del among
@@ -107,7 +108,7 @@ def search(
     if share and trees is not None:
         if valid is not None and sample.train_share < 1:  # it has learned more rows than the trees
             own = judged(winner.candidate, model).report.margins
-            share = best_share(own, trees.margins, sample.held)
+            share = best_share(own, trees.margins, sample.judge)
         blend_in(model, trees, share, sample.fields)
     if rival is None:
         return model
@@ -116,12 +117,12 @@ def search(
     epochs = _Epochs()
     other = final(rival.train, rival.encode, Observers([epochs], observers.progress))
     first, second = judged(winner.candidate, model), judged(rival, other)
-    if not _beats(second, first, sample.held, 1.0):
+    if not beats(second, first, sample.judge, 1.0):
         log.info("%s was no better, and is dropped.", rival.train.model)
         return model
     result = SearchResult(result.asked, sample.all_rows, [first, second], second, rival.train)
     other.history.picked += result.picked
-    observers.on_search(result.summary(sample.held))
+    observers.on_search(result.summary(sample))
     for metrics in epochs.seen:
         observers.on_epoch(metrics)
     return other
@@ -153,8 +154,9 @@ class SearchResult(NamedTuple):
             name for name, value in self.train.as_dict().items() if value != getattr(asked, name)
         ]
 
-    def summary(self, held: LabelledRows) -> dict[str, Any]:
+    def summary(self, sample: SearchSample) -> dict[str, Any]:
         """For `Observer.on_search`."""
+        held, metric = sample.held, getattr(sample.judge, "metric", "log_loss")
 
         def added(trial: Tried) -> dict[str, Any]:
             changed = trial.candidate.encode.changed().items()
@@ -164,7 +166,8 @@ class SearchResult(NamedTuple):
             {
                 "model": each.candidate.train.model,
                 "features": [*added(each), *["trees"] * (each.candidate.tree_share > 0)],
-                "log_loss": each.loss,
+                metric: 1 - each.loss,
+                "log_loss": float(held.losses(each.report.margins).sum() / held.weights.sum()),
                 "chosen": each is self.winner,
             }
             for each in sorted(self.trials, key=lambda trial: trial.loss)
@@ -173,28 +176,17 @@ class SearchResult(NamedTuple):
         return {
             "rows": self.rows,
             "held_out_rows": len(held.weights),
+            "metric": metric,
             "leaderboard": board,
             "options": as_flags(chosen | added(self.winner)),
         }
 
 
-def _beats(trial: Tried, other: Tried, held: LabelledRows, errors: float) -> bool:
+def beats(trial: Tried, other: Tried, held: Judge, errors: float) -> bool:
     """By that many standard errors, and by more than is worth any complexity."""
     gains = held.losses(other.report.margins) - held.losses(trial.report.margins)
     least = 2e-4 * other.loss * held.weights.sum()
     return bool(gains.sum() > max(errors * gains.std() * math.sqrt(len(gains)), least))
-
-
-@dataclass(frozen=True)
-class _Blocks:
-    name: str
-    held: Sequence[Block]
-
-    def blocks(self) -> Iterator[Block]:
-        return iter(self.held)
-
-    def fraction_read(self) -> None:
-        return None
 
 
 def try_out(
@@ -207,8 +199,11 @@ def try_out(
         transform, by_field = Transform.new(encode, fields), model_of(options).uses_fields
         learned = [transform.learn(block, by_field, options.seed) for block in regrouped([rows])]
         held, count = transform.apply(held, by_field, has_positions=True), len(fields)
-    dataset = Dataset(_Blocks(sample.name, learned), None, sample.negatives_kept, count)
-    held_out, resources = Dataset(_Blocks(sample.name, [held])), IN_MEMORY.replace(threads=threads)
+    dataset = Dataset(HeldSource(sample.name, learned), None, sample.negatives_kept, count)
+    held_out, resources = (
+        Dataset(HeldSource(sample.name, [held])),
+        IN_MEMORY.replace(threads=threads),
+    )
     with assemble(dataset, held_out, options, resources) as data:
         data.load()
         model = new_model(options, data)
@@ -227,7 +222,7 @@ class _SampleSearch:
 
     def __init__(self, sample: SearchSample, options: FitOptions, progress: Progress) -> None:
         self._sample, self._options, self._progress = sample, options, progress
-        self._held, self._threads = sample.held, options.data.threads
+        self._held, self._threads = sample.judge, options.data.threads
         self.trials: list[Tried] = []
 
     def with_crosses(self, encode: EncodeOptions) -> EncodeOptions:
@@ -251,7 +246,7 @@ class _SampleSearch:
         if blend is None:
             return best, None
         self.trials.append(blend)
-        pays = _beats(blend, best, self._held, 0.0)
+        pays = beats(blend, best, self._held, 0.0)
         if self._sample.train_share < 0.5 and not will_reweigh:
             pays &= blend.candidate.tree_share > 0.5  # since only the model learns from all rows
         return blend if pays else best, fitted[0]
@@ -266,7 +261,7 @@ class _SampleSearch:
             self.trials if grows and not model_of(winner.candidate.train).has_layers else ()
         ):
             plain = next(x for x in self.trials if x.candidate.encode == each.candidate.encode)
-            if model_of(each.candidate.train).has_layers and _beats(each, plain, self._held, 1.0):
+            if model_of(each.candidate.train).has_layers and beats(each, plain, self._held, 1.0):
                 return each.candidate
         return None
 
@@ -291,7 +286,7 @@ class _SampleSearch:
         return self.trials[-1]
 
     def _better(self, best: Tried, other: Tried, errors: float = 1.0) -> Tried:
-        return other if _beats(other, best, self._held, errors) else best
+        return other if beats(other, best, self._held, errors) else best
 
     def _best_model(self, encode: EncodeOptions) -> Tried:
         asked, encoder = self._options.train, self._sample.encoder
@@ -314,7 +309,7 @@ class _SampleSearch:
             )
         for train in others:
             trial = self._try(train, plain.candidate.encode)
-            if not _beats(trial, plain, self._held, 1.0):
+            if not beats(trial, plain, self._held, 1.0):
                 break  # pairs tell nothing here, and the later models cost more
             best = self._better(best, trial, 0.0)
         return best
@@ -347,14 +342,21 @@ class _SampleSearch:
         reals = {n: numbers[:, n].copy() for n, each in enumerate(fields) if each.is_real}
         with_number = {fields[each].parts[0].column for each in reals}
 
+        # An id's count would outshine its live features in training, and then be out of date. And
+        # the rows of a list tell each other's labels.
+        ids = set[int]()
+        if sample.encoder and sample.encoder.derivation:
+            ids = {n for n, own in enumerate(keys.T) if len(np.unique(own)) > _FEW_VALUES}
+
         def is_category(counter: Counter) -> bool:
-            return not with_number.issuperset(p.column for n in counter for p in fields[n].parts)
+            columns = {part.column for n in counter for part in fields[n].parts}
+            return not (columns <= with_number or ids.intersection(counter))
 
         singles = [(each,) for each in range(len(fields))]
         counters = dict.fromkeys([*singles, *self._crosses.taken, *self._crosses.pairs])
         return fit_trees(
             *(keys, reals, list(filter(is_category, counters))),
-            *(LabelledRows.of(sample.train), self._held),
+            *(LabelledRows.of(sample.train), sample.held),
             *(math.log(sample.negatives_kept), self._options.train.seed),
         )
 

@@ -12,13 +12,14 @@ import numpy as np
 
 from ctrlr.data.feature_map import BIAS
 from ctrlr.features.fields import Field
-from ctrlr.features.learned.boosting import FittedTrees, LabelledRows
+from ctrlr.features.learned.boosting import FittedTrees
 from ctrlr.features.learned.kernels import TREES
 from ctrlr.features.learned.transform import Transform
 from ctrlr.models.loop import VECTOR_CELL
 from ctrlr.models.trained import TrainedModel
 from ctrlr.optim.state import SCALE, SQUARES, WEIGHT
 from ctrlr.runtime.arrays import Array
+from ctrlr.search.splits import Judge
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ _SHARES = np.arange(1, 20) / 20
 _PRIOR_NATS = 2.0  # for an even blend, which is all that a few clicks can support
 
 
-def best_share(own: Array, trees: Array, held: LabelledRows) -> float:
+def best_share(own: Array, trees: Array, held: Judge) -> float:
     """The trees' share of the blend, by the two margins of the held-out rows."""
 
     def cost(share: float) -> float:

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctrlr.config.encode import DataOptions, EncodeOptions
-from ctrlr.config.train import FitOptions
-from ctrlr.data.block import Block, Learned, RowSpec, Source
+from ctrlr.config.train import GROUP_METRICS, FitOptions
+from ctrlr.data.block import Block, Learned, RowSpec, Source, Targets
 from ctrlr.data.feature_map import FIRST_FEATURE
 from ctrlr.data.sampling import Reservoir, reweighted
 from ctrlr.data.windows import (
@@ -23,13 +23,14 @@ from ctrlr.data.windows import (
     with_entries,
 )
 from ctrlr.errors import DataError
-from ctrlr.features.dataset import Data, inputs_in, is_raw, open_for_scoring, open_for_training
+from ctrlr.features.dataset import Data, Dataset, inputs_in, is_raw, open_for_scoring, open_for_training
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.fields import Field, plan_fields
 from ctrlr.features.learned.boosting import LabelledRows
 from ctrlr.features.learned.kernels import FIRST_POSITION
 from ctrlr.features.learned.transform import keys_and_numbers
 from ctrlr.io.inputs import Matrix
+from ctrlr.metrics.groups import by_group
 from ctrlr.models.base import needs_of
 from ctrlr.models.trained import TrainedModel
 from ctrlr.runtime.arrays import Array
@@ -67,7 +68,7 @@ def folds(data: TrainingData, count: int, shuffled: bool, seed: int) -> Iterator
 
     share = data.resources.replace(memory=data.resources.memory // 4)
     for fold in range(count, 0, -1):
-        with Spool(share) as training, Spool(share) as held:
+        with Spool[Window](share) as training, Spool[Window](share) as held:
             seen, slot_count = np.zeros(data.features.count, bool), FIRST_FEATURE
             for rows, part in dealt():
                 rows = _rows_where(rows, part != fold - 1 if shuffled else part < fold)
@@ -87,6 +88,20 @@ def _rows_where(rows: Rows, kept: Array) -> Rows:
     return rows if kept.all() else rows.gather(kept)
 
 
+class GroupedRows(NamedTuple):
+    """As `LabelledRows`, but the losses and their weights are those of groups."""
+
+    targets: Targets
+    metric: str
+    weights: Array
+
+    def losses(self, margins: Array) -> Array:
+        return np.asarray((1 - by_group(self.targets, margins)[self.metric].values) * self.weights)
+
+
+Judge = LabelledRows | GroupedRows
+
+
 @dataclass(frozen=True)
 class SearchSample:
     """Its rows are encoded, but have no learned features."""
@@ -99,10 +114,24 @@ class SearchSample:
     negatives_kept: float  # by `train`, over the share of clicks that it kept
     train_share: float  # that it kept of the commoner label
     all_rows: int
+    metric: str = "log_loss"
 
     @functools.cached_property
     def held(self) -> LabelledRows:
         return LabelledRows.of(self.valid)
+
+    def grouped(self, metric: str) -> GroupedRows | None:
+        if (targets := self.valid.targets).groups is None:
+            return None
+        weights = by_group(targets, targets.labels)[metric].weights
+        total = weights.sum()
+        return (
+            GroupedRows(targets, metric, weights * total / (weights @ weights)) if total else None
+        )
+
+    @functools.cached_property
+    def judge(self) -> Judge:
+        return (self.metric in GROUP_METRICS and self.grouped(self.metric)) or self.held
 
     @property
     def can_judge(self) -> bool:
@@ -120,7 +149,7 @@ class SearchSample:
         return dataclasses.replace(self, train=valid, valid=valid)
 
     def loss(self, margins: Array) -> float:
-        return float(self.held.losses(margins).sum() / self.held.weights.sum())
+        return float(self.judge.losses(margins).sum() / self.judge.weights.sum())
 
     def held_out_margins(self, model: TrainedModel, valid: Data, options: DataOptions) -> Array:
         """Of the rows that were drawn from `valid`, which is read again."""
@@ -177,14 +206,14 @@ def draw_sample(
 ) -> SearchSample:
     """Without `valid`, the last tenth of the rows is held out."""
     reading = options.data.replace(sampling=options.data.sampling.replace(keep_negatives=1.0))
-    needs = RowSpec(fields=True, quiet=True, learned=Learned.NOT_YET)
+    needs = RowSpec(fields=True, identified=True, quiet=True, learned=Learned.NOT_YET)
     opened = open_for_training(data, reading, needs)
-    reservoir = _filled(opened.source, options, 1, progress)
+    reservoir = _filled(opened, options, False, progress)
     (train, numbers), rates = reservoir.drawn(), reservoir.rates * (opened.negatives_kept, 1)
     share = float(reservoir.rates.min())
     if valid is not None:
         judging = open_for_scoring(valid, reading, needs, opened.encoder)
-        held = _filled(judging.source, options, 4, progress)
+        held = _filled(judging, options, True, progress)
         (held_rows, numbers), held_rates = held.drawn(), held.rates * (judging.negatives_kept, 1)
     else:
         late = _latest_tenth(train, numbers, reservoir.rows)
@@ -198,12 +227,16 @@ def draw_sample(
         float(rates[0] / rates[1]),
         share,
         reservoir.rows,
+        options.train.metric,
     )
 
 
-def _filled(source: Source, options: FitOptions, divisor: int, progress: Progress) -> Reservoir:
-    quota = options.train.search_rows // 2 // divisor
-    reservoir = Reservoir(quota, quota * _ENTRIES_PER_ROW, options.train.seed)
+def _filled(data: Dataset, options: FitOptions, held_out: bool, progress: Progress) -> Reservoir:
+    source, how = data.source, data.encoder and data.encoder.derivation
+    quota = options.train.search_rows // (8 if held_out else 2)
+    entries = quota * (_ENTRIES_PER_ROW + (len(how.fields) if how else 0))
+    whole_groups = held_out and bool(options.data.encode.lists or options.train.metric in GROUP_METRICS)
+    reservoir = Reservoir(quota, entries, options.train.seed, whole_groups)
     for block in regrouped(source.blocks()):
         reservoir.add(block)
         progress("sampling", reservoir.rows, source.fraction_read())

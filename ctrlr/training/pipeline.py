@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrlr.config.common import Resources
-from ctrlr.config.train import FitOptions, TrainOptions
-from ctrlr.data.block import Block, Learned, Targets
+from ctrlr.config.train import GROUP_METRICS, FitOptions, TrainOptions
+from ctrlr.data.block import NO_GROUP, Block, Learned, Targets
 from ctrlr.data.feature_map import FeatureMap
 from ctrlr.data.outliers import OutlierFilter, Outliers
 from ctrlr.data.windows import Rows, Spool, Window, rows_of, windows
@@ -18,6 +18,7 @@ from ctrlr.errors import DataError
 from ctrlr.features.dataset import Data, Dataset, open_for_scoring, open_for_training
 from ctrlr.features.encoder import Encoder
 from ctrlr.losses.base import loss_of
+from ctrlr.metrics.groups import NONE_MIXED, by_group
 from ctrlr.metrics.results import Metrics
 from ctrlr.models.base import check_fields, model_of, needs_of
 from ctrlr.models.parameters import Parameters
@@ -35,19 +36,20 @@ class Validation:
     """Held-out rows in a spool. Once they are read, any number of threads may use them."""
 
     name: str
-    spool: Spool
+    spool: Spool[Window]
     threads: int = 1
     unread: Iterable[Block] = ()  # they wait until training has seen all its features
     negatives_kept: float = 1.0
 
-    def read(self, features: FeatureMap) -> Spool:
+    def read(self, features: FeatureMap) -> Spool[Window]:
         for block in self.unread:
-            self.spool.append(Window(rows_of(block, features), 0))
+            self.spool.append(Window(rows_of(block, features), 0, groups=block.targets.groups))
         return self.spool
 
     def __call__(self, model: TrainedModel) -> Metrics:
         def score(window: Window) -> RawScores:
-            return RawScores.of(model.parameters, model.capped(window.rows), self.name)
+            scores = RawScores.of(model.parameters, model.capped(window.rows), self.name)
+            return scores._replace(groups=window.groups)
 
         spool = self.read(model.features)
         scored = ordered_map(score, spool, min(self.threads, len(spool)))
@@ -61,7 +63,7 @@ class TrainingData:
     dataset: Dataset
     features: FeatureMap
     resources: Resources
-    spool: Spool
+    spool: Spool[Window]
     validation: Validation | None = None
     observers: Observers = UNOBSERVED
     # By index, and complete once all is read: the limit for each feature that ever had an outlier,
@@ -120,7 +122,9 @@ class TrainingData:
             return self._first
         return list(self.spool) if len(self.spool) <= _FEW_WINDOWS else []
 
-    def part(self, spool: Spool, validation: Validation | None, threads: int) -> "TrainingData":
+    def part(
+        self, spool: Spool[Window], validation: Validation | None, threads: int
+    ) -> "TrainingData":
         """Other rows by the same slots, with that many of the threads and their share of memory."""
         memory = self.resources.memory * threads // self.threads
         resources = self.resources.replace(threads=threads, memory=memory)
@@ -189,6 +193,7 @@ class RawScores(NamedTuple):
     labels: Array
     margins: Array
     weights: Array
+    groups: Array | None = None
 
     @classmethod
     def of(cls, parameters: Parameters, rows: Rows, name: str) -> "RawScores":
@@ -200,23 +205,34 @@ class RawScores(NamedTuple):
 def metrics_of(model: TrainedModel, scored: Iterable[RawScores], name: str, kept: float) -> Metrics:
     """The headline metrics, named as in an epoch's record, of rows that `kept` some non-clicks."""
     accumulator = model.loss.accumulator(model.classes)
-    for labels, margins, weights in scored:
-        targets = Targets(labels, None if (weights == 1).all() else weights)
-        accumulator.add(targets.unsampled(kept), margins + model.sampling_shift)
-    metrics = {f"valid_{key}": value for key, value in accumulator.headline().items()}
+    grouped = []
+    for labels, margins, weights, groups in scored:
+        targets = Targets(labels, None if (weights == 1).all() else weights, groups).unsampled(kept)
+        accumulator.add(targets, margins + model.sampling_shift)
+        grouped += [(targets, margins)] * (model.options.metric in GROUP_METRICS)
+    found = accumulator.headline()
+    if grouped:
+        whole, metric = Targets.joined([each for each, _ in grouped]), model.options.metric
+        if whole.groups is None or (whole.groups == NO_GROUP).any():
+            raise DataError(f"--metric {metric} needs each row's --group, or its qid.", name)
+        mean = by_group(whole, np.concatenate([each for _, each in grouped]))[metric].mean()
+        if mean is None:
+            raise DataError(f"{NONE_MIXED.reason}, so it cannot judge.", name)
+        found[metric] = mean.value
+    metrics = {f"valid_{key}": value for key, value in found.items()}
     if watched(model.options, metrics) is None:
         raise DataError("it has only one class or no weight, so it cannot judge.", name)
     return metrics
 
 
 def watched_metric(options: TrainOptions) -> str:
-    return "valid_auc" if options.metric == "auc" else f"valid_{loss_of(options).metric}"
+    return f"valid_{loss_of(options).metric if options.metric == 'log_loss' else options.metric}"
 
 
 def as_loss(name: str, metrics: Metrics) -> float | None:
     """That metric, signed so that lower is better."""
     value: float | None = metrics[name]
-    return -value if value is not None and name == "valid_auc" else value
+    return -value if value is not None and name.endswith(("auc", "ndcg")) else value
 
 
 def watched(options: TrainOptions, metrics: Metrics) -> float | None:

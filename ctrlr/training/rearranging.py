@@ -12,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from ctrlr.config.common import Resources
-from ctrlr.data.block import Block, Targets, record_numbers
+from ctrlr.data.block import NO_GROUP, Block, Targets, record_numbers
 from ctrlr.data.copies import Copies, keys_and_outcomes
 from ctrlr.io.sorting import KeyedRows, Pile, Sorter
 from ctrlr.io.tables.batch import int_array
+from ctrlr.io.tables.times import MISSING
 from ctrlr.runtime.arrays import Array, bits_at
 from ctrlr.runtime.files import temporary_file
 from ctrlr.runtime.randomness import draws
@@ -92,15 +93,25 @@ def _records_of(block: Block) -> Any:
         entries = np.empty(0, kind) if entries is None else entries
         return pa.LargeListArray.from_arrays(offsets, plain(entries))
 
+    targets = block.targets._replace(
+        weights=block.targets.dense_weights.astype(np.float32),
+        groups=_or_else(block.targets.groups, np.uint64(NO_GROUP), block.rows),
+        times=_or_else(block.targets.times, np.int64(MISSING), block.rows),
+        ids=_or_else(block.targets.ids, np.uint64(0), block.rows),
+    )
     return pa.record_batch(
         {
             "indices": listed(block.indices, np.uint64),
             "values": listed(block.values, np.float32),
             "fields": listed(block.fields, np.uint16),
-            "labels": plain(block.targets.labels),
-            "weights": plain(block.targets.dense_weights.astype(np.float32)),
+            **{name: plain(x) for name, x in targets._asdict().items() if x is not None},
         }
     )
+
+
+def _or_else(array: Array | None, filler: np.generic, rows: int) -> Array:
+    """Records must have one layout, though files of several kinds may follow each other."""
+    return np.full(rows, filler) if array is None else np.ascontiguousarray(array)
 
 
 def _block_of(records: Any) -> Block:
@@ -113,7 +124,12 @@ def _block_of(records: Any) -> Block:
         valued = np.diff(plain(records["values"].offsets)) > 0
         some, values = values, np.ones(len(indices), np.float32)
         values[valued.repeat(np.diff(offsets))] = some
-    targets = Targets(plain(records["labels"]), None if (weights == 1).all() else weights)
+    targets = Targets(
+        **{x: plain(records[x]) for x in Targets._fields if x in records.schema.names}
+    )
+    targets = targets._replace(weights=None if (weights == 1).all() else weights)
+    if np.all(targets.groups == NO_GROUP):
+        targets = targets._replace(groups=None)
     return Block(
         offsets, indices, targets, values if len(values) else None, fields if len(fields) else None
     )

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Iterable
+from operator import ne
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,12 @@ def prepared(
 ) -> FitOptions:
     """Make a stored model ready for more rows, or for the same ones `again`. Returns the options
     for it as it now is."""
-    _continue_with(model, options.train, validated, again)
+    changed = {
+        x: own for x, own in options.train.as_dict().items() if own != getattr(model.options, x)
+    }
+    for member in model.members():
+        own = member.options.replace(**changed) if member is not model else options.train
+        _continue_with(member, own, validated, again)
     _warn_if_relabelled(model, options.data.read.positive_label)
     # Opening a raw log would advise --label, or count its values, and both would be in vain.
     for first in inputs_in(data)[:1]:
@@ -147,7 +153,8 @@ def _change_schema(model: TrainedModel, options: FitOptions) -> FitOptions:
     if new.fields != old.fields and model.checkpoint is not None:
         raise UsageError(f"{flag} cannot change a checkpoint. Finish its run first.")
     new.transform = _moved_transform(old, new, flag)
-    _move_to(model, old, new)
+    for member in model.members():
+        _move_to(member, old, new, member is model)
     # Lists may be given as they were, as they now are, or just for what is new.
     settled = {
         name
@@ -213,14 +220,16 @@ def _columns(old: Encoder, change: SchemaOptions, layout: tuple[str, ...]) -> tu
 def _moved_transform(old: Encoder, new: Encoder, flag: str) -> Transform | None:
     """Learned features are numbered in one run, so none can join or leave."""
     lost = set(old.transform.needed_fields() if old.transform else ()) - set(new.fields)
-    if lost or _keys(old.options.quantiles) != _keys(new.options.quantiles):
+    derived = (len(each.fields) - len(each.column_fields) for each in (old, new))
+    if lost or _keys(old.options.quantiles) != _keys(new.options.quantiles) or ne(*derived):
         raise UsageError(
-            f"{flag} cannot change what --quantiles, --counts or --trees learn from. Train afresh."
+            f"{flag} cannot change what --quantiles, --counts, --lists or --trees learn from. "
+            "Train afresh."
         )
     return old.transform and old.transform.moved(new.fields)
 
 
-def _move_to(model: TrainedModel, old: Encoder, new: Encoder) -> None:
+def _move_to(model: TrainedModel, old: Encoder, new: Encoder, tells: bool) -> None:
     model.encoder, ids = with_fields_of(old, new, model.features.ids[FIRST_FEATURE:])
     if new.fields == old.fields:
         return
@@ -233,7 +242,7 @@ def _move_to(model: TrainedModel, old: Encoder, new: Encoder) -> None:
     if old.vocabulary is not None:
         keep_features(model, ids != GONE, ids[ids != GONE])
         model.history.features_before = model.feature_count
-    for verb, own, other in (("Adding", new, old), ("Dropping", old, new)):
+    for verb, own, other in (("Adding", new, old), ("Dropping", old, new)) * tells:
         if names := [quoted(field.name) for field in own.fields if field not in other.fields]:
             log.info("%s %s.", verb, ", ".join(names))
 

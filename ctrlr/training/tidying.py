@@ -251,7 +251,7 @@ def plain_blocks(
     data: Data, options: DataOptions, needs: RowSpec, encoder: Encoder | None = None
 ) -> Iterator[Block]:
     """All rows, read quietly and with nothing fitted. A vocabulary would take a whole pass."""
-    needs = dataclasses.replace(needs, quiet=True, identified=True, learned=Learned.NOT_YET)
+    needs = dataclasses.replace(needs, quiet=True, identified=True, learned=Learned.NEVER)
     data = list(map(copy.copy, data)) if isinstance(data, Sequence) else data
     if encoder is not None:
         return open_for_scoring(data, options, needs, encoder).source.blocks()

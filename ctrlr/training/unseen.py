@@ -10,7 +10,7 @@ import numpy as np
 from ctrlr.data.block import Block
 from ctrlr.data.feature_map import FIRST_FEATURE, UNSEEN
 from ctrlr.data.windows import Rows, rows_of
-from ctrlr.features.fields import QUANTILE
+from ctrlr.features.fields import DERIVED, QUANTILE
 from ctrlr.features.learned.transform import Transform
 from ctrlr.metrics.results import sigmoid
 from ctrlr.models.trained import TrainedModel
@@ -49,7 +49,12 @@ def _effects(model: TrainedModel, sample: Block, in_order: bool) -> Array:
     most = max(_ENTRIES * sample.rows // (len(fields) * len(owners) or 1), _ROWS_OF_A_FIELD)
     ends = np.bincount(rows.fields, minlength=len(fields)).cumsum()[:-1]
     counted, newcomers = set().union(*learned.counts.counters), {}
+    if derivation := model.encoder.derivation:  # the sample has none, so its margins are off
+        followed = derivation.live.counters[derivation.live.counters[:, 1] < 0, 0]
+        counted |= {-1, *(followed.tolist() if model.plain else ())}
     for number, entries in enumerate(np.split(rows.fields.argsort(kind="stable"), ends)):
+        if fields[number].parts[0].kind == DERIVED:
+            continue
         if fields[number].parts[0].kind != QUANTILE:
             entries = entries[sample.indices[entries] <= model.encoder.dimensions]
             if fields[number].is_real:

@@ -10,9 +10,16 @@ import pyarrow as pa
 
 from ctrlr import limits
 from ctrlr.config.encode import DataOptions, EncodeOptions
+from ctrlr.config.options import seconds_in
 from ctrlr.config.preparing import SplitOptions
 from ctrlr.config.scoring import EvalOptions
-from ctrlr.config.train import BacktestOptions, FitOptions, SchemaOptions, TrainOptions
+from ctrlr.config.train import (
+    GROUP_METRICS,
+    BacktestOptions,
+    FitOptions,
+    SchemaOptions,
+    TrainOptions,
+)
 from ctrlr.data.block import Block
 from ctrlr.errors import DataError, UsageError
 from ctrlr.evaluation.evaluate import evaluate_model
@@ -58,7 +65,7 @@ def backtest(
         periods: Iterable[Input] = inputs
         if how.period is not None:
             reader = _timed_reader(inputs, options.data, start)
-            periods = _cut_by_time(reader, int(how.period.total_seconds()), folder, progress)
+            periods = _cut_by_time(reader, max(1, round(seconds_in(how.period))), folder, progress)
         for number, period in enumerate(periods):
             path = os.path.join(folder, f"{number}.ctrlr")
             if saved:
@@ -72,7 +79,8 @@ def backtest(
         if not scored:
             cause = "its rows all lie in one period. Give a shorter --period."
             raise DataError(cause, name_of(inputs))
-        return _summary(scored), load_model(saved[0])
+        model = load_model(saved[0])
+        return _summary(scored, model.options.metric), model
 
 
 def _timed_reader(
@@ -147,8 +155,15 @@ def _score_and_learn(
     encoders = [model.encoder for model in models.values()]
     # If the old models would read the rows as training does, they score its very blocks.
     as_it_is = not (options.schema.changed() or may_know(models[0], period))
+    as_it_is &= models[0].options.metric not in GROUP_METRICS
     shared = as_it_is and all(
-        each is None or (each.is_fixed and encoders[0] and each.fields == encoders[0].fields)
+        each is None
+        or (
+            each.is_fixed
+            and not each.options.group
+            and encoders[0]
+            and each.fields == encoders[0].fields
+        )
         for each in encoders
     )
     scorers, found = dict[int, _Scorer](), dict[int, Metrics]()
@@ -164,7 +179,11 @@ def _score_and_learn(
     train([period], options, None, load(), output, [*scorers.values()], progress, reload=load)
     found |= {age: scorer.metrics() for age, scorer in scorers.items()}
     fresh = found.pop(0)
-    keys = [key for key in (*_LOSSES, "accuracy", "predicted_over_actual") if key in fresh]
+    keys = [
+        key
+        for key in (*_LOSSES, *GROUP_METRICS, "accuracy", "predicted_over_actual")
+        if key in fresh
+    ]
     stale = {str(age): {key: own[key] for key in keys} for age, own in found.items()}
     return {"period": period.name, **fresh, "stale": stale}
 
@@ -190,9 +209,10 @@ class _Scorer(Observer):
         return self._accumulator.metrics() | {"unseen_entries": self._unseen}
 
 
-def _summary(periods: list[Metrics]) -> Metrics:
+def _summary(periods: list[Metrics], watched: str) -> Metrics:
     """Means are weighted by the periods' rows, and a cost is over those that have it."""
-    known = (key for key in _LOSSES if any(each.get(key) is not None for each in periods))
+    wanted = [watched] * (watched in GROUP_METRICS) + list(_LOSSES)
+    known = (key for key in wanted if any(each.get(key) is not None for each in periods))
     metric = next(known, "auc")
     judged = [each for each in periods if each.get(metric) is not None]
 

@@ -117,6 +117,7 @@ def _open(
             cause = f"it is {form.title} already, which `ctrlr train` takes as it is."
             raise DataError(cause, each.name)
     flag = "--cross auto" if options.encode.searches_crosses else options.encode.learned_flag()
+    flag = "--live" if options.encode.live else flag
     if flag or (encoder and encoder.transform):
         subject = flag or "A model with learned features"
         raise UsageError(f"{subject} does not go with encode. Train and score on the raw log.")

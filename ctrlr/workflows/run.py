@@ -20,7 +20,7 @@ from ctrlr.config.train import FitOptions
 from ctrlr.data.block import RowSpec
 from ctrlr.errors import MissingExtraError, UsageError
 from ctrlr.evaluation.evaluate import Evaluation, evaluate_model
-from ctrlr.evaluation.scores import QID
+from ctrlr.features.dataset import QID
 from ctrlr.features.sidecar import SIDECAR_FILE
 from ctrlr.io.inputs import Input, name_of, paths_of, replayable
 from ctrlr.metrics.results import Metrics
@@ -46,6 +46,7 @@ log = logging.getLogger(__name__)
 
 MODEL, METRICS, REPORT, PARTS_FOLDER = "model.ctrlr", "metrics.json", "report.html", "parts"
 FINAL, CONFIG = "final.ctrlr", "config.toml"
+_ROWS_FOR_ADVICE = 5000
 _METRICS_FILE = starting("a file of metrics", rb'\{\s*"rows": .{,80}"weight": ')
 
 
@@ -124,6 +125,10 @@ def run_pipeline(
         training, test, judging = parts[:1], parts[2:], _for_parts(steps.eval_data, inputs)
         evaluation = evaluate_model(model, test, steps.eval, judging, progress, reported)
         save_model(model, model_file)
+        if evaluation.metrics["rows"] >= _ROWS_FOR_ADVICE:
+            from ctrlr.search.live import tell_worth_of_a_feed
+
+            tell_worth_of_a_feed(model, test, fitting.data)
         if reported:
             features = features_to_show(model, training, fitting.data)
             report = folder.staged(REPORT)

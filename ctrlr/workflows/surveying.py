@@ -75,7 +75,9 @@ def on_tidy_parts(
                 shuffle=splitting.shuffle and "shuffle" in splitting.given
             )
             # With these, training sees other rows or features than a survey does.
-            unlike = reading.encode.one_hot or reading.encode.impressions or search_flag(fit)
+            encode = reading.encode
+            unlike = encode.counts_conflict() or encode.live or encode.group or encode.candidates
+            unlike = unlike or search_flag(fit)
             if not (unlike or splitting.shuffle) and judge(survey).is_tidy:
                 try:
                     return attempt(splitting, None, PartsWatch(judge, needs))

@@ -14,11 +14,12 @@ from threadpoolctl import threadpool_limits
 from ctrlr import limits
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.files import format_config, is_unedited, signed
-from ctrlr.config.train import FitOptions, TuneOptions
+from ctrlr.config.train import FitOptions, TrainOptions, TuneOptions
+from ctrlr.data.block import Block
 from ctrlr.data.profile import with_period
 from ctrlr.errors import UsageError
 from ctrlr.features.dataset import Data, inputs_in
-from ctrlr.io.inputs import Input, Matrix, name_of, paths_of
+from ctrlr.io.inputs import Input, Matrix, name_of, paths_of, replayable
 from ctrlr.models.base import model_of
 from ctrlr.models.trained import TrainedModel
 from ctrlr.monitoring.diagnostics import ColumnChecks, Diagnostics, warn_of_drift
@@ -35,6 +36,7 @@ from ctrlr.search.evaluate import Trial
 from ctrlr.training import resume, retries
 from ctrlr.training.checkpoints import Checkpoints, checkpoint_path, discard_checkpoint
 from ctrlr.training.fit import RemoteData, fit
+from ctrlr.training.heads import KeptData
 from ctrlr.training.pipeline import TrainingData, assemble, open_data, watched_metric
 from ctrlr.training.prune import prune
 from ctrlr.training.tidying import tidily
@@ -77,11 +79,14 @@ def train(
 
     def attempt(rows: Data, reading: DataOptions) -> TrainedModel:
         fit_all = functools.partial(_fit_all, resumed, model_file, checkpoints, until_saved)
+        held_out = valid
+        if resumed is None:
+            rows, held_out, reading = _settled(rows, valid, options.replace(data=reading), progress)
         if resumed is None and search_flag(options):
             from ctrlr.search.auto import search
 
-            return search(rows, valid, asked.replace(data=reading), seen_by, fit_all)
-        return fit_all(rows, valid, options.replace(data=reading), seen_by)
+            return search(rows, held_out, asked.replace(data=reading), seen_by, fit_all)
+        return fit_all(rows, held_out, options.replace(data=reading), seen_by)
 
     def undo() -> None:
         nonlocal resumed
@@ -103,6 +108,20 @@ def train(
     return model
 
 
+def _settled(
+    data: Data, valid: Data | None, options: FitOptions, progress: Progress
+) -> tuple[Data, Data | None, DataOptions]:
+    """With what --live and --group leave open decided, and data that can be read again."""
+    reading = options.data
+    if not (reading.encode.live or reading.encode.group or reading.encode.candidates):
+        return data, valid, reading
+    from ctrlr.search.live import settled
+
+    reading.encode.check()
+    data, valid = (replayable(each, reading.resources) for each in (data, valid))
+    return data, valid, reading.replace(encode=settled(data, valid, options, progress))
+
+
 def _fit_all(
     resumed: TrainedModel | None,
     model_file: str | None,
@@ -118,13 +137,14 @@ def _fit_all(
     observers = observers.plus(checkpoints) if checkpoints else observers
     given = data, valid, options, resumed, observers, diagnostics
     rows: TrainingData | RemoteData
+    kept = None
     with contextlib.ExitStack() as stack:
         if options.cluster.wanted:
             from ctrlr.distributed.backend import on_a_cluster
 
             model, rows = stack.enter_context(on_a_cluster(*given, model_file))
         else:
-            rows = stack.enter_context(_read(*given))
+            rows, kept = stack.enter_context(_read(*given))
             model = resumed or new_model(options.train, rows)
             if resumed is None:
                 log_picked(model, rows.head(1)[0])
@@ -134,8 +154,27 @@ def _fit_all(
         if checkpoints:
             until_saved.enter_context(checkpoints.guarding(model))
         diagnostics.after_training(fit(model, rows, observers))
+        if kept is not None:
+            _fit_members(model, kept, options.train, observers.progress)
     _finalize(model, diagnostics.stats, data, options)
     return model
+
+
+def _fit_members(
+    model: TrainedModel, kept: KeptData, options: TrainOptions, progress: Progress
+) -> None:
+    """`model` has just learned these rows, with those options."""
+    encoder = model.encoder
+    assert encoder is not None
+
+    def fitted(start: TrainedModel | None, view: Callable[[Block], Block]) -> TrainedModel:
+        with kept.again(view, start.options if start else options, start) as rows:
+            member = start or new_model(options, rows)
+            member.encoder, member.caps = encoder.without_trees(), rows.caps
+            member.positive_label = model.positive_label
+            return fit(member, rows, Observers(finishing(member, rows), progress))
+
+    model.plain = fitted(model.plain, functools.partial(encoder.for_member, live=False))
 
 
 @contextlib.contextmanager
@@ -146,8 +185,8 @@ def _read(
     start: TrainedModel | None,
     observers: Observers,
     diagnostics: Diagnostics,
-) -> Iterator[TrainingData]:
-    """The rows on this machine, as monitoring watches them."""
+) -> Iterator[tuple[TrainingData, KeptData | None]]:
+    """The rows on this machine, as monitoring watches them. They are kept for any further models."""
     diagnostics.stats.copies = getattr(options.data.tidying, "copies", None)
     seen_by = observers.plus(ColumnChecks(), diagnostics.stats, diagnostics)
     opened, held_out = open_data(data, valid, options, start.encoder if start else None, seen_by)
@@ -155,10 +194,13 @@ def _read(
     diagnostics.before_training(opened.source.name, opened.negatives_kept)
     resources = options.data.resources
     digests = bool(options.run.checkpoint_every or (start and start.checkpoint))
-    with assemble(
-        opened, held_out, options.train, resources, seen_by, start, digests, True
-    ) as rows:
-        yield rows
+    with contextlib.ExitStack() as stack:
+        kept = None
+        if opened.encoder is not None and opened.encoder.options.recent:
+            kept = stack.enter_context(KeptData.of(resources, *filter(None, [opened, held_out])))
+            opened, held_out = kept.datasets[0], held_out and kept.datasets[1]
+        how = options.train, resources, seen_by, start, digests, True
+        yield stack.enter_context(assemble(opened, held_out, *how)), kept
 
 
 def _finalize(model: TrainedModel, stats: StatsCollector, data: Data, options: FitOptions) -> None:
@@ -170,8 +212,8 @@ def _finalize(model: TrainedModel, stats: StatsCollector, data: Data, options: F
         from ctrlr.monitoring import profile  # LibSVM needs none of its imports
         from ctrlr.training.unseen import fit_unseen
 
-        if model.loss.log_odds:
-            fit_unseen(model, profile.labelled_rows(stats.sample, model), stats.in_order)
+        for member in model.members() if model.loss.log_odds else ():
+            fit_unseen(member, profile.labelled_rows(stats.sample, member), stats.in_order)
     if not model.options.profile:
         model.profile = ()
     elif stats.profiles and not isinstance(data, Matrix):  # one may be a mini-batch
@@ -179,10 +221,11 @@ def _finalize(model: TrainedModel, stats: StatsCollector, data: Data, options: F
         period = dataclasses.replace(totals, run_marks=runs, row_marks=rows, had_copies=had_copies)
         period = profile.with_columns(period, model, stats) if raw else period
         warn_of_drift(model, period, options.check, name_of(inputs) if inputs else "the table")
-    if not model.options.prunes:
-        model.usage = None
-    elif prune(model, stats.counts, raw) and period and raw:
-        period = profile.after_pruning(period, model, stats)
+    for member in model.members():
+        if not model.options.prunes:
+            member.usage = None
+        elif prune(member, stats.counts, raw) and period and raw and member is model:
+            period = profile.after_pruning(period, model, stats)
     if period is not None:
         model.profile = with_period(model.profile, period)
     resume.settle_calibration(model, totals.mean_label or 0)
@@ -246,8 +289,12 @@ def tune(
 
     def attempt(rows: Data, own: DataOptions) -> tuple[TrainedModel, Diagnostics]:
         diagnostics = Diagnostics(reader)
+        rows, held_out, own = _settled(rows, valid, reading.replace(data=own), progress)
         with (
-            _read(rows, valid, reading.replace(data=own), None, seen_by, diagnostics) as data,
+            _read(rows, held_out, reading.replace(data=own), None, seen_by, diagnostics) as (
+                data,
+                kept,
+            ),
             threadpool_limits(1),  # solvers set and restore BLAS's threads, which are the process's
         ):
             data.load()
@@ -256,6 +303,8 @@ def tune(
             model = grid.rank(trials, data, how, metric, progress, diagnostics.check_held_out)
             model.encoder, model.positive_label = data.dataset.encoder, own.read.positive_label
             diagnostics.after_training(model)
+            if kept is not None:
+                _fit_members(model, kept, model.options, progress)
         return model, diagnostics
 
     cuts = bool(how.folds and not how.shuffle_folds)

@@ -48,7 +48,7 @@ def lightgbm(train, valid, categories: list[str], seed: int):
         train[1],
         eval_set=[(coded(valid[0]), valid[1])],
         categorical_feature=categories,
-        observers=[early_stopping(PATIENCE, verbose=False)],
+        callbacks=[early_stopping(PATIENCE, verbose=False)],
     )
     return lambda table: model.predict_proba(coded(table))
 

@@ -19,6 +19,7 @@ DEPTH = 6
 TREES, RUN = 1 << 31, 128
 FIRST_POSITION, POSITIONS = TREES + (1 << 30), 1 << 30
 VALUE, ABSENT, FIRST_BIN = range(3)  # places in a run
+REACH, DERIVED_BINS = 4.0, 32  # a derived number counts from −REACH to REACH
 _RANK_SCALE = math.sqrt(12)  # to a variance of 1
 _ODDS_SCALE = 0.25  # as small as a penalty that suits one-hot features wants it
 
@@ -101,7 +102,7 @@ def tree_margin(plan: TreePlan, keys: Array, numbers: Array, found: Array, input
 class TransformPlan(NamedTuple):
     replaced: Array  # for each field, whether quantiles take its place
     number_fields: Array  # those fields
-    knots: Array  # [numbers, KNOTS]
+    knots: Array  # [numbers, KNOTS], but for the derived ones, which come last
     bins: int
     counts: CountPlan
     trees: TreePlan
@@ -204,9 +205,13 @@ def put_rows(
         for place in range(numbers):
             first, field, chosen = TREES + RUN * (1 + place), plan.number_fields[place], ABSENT
             if not math.isnan(space.numbers[field]):
-                rank = rank_among(plan.knots[place], space.numbers[field])
+                if place < len(plan.knots):
+                    rank, bins = rank_among(plan.knots[place], space.numbers[field]), plan.bins
+                else:
+                    rank = min(max(0.5 + space.numbers[field] / (2 * REACH), 0.0), 1.0)
+                    bins = DERIVED_BINS
                 end = _put(out, end, first + VALUE, (rank - 0.5) * _RANK_SCALE, field)
-                chosen = FIRST_BIN + min(int(rank * plan.bins), plan.bins - 1)
+                chosen = FIRST_BIN + min(int(rank * bins), bins - 1)
             end = _put(out, end, first + chosen, 1.0, field)
         for counter in range(len(own)):
             first, field = TREES + RUN * (1 + numbers + counter), plan.counts.counters[counter, 0]

@@ -11,7 +11,7 @@ import numpy as np
 from ctrlr.config.encode import EncodeOptions, column_key
 from ctrlr.data.block import Block
 from ctrlr.data.windows import WINDOW_ROWS
-from ctrlr.features.fields import QUANTILE, Field
+from ctrlr.features.fields import DERIVED, QUANTILE, Field
 from ctrlr.features.indexing import Entries, new_entries
 from ctrlr.features.learned import kernels
 from ctrlr.features.learned.counts import MOST_FIELDS, Counter, Counts
@@ -80,7 +80,17 @@ class Transform:
 
     @property
     def number_fields(self) -> list[int]:
+        kinds = (each.parts[0].kind for each in self.fields)
+        return [place for place, kind in enumerate(kinds) if kind in (QUANTILE, DERIVED)]
+
+    @property
+    def quantile_fields(self) -> list[int]:
         return [place for place, each in enumerate(self.fields) if each.parts[0].kind == QUANTILE]
+
+    def last_runs(self, count: int) -> range:
+        """The indices of that many of the last numbers."""
+        end = kernels.TREES + kernels.RUN * (1 + len(self.number_fields))
+        return range(end - kernels.RUN * count, end)
 
     @property
     def most_added(self) -> int:
@@ -167,12 +177,13 @@ class Transform:
         )
 
     def _fit(self, block: Block) -> None:
-        numbers = keys_and_numbers(block, len(self.fields))[1].T[self.number_fields]
+        numbers = keys_and_numbers(block, len(self.fields))[1].T[self.quantile_fields]
         self.knots = np.array(list(map(kernels.fit_knots, numbers)), np.float32).reshape(-1, KNOTS)
         self.bins = _FEW_BINS if block.rows < WINDOW_ROWS else _MANY_BINS
         self.counts.prior = (int(np.count_nonzero(block.targets.labels)) + 1) / (block.rows + 2)
         if self.positions:
-            positions, places = np.unique(block.indices[block.offsets[1:] - 1], return_inverse=True)
+            shown_at = block.indices[block.indices >= kernels.FIRST_POSITION]
+            positions, places = np.unique(shown_at, return_inverse=True)
             clicks = block.targets.labels * block.targets.dense_weights
             self.position = int(positions[np.bincount(places, clicks).argmax()])
 
@@ -190,6 +201,8 @@ class Transform:
             name = self.fields[numbers[run - 1]].name
             if step < 0:
                 return name if place == kernels.VALUE else f"{name}="
+            if run > len(self.knots):
+                return f"{name}={step + 1}/{kernels.DERIVED_BINS}"
             low, high = self.knots[run - 1, np.array([step, step + 1]) * (KNOTS - 1) // self.bins]
             return f"{name}={step + 1}/{self.bins} ({low:g} to {high:g})"
         counter = self.counts.counters[run - 1 - len(numbers)]
@@ -199,8 +212,9 @@ class Transform:
         return f"{name}:share=1/{1 << step:,}"
 
     def summary(self) -> str:
-        counts = len(self.number_fields), len(self.counts.counters), len(self.trees)
-        words = "quantiles of {:,} column", "{:,} counter", "{:,} tree"
+        derived = len(self.number_fields) - len(self.quantile_fields)
+        counts = len(self.quantile_fields), derived, len(self.counts.counters), len(self.trees)
+        words = "quantiles of {:,} column", "{:,} live or list feature", "{:,} counter", "{:,} tree"
         pairs = zip(counts, words, strict=True)
         parts = [word.format(count) + "s" * (count > 1) for count, word in pairs if count]
         if self.position:

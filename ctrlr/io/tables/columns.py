@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ctrlr import limits
 from ctrlr.config.encode import column_key
@@ -44,6 +45,7 @@ class ColumnSpec:
     tag_separator: str = ","  # for rules without `json_lists`
     decimal: str | None = None  # the mark in training, for a file that leaves doubt
     impressions: str | None = None  # the column that counts them, in a report that may have totals
+    stages: Sequence[Callable[[Any], Any]] = ()  # that each batch goes through once it is parsed
 
     @property
     def keys(self) -> set[str]:

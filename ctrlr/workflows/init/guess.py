@@ -220,7 +220,7 @@ def propose(inputs: Sequence[Input], options: InitOptions, progress: Progress = 
         proposal = Proposal(f"For {name_of(inputs)}, whose rows hold features already.")
         _add_flags(proposal, options)
         return proposal
-    data.encode.replace(time_format=None).check()
+    data.encode.replace(time=data.encode.time or "(to be guessed)").check()
     sample = draw_sample(inputs, data, LABEL_NAMES, progress)
     try:
         return _for_a_log(Draft(sample, data.encode, options.categorical), options)
