@@ -9,6 +9,7 @@ __version__ = "0.2.0"
 __all__ = [
     "CtrlrError",
     "DataError",
+    "Live",
     "MissingExtraError",
     "Model",
     "ModelError",
@@ -21,7 +22,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ctrlr.api import Model, compare, evaluate, fit, load, read_libsvm
+    from ctrlr.api import Live, Model, compare, evaluate, fit, load, read_libsvm
 else:
 
     def __getattr__(name: str) -> object:

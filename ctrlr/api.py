@@ -1,5 +1,6 @@
 """The Python API. Its public names are those that `ctrlr` itself exports."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -73,12 +74,19 @@ class Model:
         return self._predictor.score(row)
 
     def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Array:
-        """`score({**context, **candidate})` for each candidate, in their order, and far faster."""
+        """`score({**context, **candidate})` for each candidate, in their order, and far faster.
+
+        To a model that was trained on lists, the candidates are one.
+        """
         return self._predictor.rank(context, candidates)
 
     @functools.cached_property
     def _predictor(self) -> Predictor:
         return Predictor(self._stored)
+
+    def live(self) -> "Live":
+        """For a model trained with `live=`: a scorer that can be told of new events."""
+        return Live(self._stored)
 
     def evaluate(
         self, data: Any, labels: PerRow = None, weights: PerRow = None, **options: Any
@@ -142,6 +150,43 @@ class Model:
             with open(path := os.path.join(folder, "model"), "wb") as file:
                 file.write(content)
             self._stored = load_model(path)
+
+
+class Live:
+    """A model with counters of its own, from `Model.live`. Threads may share it."""
+
+    __module__ = "ctrlr"
+
+    def __init__(self, stored: TrainedModel) -> None:
+        from ctrlr.inference.feed import Feed  # it loads pyarrow
+
+        if not (stored.encoder and stored.encoder.options.live):
+            raise UsageError("The model was trained without live=, so it takes no events.")
+        self._stored, self._encoder, self._feed = stored, stored.encoder, Feed(stored.encoder)
+        self._predictor = Predictor(stored, self._feed)
+
+    def observe(self, rows: Any) -> int:
+        """Count impressions, each with its time and label, and return how many were new.
+
+        `rows` is a list of dicts, a table or paths. If one is bad, none counts.
+        """
+        is_empty = isinstance(rows, list | tuple) and not rows
+        return 0 if is_empty else self._feed.observe(_data_of(rows))
+
+    def score(self, row: Mapping[str, Any]) -> Any:
+        """As `Model.score`, with the events that are at least the model's delay older."""
+        return self._predictor.score(row)
+
+    def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Array:
+        """Likewise for `Model.rank`."""
+        return self._predictor.rank(context, candidates)
+
+    def save(self, path: Path, *, force: bool = False) -> None:
+        """The model, with the counters as they are now."""
+        encoder = self._encoder.copy()
+        if self._feed.is_live:
+            encoder.history.snapshots = (self._feed.snapshot(),)
+        Model(dataclasses.replace(self._stored, encoder=encoder)).save(path, force=force)
 
 
 def fit(

@@ -109,7 +109,8 @@ def inspect_command(
         size = options.rows if "rows" in options.given else None
         found = column_importance(model, call.inputs(importance), reading, size, call.progress)
         ranking, meaning = wording.importance_table(found)
-        call.show(f"{table(ranking)}\n\n{meaning}", found)
+        delays = f"\n\n{table(wording.delay_table(found))}" if "delays" in found else ""
+        call.show(f"{table(ranking)}\n\n{meaning}{delays}", found)
         return
     if explain:
         rows = inspect.explain_rows(model, call.inputs(explain), options, reading, logs)
@@ -252,6 +253,6 @@ def compile_command(call: Call, model_path: str | None) -> None:
             logging.disable(logging.WARNING)  # `run` turns them on again
         if model_path and sys.platform != "win32":
             with contextlib.suppress(ModelError):  # one that knows no columns cannot be served
-                publish(Path(name), model_path)
+                publish(Path(name), Path(name), model_path)
     job = f"scoring and serving {model_path}" if model_path else "`ctrlr run`"
     call.say(f"The cache in {cache.parent} is ready for {job}.", {"cache": str(cache.parent)})

@@ -243,7 +243,8 @@ def with_entries(
         return both
 
     if values is not None or block.values is not None:
-        values = merged(*(1 if x is None else x for x in (block.values, values)), np.float32)
+        old, new = (1.0 if each is None else each for each in (block.values, values))
+        values = merged(old, new, np.float32)
     places = block.fields
     if places is not None:
         places = merged(places, np.tile(np.array(fields, np.uint16), block.rows), np.uint16)
@@ -304,7 +305,7 @@ class Spool(Generic[Item]):
         self._items.clear()
         self._file.close()
 
-    def append(self, item: Item) -> None:
+    def append(self, item: Item, /) -> None:
         self.row_count += item.rows if isinstance(item, Block) else len(item)
         buffers: list[pickle.PickleBuffer] = []
         shell = pickle.dumps(item, 5, buffer_callback=buffers.append)

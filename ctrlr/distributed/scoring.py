@@ -30,6 +30,7 @@ from ctrlr.distributed.shards import (
     cut,
     open_parts,
 )
+from ctrlr.errors import UsageError
 from ctrlr.evaluation import compare, evaluate
 from ctrlr.evaluation.predict import ScoreCounts, prediction_lines
 from ctrlr.evaluation.scores import ScoredBlocks, ScoredInputs, carried_columns
@@ -105,6 +106,11 @@ class _Scoring:
         labelled: bool,
         columns: Sequence[str],
     ) -> None:
+        if model.encoder and (model.encoder.derivation or model.encoder.options.candidates):
+            raise UsageError(
+                "A row's live and list features come from other rows, which a cluster cuts apart. "
+                "Score on one machine."
+            )
         self.inputs, self.files = inputs, list(map(FilePart.of, inputs))
         stream = Predictor(model).stream(inputs, options, labelled, columns)
         self._negatives_kept = stream.data.negatives_kept

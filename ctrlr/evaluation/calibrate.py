@@ -137,6 +137,8 @@ def calibrate_model(
     shifts = model.loss.log_odds and all(0 < rate < 1 for rate in rates)
     history = dataclasses.replace(model.history, calibrated_rates=rates if shifts else None)
     calibrated = dataclasses.replace(model, calibration=calibration, history=history, test_rows=())
+    if model.plain:
+        calibrated.plain = dataclasses.replace(model.plain, calibration=calibration)
     return calibrated, metrics
 
 

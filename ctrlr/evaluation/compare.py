@@ -138,8 +138,8 @@ def _deciding_metric(models: Sequence[TrainedModel], options: CompareOptions) ->
     for role, model in zip(ROLES, models, strict=True):
         if (asked == "log_loss" or options.max_calibration_error) and not model.gives_probabilities:
             raise ModelError(
-                f"{[*options.requirements, '--metric'][0]} judges by log loss, but the {role} gives "
-                "margins, not probabilities. Run `ctrlr calibrate` on it first."
+                f"{[*options.requirements, '--metric'][0]} judges by log loss, but the {role} "
+                "gives margins, not probabilities. Run `ctrlr calibrate` on it first."
             )
     return asked or ("log_loss" if all(each.gives_probabilities for each in models) else "auc")
 

@@ -22,7 +22,7 @@ from ctrlr.evaluation.scores import (
     with_groups,
 )
 from ctrlr.features.dataset import Data
-from ctrlr.io.inputs import Input, fraction_read
+from ctrlr.io.inputs import Input, fraction_read, replayable
 from ctrlr.io.scores import ScoredRows, ScoreLines, read_score_table
 from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator
 from ctrlr.metrics.results import CLIP, Metrics, Scale
@@ -50,10 +50,14 @@ def evaluate_model(
 ) -> Evaluation:
     check_options(model, options)
     named, sampler = [name for name in (*options.by, options.group) if name], None
+    is_derived = bool(model.encoder and model.encoder.derivation)
     if for_report:
         from ctrlr.evaluation import importance  # it loads pyarrow
 
-        sampler = importance.sampler_for_report(model, data, data_options)
+        if is_derived:
+            data = replayable(data, data_options.resources)
+        else:
+            sampler = importance.sampler_for_report(model, data, data_options)
     columns = named + (sampler.columns if sampler else [])
     scores = ModelScores(model, data, data_options, columns, progress)
     batches = sampler.watch(scores, named) if sampler else scores
@@ -69,6 +73,9 @@ def evaluate_model(
             f"{unknown:,} rows have a label that the model does not know. They count as missed, "
             "and are left out of the log loss."
         )
+    if for_report and is_derived:
+        measured = importance.column_importance(model, data, data_options)
+        return dataclasses.replace(found, importance=measured)
     if sampler:
         try:
             measured = importance.importance_in(sampler, model, data_options, scores.name, progress)

@@ -18,6 +18,7 @@ from ctrlr.config.encode import DataOptions
 from ctrlr.config.scoring import EvalOptions
 from ctrlr.data.block import Block, Targets
 from ctrlr.errors import DataError, ModelError
+from ctrlr.evaluation.live import derived_importance
 from ctrlr.evaluation.scores import GROUPS, ModelScores, accumulator_for
 from ctrlr.features.dataset import Data, is_raw
 from ctrlr.features.fields import FieldPart
@@ -137,6 +138,8 @@ def column_importance(
     if encoded := _encoded_among(data, options):
         cause = "--importance shuffles the columns of a raw log, and this is none. Give the log."
         raise DataError(cause, encoded[0])
+    if model.encoder.derivation:
+        return derived_importance(model, data, options, rows)
     columns = _columns_of(model)
     size = rows or min(_ROWS, max(_FEWEST_ROWS, _CELLS_SCORED // len(columns) ** 2))
     sampler = PrioritySampler(columns, size, model.loss.binary)

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.options import as_flags
 from ctrlr.config.scoring import InspectOptions
+from ctrlr.data.block import Block
 from ctrlr.data.feature_map import BIAS, FIRST_FEATURE, UNSEEN
 from ctrlr.errors import ModelError, UsageError, about, masked
 from ctrlr.evaluation.scores import is_libsvm
@@ -202,27 +203,40 @@ class _Explainer:
         self._numbers = Coefficients.by_slot(model)
 
     def rows(self, stream: ScoredStream) -> Iterator[dict[str, Any]]:
-        before = 0
+        before, plain, encoder = 0, self._model.plain, self._model.encoder
+        fallback = plain and _Explainer(plain, self._most_terms)
         for block, margins in stream:
-            rows = stream.predictor.rows(block)
-            slots = rows.slots
-            values = np.ones(len(slots)) if block.values is None else rows.values.astype(float)
-            scores = stream.predictor.scores(margins)
-            unseen = np.zeros(block.rows) + self._model.unseen_margins(rows)
-            for row, (start, end) in enumerate(itertools.pairwise(block.offsets)):
+            scores, terms_of = stream.predictor.scores(margins), self._terms_in(block)
+            stale = set(encoder.stale_rows(block).tolist() if fallback and encoder else ())
+            if stale and fallback and encoder:
+                plain_terms_of = fallback._terms_in(encoder.for_member(block, live=False))
+            for row in range(block.rows):
                 # Skipped rows count, so that the number is that of the row's line from predict.
                 number = before + row + 1 + int(block.skipped.searchsorted(row, "right"))
                 output = int(margins[row].argmax())
-                terms = self._terms(slots[start:end], values[start:end], output, unseen[row])
+                terms, unseen = (plain_terms_of if row in stale else terms_of)(row, output)
                 yield {
                     "row": number,
                     **({"class": self._model.classes[output]} if self._model.classes else {}),
                     "margin": _sum(terms),
                     "score": float(scores[row].max()),
-                    "unseen": int(np.count_nonzero(slots[start:end] == UNSEEN)),
+                    "unseen": unseen,
                     "terms": terms,
                 }
             before += block.rows + len(block.skipped)
+
+    def _terms_in(self, block: Block) -> Callable[[int, int], tuple[list[Term], int]]:
+        """For a row and an output: the terms, and how many values are unseen."""
+        rows = Predictor(self._model).rows(block)
+        values = np.ones(len(rows.slots)) if block.values is None else rows.values.astype(float)
+        unseen = np.zeros(block.rows) + self._model.unseen_margins(rows)
+
+        def terms_of(row: int, output: int) -> tuple[list[Term], int]:
+            span = slice(*block.offsets[row : row + 2])
+            terms = self._terms(rows.slots[span], values[span], output, unseen[row])
+            return terms, int(np.count_nonzero(rows.slots[span] == UNSEEN))
+
+        return terms_of
 
     def _terms(self, slots: Array, values: Array, output: int, unseen: float) -> list[Term]:
         model, numbers = self._model, self._numbers

@@ -85,8 +85,8 @@ class ScoredInputs(list[Input]):
 
 
 class ModelScores:
-    """Iterate it once. Each `ScoredRows` has the `columns` as keys, and any groups of its own under GROUPS.
-    `numbers` has the places of its rows in the log."""
+    """Iterate it once. Each `ScoredRows` has the `columns` as keys, and any groups of its own
+    under GROUPS. `numbers` has the places of its rows in the log."""
 
     def __init__(
         self,

@@ -286,6 +286,13 @@ def importance_table(found: Figures) -> tuple[Table, str]:
     return [["column", f"{name} increase", "95% interval"], *rows], meaning
 
 
+def delay_table(found: Figures) -> Table:
+    """The figures of a model whose events come later than it was trained for."""
+    keys = [key for key in found["delays"][0] if key != "delay"]
+    rows = [[each["delay"], *(cell(key, each[key]) for key in keys)] for each in found["delays"]]
+    return [["events come after", *(NAMES[key] for key in keys)], *rows]
+
+
 def shown_keys(backtest: Figures) -> list[str]:
     """The figures beside the loss. Accuracy says nothing of a click model."""
     found = backtest["periods"]

@@ -90,11 +90,12 @@ def row_vectors(model: TrainedModel, encoding: Encoder) -> list[dict[str, Any]]:
     empty = dict.fromkeys(encoder.columns, "")
     awkward = [empty | _awkward(encoding, turn) for turn in range(2)]
     known = _known_cells(model, encoding, encoder.columns)
-    vectors = []
+    vectors, predictor = [], Predictor(model)
     for row in (empty, awkward[0], awkward[1] | known):
         block = encoder.block(None, [row])
         block = transform.apply(block, with_fields) if transform else block
-        vectors.append({"row": row, "tokens": encoder.tokens(row), **_scored(model, block)})
+        scored = {"score": predictor.score(row)} if encoding.derivation else _scored(model, block)
+        vectors.append({"row": row, "tokens": encoder.tokens(row), **scored})
     return vectors
 
 
@@ -125,11 +126,11 @@ def _awkward(encoder: Encoder, turn: int) -> dict[str, str]:
     for place, part in enumerate(numbers, turn):
         cells[part.column] = _NUMBERS[place % len(_NUMBERS)]
     for part in _parts(encoder, "clock"):
-        cells[part.column] = _written_time(encoder, _MOMENTS[turn].replace(tzinfo=datetime.UTC))
+        cells[part.column] = written_time(encoder, _MOMENTS[turn].replace(tzinfo=datetime.UTC))
     return cells
 
 
-def _written_time(encoder: Encoder, moment: datetime.datetime) -> str:
+def written_time(encoder: Encoder, moment: datetime.datetime) -> str:
     """In the form of the training log."""
     form = encoder.options.time_format or encoder.time_format_seen or "iso"
     reader = TimeReader(form, "")

@@ -371,8 +371,8 @@ def _restored_history(stored: StoredLive, arrays: Mapping[str, Array]) -> LiveHi
         keys, cells, queue = (arrays.get(name, np.empty(())) for name in names)
         shapes = (keys.size,), (keys.size + 1, CELL), (queue.size // EVENT, EVENT)
         sound = (keys.shape, cells.shape, queue.shape) == shapes and np.isfinite(cells).all()
-        sound &= (keys.dtype, cells.dtype, queue.dtype) == (np.int64, np.float64, np.int64)
-        _require(sound, "its live counters have the wrong shape")
+        typed = keys.dtype == queue.dtype == np.int64 and cells.dtype == np.float64
+        _require(sound and typed, "its live counters have the wrong shape")
         snapshots.append(Snapshot(clock, keys, cells, queue))
     return LiveHistory(snapshots, stored.patience, stored.has_twins)
 

@@ -22,6 +22,7 @@ from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.threads import ordered_map
 
 if TYPE_CHECKING:
+    from ctrlr.inference.feed import Feed
     from ctrlr.inference.scorer import ScorerPool
 
 Result = TypeVar("Result")
@@ -35,6 +36,7 @@ class Predictor:
     threads may share it. Margins include the sampling correction and any calibration."""
 
     model: TrainedModel
+    feed: "Feed | None" = None  # for `score` and `rank`, in place of what the model has stored
 
     def score(self, row: Mapping[str, Any]) -> Any:
         """One raw row's score: a float or, for softmax, an array with one for each class."""
@@ -59,7 +61,7 @@ class Predictor:
     def _scorers(self) -> "ScorerPool":
         from ctrlr.inference.scorer import ScorerPool  # it loads pyarrow
 
-        return ScorerPool(self.model)
+        return ScorerPool(self.model, self.feed)
 
     def margins(self, rows: Rows, name: str) -> Array:
         """As [rows] or [rows, classes]. `name` is what an error calls the rows."""

@@ -20,7 +20,7 @@ from ctrlr.features.tokenize import Plan, clock_words, tokenize_row
 from ctrlr.io.numerals import decimal
 from ctrlr.io.tables.cells import TextCells, put_bytes, same_bytes
 from ctrlr.io.tables.numbers import parse_cell
-from ctrlr.io.tables.times import BAD, NO_ZONE, read_times
+from ctrlr.io.tables.times import BAD, MISSING, NO_ZONE, read_times
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.binding import Bound, bound_arguments
 from ctrlr.runtime.intrinsics import store_u64
@@ -117,7 +117,8 @@ class RequestBuffers(NamedTuple):
     by_column: Array  # rows of (position in the context, position now, last row that had it)
     chosen: Array  # the sources, then the fields, of the context or of the candidates
     word: Array  # bytes
-    integers: Array  # int64
+    integers: Array  # int64. The first has the time that was last read, as an instant.
+    times: Array  # that of the context, and then of each candidate
 
 
 @kernel
@@ -156,6 +157,7 @@ def encode_request(
                 return GAVE_UP
             tag_bytes += (end - start) * (reading.sources[source, 1] == AS_TAGS)
             spare = max(spare, end)
+        space.times[row] = space.integers[0]
         free = free if row else spare  # crosses need the context's cells in every row
         tags, tokens = scratch.tag_table[: _clear(scratch.tag_table, tag_bytes)], i64(0)
         for field in space.chosen[sources : sources + fields]:
@@ -322,7 +324,7 @@ def _read_source(
         space.numbers[place] = value
         return 0, -1 if math.isinf(value) or (how == AS_REAL and abs(value) >= LARGEST) else 0
     start, end = _trimmed(text, start, end)
-    space.numbers[place] = 0
+    space.numbers[place], space.integers[0] = 0, MISSING
     if start < end:
         clock = _clock(reading, space, start, end)
         if clock == BAD:
@@ -367,9 +369,10 @@ def _clock(reading: RequestPlan, space: RequestBuffers, start: int, end: int) ->
         # From 1973 to 2068: digits outside that may well be a date.
         clock = i64(np.rint(number * unit)) if f64(1e14) <= number * unit < 3.1e15 else BAD
         zone = 0
+    instant = space.integers[0] = clock - (0 if zone == NO_ZONE else zone * 1_000_000)
     if clock == BAD or zone == NO_ZONE or reading.utc_offset == NO_ZONE:
         return clock
-    instant, offset = clock - zone * 1_000_000, reading.utc_offset
+    offset = reading.utc_offset
     for change in range(len(reading.clock_changes)):
         if instant >= reading.clock_changes[change, 0] * 1_000_000:
             offset = reading.clock_changes[change, 1]

@@ -26,6 +26,7 @@ from ctrlr.io.tables.batch import Batch, text_array
 from ctrlr.io.tables.numbers import MARKS
 from ctrlr.io.tables.times import NO_ZONE, TimePart, TimeReader
 from ctrlr.io.tables.values import GROWTH, is_list, list_items, value_text
+from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.binding import bind
 
 Cells = Mapping[str, Any]
@@ -68,7 +69,7 @@ class RequestEncoder:
             for dot in re.finditer(r"\.", key):
                 self._below.setdefault(key[: dot.start()], []).append(name)
         self._separator, self._rules = options.tag_separators[0], encoder.rules
-        self._decimal = encoder.decimal
+        self._decimal, self._candidates = encoder.decimal, column_key(options.candidates or "")
         self._with_commas = set(self._featurizer.wanted.numbers if self._decimal == "comma" else ())
         self._table = table_of(vocabulary)
         self._hash_slots = encoder.dimensions if vocabulary is None else 0
@@ -100,7 +101,7 @@ class RequestEncoder:
             clock_changes=np.array(encoder.clock_changes, np.int64).reshape(-1, 2),
         )
 
-    def bound(self, request_bytes: int, out: Entries) -> Any:
+    def bound(self, request_bytes: int, out: Entries, times: Array) -> Any:
         """`encode_request` with buffers of its own, for requests up to that size."""
         reading, plan = self._reading, self._plan
         sources, cells = len(reading.sources), compiled.STRIDE * (int(plan.sources.max()) + 1)
@@ -120,6 +121,7 @@ class RequestEncoder:
             chosen=np.zeros(sources + len(plan.field_numbers) + 1, np.int64),
             word=np.zeros(compiled.LONGEST_TEXT + 16, np.uint8),
             integers=np.zeros(4 + len(TimePart), np.int64),
+            times=times,
         )
         scratch = new_row_buffers(*room_needed(plan, lengths, 1))
         indexer = Indexer(self._hash_slots, NO_DIGESTS, self._table, NO_SKETCH, True)
@@ -169,6 +171,8 @@ class RequestEncoder:
         return dict.fromkeys(nulls) | cells, implied
 
     def _cell(self, name: str, value: Any, place: str) -> str:
+        if self._candidates and is_list(value) and column_key(name) == self._candidates:
+            raise DataError(f"{quoted(name)} is a list. Give each item as a candidate.", place)
         try:
             if not self._rules.json_lists and is_list(value):
                 return self._separator.join(list_items(value, self._rules))
@@ -186,8 +190,7 @@ class RequestEncoder:
         checked = featurizer.check(batch)
         if batch.faults:
             first = min(batch.faults, key=lambda fault: fault.number)
-            cause = _ABOUT_FLAGS.split(first.error.cause)[0]
-            raise DataError(cause, place_of(first.number, context))
+            raise DataError(without_flags(first.error.cause), place_of(first.number, context))
         return featurizer.block(batch, checked, self._table)
 
     def tokens(self, row: Cells) -> list[str]:
@@ -206,6 +209,10 @@ class RequestEncoder:
         featurizer.times = copy.copy(featurizer.times)  # finding their format changes it
         featurizer.infer_time_format(batch)
         return featurizer, batch
+
+
+def without_flags(cause: str) -> str:
+    return _ABOUT_FLAGS.split(cause)[0]
 
 
 def place_of(number: int, context: Cells | None) -> str:

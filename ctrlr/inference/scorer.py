@@ -6,18 +6,22 @@ Every entry has its field, and each row's indices ascend.
 
 import math
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
+from ctrlr.config.encode import column_key
 from ctrlr.data.feature_map import UNSEEN, SortedIndices, SortedMap, find_slots, place_among
 from ctrlr.data.windows import Rows
 from ctrlr.errors import DataError, ModelError
 from ctrlr.features.indexing import Entries, new_entries
 from ctrlr.features.learned.kernels import RowSpace, TransformPlan, put_rows
 from ctrlr.features.learned.transform import Transform
+from ctrlr.features.live.counters import FEWEST_KEYS, Counters
 from ctrlr.inference.coefficients import frozen
+from ctrlr.inference.feed import DerivedSpace, Feed, StoredFeed, bound_deriver
 from ctrlr.inference.request_kernel import DONE, OUT_OF_ROOM
 from ctrlr.inference.requests import Cells, RequestEncoder, pack, place_of
 from ctrlr.models.loop import RankingModel, Row, Scratch, new_scratch, stage
@@ -193,12 +197,21 @@ def _request_encoder(model: TrainedModel) -> RequestEncoder:
 class Scorer:
     """A frozen model's buffers, for one call at a time. They grow to fit the largest request."""
 
-    def __init__(self, model: TrainedModel, encoder: RequestEncoder | None = None) -> None:
+    def __init__(
+        self, model: TrainedModel, encoder: RequestEncoder | None = None, feed: Feed | None = None
+    ) -> None:
         self._model, self._encoder = model, encoder or _request_encoder(model)
         assert model.encoder is not None and isinstance(model.features, SortedMap)
         fields, one_hot = model.encoder.fields, model.encoder.vocabulary is not None
         self.columns, self.multiclass = self._encoder.columns, bool(model.classes)
-        self.field_columns = ["&".join(part.column for part in field.parts) for field in fields]
+        own = model.encoder.column_fields
+        self.field_columns = ["&".join(part.column for part in field.parts) for field in own]
+        self.feed, self._derived_fields = feed or StoredFeed(model.encoder), len(fields) - len(own)
+        self._options, self.stale_rows = model.encoder.options, 0
+        self._plain = None
+        if model.plain is not None:
+            silent = Feed(model.encoder, Counters.new(size=FEWEST_KEYS))
+            self._plain = Scorer(model.plain, self._encoder, silent)
         rare = [(one_hot and not field.is_real) * number for number, field in enumerate(fields, 1)]
         self._counts = np.zeros((2, len(fields)), np.int64)
         capped = model.features.find(np.array(list(model.caps), np.uint64))
@@ -223,16 +236,19 @@ class Scorer:
         self._encoder.block(None, [empty])
         self.rank(empty, [{}, {}])
         self.take_counts()
+        self.stale_rows = 0
 
     def take_counts(self) -> Array:
         """For each field, its values and its unseen values since the last call."""
-        counts = self._counts.copy()
+        counts = self._counts[:, : len(self.field_columns)].copy()
         self._counts[:] = 0
         return counts
 
     def score(self, row: Cells) -> Any:
         if self.multiclass:
             return self.rank(None, (row,))[0]
+        if self._derived_fields:
+            return self.rank(None, (row,)).item()
         # Nearly always nothing needs to grow or be read again, and each call in between counts.
         try:
             request = pack((_NO_CONTEXT, (row,)))
@@ -250,11 +266,15 @@ class Scorer:
 
     def rank(self, context: Cells | None, rows: Sequence[Cells]) -> Array:
         """Without a context, errors speak of rows and not of candidates."""
-        return self._scores(self._margins(context, rows) if rows else self._out[:0], context)
+        scores = self._scores(self._margins(context, rows) if rows else self._out[:0], context)
+        if self._plain and (stale := np.isnan(self._space.numbers[: len(rows), -1])).any():
+            scores[stale] = self._plain.rank(context, rows)[stale]
+            self.stale_rows += int(stale.sum())
+        return scores
 
     def plain_scores(self, rows: Sequence[Cells]) -> list[Any] | None:
         """None unless compiled code can read the rows, where none has a bearing on another."""
-        if not self._encode_compiled(None, rows):
+        if self._derived_fields or not self._encode_compiled(None, rows):
             return None
         scores: list[Any] = self._scores(self._encoded_margins(len(rows)), None).tolist()
         return scores
@@ -275,12 +295,22 @@ class Scorer:
         encode = self._encode_compiled
         if not (encode(context, rows) or encode(*self._encoder.flattened(context, rows))):
             self._encode_as_batch(context, rows)
+        if self._options.lists:
+            self._space.lists[: len(rows)] = self._lists(rows) if context is None else 0
         return self._encoded_margins(len(rows))
+
+    def _lists(self, rows: Sequence[Cells]) -> Array:
+        """As in a log, rows of one group and time are a list."""
+        group = column_key(self._options.group or "")
+        name = next((x for x in rows[0] if group and column_key(str(x)) == group), None)
+        groups = np.unique([*map(str, map(methodcaller("get", name), rows))], return_inverse=True)
+        times = np.unique(self._times[1 : len(rows) + 1], return_inverse=True)
+        return np.unique(groups[1] * len(rows) + times[1], return_inverse=True)[1]
 
     def _encoded_margins(self, count: int) -> Array:
         while not self._transform(count) or (made := self._make_rows(count)) == NO_ROOM:
             sizes = np.diff(self._found.offsets[: count + 2])
-            whole = sizes[0] + sizes[1:]
+            whole = sizes[0] + sizes[1:] + self._derived_fields
             self._reserve(0, 0, int(whole.sum()) + 1, int(whole.max()) + self._added)
         if self._score is not None:
             self._score(count, made)
@@ -314,6 +344,7 @@ class Scorer:
         found.offsets[0], found.offsets[1 : count + 2] = 0, block.offsets
         found.indices[:size], found.fields[:size] = block.indices, block.fields
         found.values[:size] = 1 if block.values is None else block.values
+        self._times[1 : count + 1] = 0 if block.targets.times is None else block.targets.times
 
     def _reserve(self, request_bytes: int, candidates: int, entries: int, longest: int) -> None:
         """Make room for at least that much. The entries that were found are kept."""
@@ -321,19 +352,28 @@ class Scorer:
         def grown(held: int, needed: int) -> int:
             return held if needed <= held else 1 << (needed - 1).bit_length()
 
-        old = self._found if self._entries else ()
+        old = (*self._found, self._times) if self._entries else ()
         self._bytes = grown(self._bytes, request_bytes)
         self._longest = grown(self._longest, longest)
         count = self._candidates = grown(self._candidates, candidates)
         size = self._entries = grown(self._entries, entries)
         self._found: Entries = new_entries(count + 1, size)
-        for before, after in zip(old, self._found, strict=False):
+        self._times: Array = np.zeros(count + 1, np.int64)
+        for before, after in zip(old, (*self._found, self._times), strict=False):
             after[: len(before)] = before
         final = self._found
         self._transform: Callable[[int], bool] = bool  # with nothing to do, it succeeds
         if self._learned is not None:
             uses_fields = self._model.spec.uses_fields
-            final, self._transform = _bound_transform(self._learned, final, uses_fields)
+            if self._derived_fields:
+                lists = self._space.lists if old else ()
+                final, space, derive = bound_deriver(self.feed, final, self._times)
+                space.lists[: len(lists)] = lists
+                self._space: DerivedSpace = space
+            final, transform = _bound_transform(self._learned, final, uses_fields)
+            self._transform = transform
+            if self._derived_fields:
+                self._transform = lambda count: derive(count) and transform(count)
             size = len(final.indices)
         offsets, slots = np.zeros(count + 2, np.int32), np.zeros(size, np.uint32)
         values, fields = np.zeros(size, np.float32), np.zeros(size, np.uint16)
@@ -345,7 +385,8 @@ class Scorer:
         is_compiled = self._encoder.is_compiled
         direct = is_compiled and spec.ranks and self._learned is None
         self._usual_bytes = self._bytes if direct else 0
-        self._encode: Any = self._encoder.bound(self._bytes, self._found) if is_compiled else None
+        buffers = self._bytes, self._found, self._times
+        self._encode: Any = self._encoder.bound(*buffers) if is_compiled else None
         scratch = np.zeros(size, np.uint32)
         self._make_rows = bind(make_rows, (self._lookup, final, scratch, rows, self._longest), 0)
         self._score: Any = None
@@ -362,16 +403,18 @@ class Scorer:
 class ScorerPool:
     """Each call borrows a scorer. A list's `pop` and `append` need no lock."""
 
-    def __init__(self, model: TrainedModel) -> None:
+    def __init__(self, model: TrainedModel, feed: Feed | None = None) -> None:
         self._model = frozen(model)
         self._encoder = _request_encoder(self._model)
+        assert model.encoder is not None
+        self._feed = feed or StoredFeed(model.encoder)
         self.idle: list[Scorer] = []
 
     def borrow(self) -> Scorer:
         try:
             return self.idle.pop()
         except IndexError:
-            return Scorer(self._model, self._encoder)
+            return Scorer(self._model, self._encoder, self._feed)
 
 
 def _overflow(number: int, context: Cells | None) -> DataError:

@@ -1,4 +1,4 @@
-"""How well each group's rows are ranked: GAUC, NDCG and MRR. A tie counts as a random order would."""
+"""How well each group's rows are ranked: GAUC, NDCG and MRR. A tie counts as a random order."""
 
 from typing import NamedTuple
 

@@ -154,8 +154,9 @@ def weighted_mean(values: Array, weights: Array, counts: bool) -> Estimate:
 
 def clustered(value: float, influences: Array, groups: Array) -> Estimate:
     """Where the rows of a group go together. A row's influence is its part of the error."""
-    sums, count = np.bincount(groups, influences), np.count_nonzero(np.bincount(groups))
-    return Estimate(value, sums @ sums * count / (count - 1) if count > 1 else math.inf, count - 1)
+    sums, count = np.bincount(groups, influences), int(np.count_nonzero(np.bincount(groups)))
+    variance = float(sums @ sums) * count / (count - 1) if count > 1 else math.inf
+    return Estimate(value, variance, count - 1)
 
 
 def auc_difference(

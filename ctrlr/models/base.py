@@ -173,7 +173,9 @@ class ModelSpec:
         """If it fits itself: values for the open options."""
         raise NotImplementedError
 
-    def fit(self, parameters: Parameters, spool: Spool, threads: int, progress: Progress) -> float:
+    def fit(
+        self, parameters: Parameters, spool: Spool[Window], threads: int, progress: Progress
+    ) -> float:
         """If it fits itself: do so, and return the mean loss."""
         raise NotImplementedError
 

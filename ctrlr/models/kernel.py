@@ -79,7 +79,9 @@ def _finite(values: Array) -> Array:
     return values
 
 
-def _sample(spool: Spool, slot_count: int, count: int, seed: int) -> tuple[Any, Array, Array]:
+def _sample(
+    spool: Spool[Window], slot_count: int, count: int, seed: int
+) -> tuple[Any, Array, Array]:
     """Landmarks drawn evenly from all rows, with their labels and weights."""
     chosen = np.sort(np.random.default_rng(seed).choice(spool.row_count, count, False))
     matrices, labels, weights = [], [], []
@@ -116,7 +118,7 @@ def _exactly(
 
 
 def _products(
-    kernel: Kernel, spool: Spool, slot_count: int, threads: int, progress: Progress
+    kernel: Kernel, spool: Spool[Window], slot_count: int, threads: int, progress: Progress
 ) -> Array:
     """The weighted sums of products among the columns k(x, each landmark), 1 and y."""
 
@@ -222,7 +224,9 @@ class KernelSpec(ModelSpec):
             picked["l2_sum"] = rounded(penalties[best["gamma"]] * weight)
         return picked
 
-    def fit(self, parameters: Parameters, spool: Spool, threads: int, progress: Progress) -> float:
+    def fit(
+        self, parameters: Parameters, spool: Spool[Window], threads: int, progress: Progress
+    ) -> float:
         options, rows, slot_count = parameters.options, spool.row_count, parameters.slot_count
         count, penalty = min(rows, options.landmarks), Rates.at(options, 0, rows).l2 * rows
         check_memory(_BYTES_PER_LANDMARK_PAIR * count**2, "Lower --landmarks.")

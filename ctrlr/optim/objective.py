@@ -48,14 +48,14 @@ class SpooledObjective:
     Threads take a window each and the shares are added in order, so their count changes no bit.
     """
 
-    def __init__(self, options: TrainOptions, spool: Spool, threads: int) -> None:
+    def __init__(self, options: TrainOptions, spool: Spool[Window], threads: int) -> None:
         self._options, self._spool, self._threads = options, spool, threads
         self.classes: tuple[int, ...] = ()  # set it once all are known
         self.slot_count = FIRST_FEATURE
         self._numbers = np.zeros(0, np.uint32)  # by slot; all 0 between windows
         self._survey: Survey | None = None
 
-    def append(self, window: Window) -> None:
+    def append(self, window: Window, /) -> None:
         self.slot_count = max(self.slot_count, window.slot_count)
         if len(self._numbers) < self.slot_count:
             self._numbers = zeros(4 * self.slot_count, np.uint32)

@@ -115,7 +115,7 @@ def _restored(stored: schema.StoredModel, arrays: dict[str, Array]) -> TrainedMo
     _require(bool(stored.classes) == loss_of(options).multiclass, "classes")
     _require(set(stored.history.picked) <= set(options.as_dict()), "history")
     _require(not (stored.unseen and stored.classes), "unseen values")
-    plain = stored.plain and _restored(stored.plain, _taken(arrays, _PLAIN))
+    plain = _restored(stored.plain, _taken(arrays, _PLAIN)) if stored.plain else None
     _require(all(index < 1 << 64 for index, _ in stored.caps), "caps")
     _require(all(each.sampled or not each.columns for each in stored.profile), "profile")
     encoder_arrays, best = _taken(arrays, _ENCODER), _taken(arrays, _BEST)

@@ -164,7 +164,8 @@ def _importance_bars(found: Mapping[str, Any]) -> dict[str, Any]:
     (_, *rows), meaning = wording.importance_table(found)
     rises = [max(each[f"{found['metric']}_increase"], 0) for each in found["importance"]]
     lengths = [rise / (max(rises) or 1) for rise in rises]
-    return {"meaning": meaning, "bars": list(zip(rows, lengths, strict=True))}
+    delays = "delays" in found and wording.delay_table(found)
+    return {"meaning": meaning, "bars": list(zip(rows, lengths, strict=True)), "delays": delays}
 
 
 def write_check_report(

@@ -17,13 +17,14 @@ from ctrlr.config.train import FitOptions, TrainOptions
 from ctrlr.data.block import Block, Learned, RowSpec
 from ctrlr.data.sampling import reweighted
 from ctrlr.data.windows import WINDOW_ROWS, concatenated, regrouped, with_entries
+from ctrlr.errors import quoted
 from ctrlr.features.dataset import Data, open_for_scoring
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.fields import CATEGORY, TAGS, live_names
 from ctrlr.features.learned.transform import category_fields, keys_and_numbers
 from ctrlr.features.live.counters import KEYS, TIME, Counters
 from ctrlr.features.live.derived import DERIVED_INDEX, Derivation
-from ctrlr.features.live.replay import EVENT, NUMBER, TURN, records_of, replay_records
+from ctrlr.features.live.replay import EVENT, IDENTITY, NUMBER, TURN, records_of, replay_records
 from ctrlr.inference.predictor import Predictor
 from ctrlr.metrics.results import log_losses, sigmoid
 from ctrlr.models.trained import TrainedModel
@@ -118,7 +119,7 @@ class _Screen:
         keys = how._replace(telling=how.telling[:0]).keys_and_identities(
             self._field_keys, np.zeros(self._rows, np.uint64)
         )[0]
-        records[:, EVENT + KEYS], records[:, EVENT - 1] = keys[records[:, NUMBER], 0], 0
+        records[:, EVENT + KEYS], records[:, IDENTITY] = keys[records[:, NUMBER], 0], 0
         found = np.full((self._rows - first, how.live_count), np.nan, np.float32)
         state = Counters.new(size=2 << min(self._rows.bit_length(), 18))
         replay_records(
@@ -226,6 +227,6 @@ def tell_worth_of_a_feed(model: TrainedModel, data: Data, options: DataOptions) 
     }
     if gains and gains[name := max(gains, key=gains.__getitem__)] > _MUCH:
         log.info(
-            f"If events can reach the server within a minute, add --live 1m. What has just happened "
-            f"to each {name!r} would lower the log loss by about {gains[name]:.0%}."
+            "If events can reach the server within a minute, add --live 1m. What has just happened "
+            f"to each {quoted(name)} would lower the log loss by about {gains[name]:.0%}."
         )

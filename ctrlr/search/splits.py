@@ -10,7 +10,7 @@ import numpy as np
 
 from ctrlr.config.encode import DataOptions, EncodeOptions
 from ctrlr.config.train import GROUP_METRICS, FitOptions
-from ctrlr.data.block import Block, Learned, RowSpec, Source, Targets
+from ctrlr.data.block import Block, Learned, RowSpec, Targets
 from ctrlr.data.feature_map import FIRST_FEATURE
 from ctrlr.data.sampling import Reservoir, reweighted
 from ctrlr.data.windows import (
@@ -23,7 +23,14 @@ from ctrlr.data.windows import (
     with_entries,
 )
 from ctrlr.errors import DataError
-from ctrlr.features.dataset import Data, Dataset, inputs_in, is_raw, open_for_scoring, open_for_training
+from ctrlr.features.dataset import (
+    Data,
+    Dataset,
+    inputs_in,
+    is_raw,
+    open_for_scoring,
+    open_for_training,
+)
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.fields import Field, plan_fields
 from ctrlr.features.learned.boosting import LabelledRows
@@ -235,7 +242,9 @@ def _filled(data: Dataset, options: FitOptions, held_out: bool, progress: Progre
     source, how = data.source, data.encoder and data.encoder.derivation
     quota = options.train.search_rows // (8 if held_out else 2)
     entries = quota * (_ENTRIES_PER_ROW + (len(how.fields) if how else 0))
-    whole_groups = held_out and bool(options.data.encode.lists or options.train.metric in GROUP_METRICS)
+    whole_groups = held_out and bool(
+        options.data.encode.lists or options.train.metric in GROUP_METRICS
+    )
     reservoir = Reservoir(quota, entries, options.train.seed, whole_groups)
     for block in regrouped(source.blocks()):
         reservoir.add(block)

@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import contextlib
 import gc
+import hashlib
 import logging
 import multiprocessing
 import shutil
@@ -11,13 +12,17 @@ import signal
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from ctrlr import limits
 from ctrlr.errors import DataError, ModelError, readable_size
+from ctrlr.inference.feed import Feed
+from ctrlr.inference.requests import without_flags
 from ctrlr.inference.scorer import Scorer
+from ctrlr.io.frames import as_table
 from ctrlr.serving import snapshots
 from ctrlr.serving.monitoring import Recorder, metrics_app
 
@@ -29,7 +34,9 @@ Send = Callable[[Message], Awaitable[None]]
 
 TICK_SECONDS = 0.1
 _SHAPES = 'Send {"rows": [...]}, or {"context": {...}, "candidates": [...]}.'
-_METHODS = {"/score": ("POST",), "/health": ("GET", "HEAD"), "/metrics": ("GET", "HEAD")}
+_EVENTS_SHAPE = 'Send {"rows": [...]}: impressions, each with its time and label.'
+_POST, _GET = ("POST",), ("GET", "HEAD")
+_METHODS = {"/score": _POST, "/events": _POST, "/health": _GET, "/metrics": _GET}
 _JSON = b"content-type", b"application/json"
 _encode = msgspec.json.Encoder().encode
 
@@ -40,29 +47,35 @@ class Refusal(Exception):
         self.status = status
 
 
-class _Request(msgspec.Struct, gc=False):
+class _Request(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     rows: list[Any] | None = None
     context: dict[str, Any] | None = None
     candidates: list[Any] | None = None
+    top: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
-class _OneRow(msgspec.Struct, gc=False):
+class _Events(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    rows: list[dict[str, Any]]
+
+
+class _OneRow(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     rows: tuple[dict[str, Any]]
     context: None = None
     candidates: None = None
 
 
 _decode = msgspec.json.Decoder(_Request).decode
+_decode_events = msgspec.json.Decoder(_Events).decode
 _decode_one = msgspec.json.Decoder(_OneRow).decode
 
 
-def scores_for(bodies: list[bytes], scorer: Scorer) -> list[list[Any] | Exception]:
+def scores_for(bodies: list[bytes], scorer: Scorer) -> list[Message | Exception]:
     """For each body its scores, or why it has none. Requests of one row are scored together."""
     if len(bodies) > 1:
         with contextlib.suppress(msgspec.DecodeError, DataError, UnicodeError, RecursionError):
             if scores := scorer.plain_scores([_decode_one(body).rows[0] for body in bodies]):
-                return [[score] for score in scores]
-    outcomes: list[list[Any] | Exception] = []
+                return [{"scores": [score]} for score in scores]
+    outcomes: list[Message | Exception] = []
     for body in bodies:
         try:
             outcomes.append(_alone(body, scorer))
@@ -71,15 +84,31 @@ def scores_for(bodies: list[bytes], scorer: Scorer) -> list[list[Any] | Exceptio
     return outcomes
 
 
-def _alone(body: bytes, scorer: Scorer) -> list[Any]:
+def _decoded(body: bytes, decode: Callable[[bytes], Any], shape: str) -> Any:
     try:
-        request = _decode(body.removeprefix(codecs.BOM_UTF8))
+        return decode(body.removeprefix(codecs.BOM_UTF8))
     except msgspec.ValidationError as error:
-        raise Refusal(400, f"{error}. {_SHAPES}") from None
+        raise Refusal(400, f"{error}. {shape}") from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         cause = str(error).removeprefix("JSON is malformed: ")
         raise Refusal(400, f"The body is not valid JSON in UTF-8: {cause}.") from None
 
+
+def _observed(body: bytes, feed: Feed) -> Message:
+    rows = _decoded(body, _decode_events, _EVENTS_SHAPE).rows
+    if not feed.takes_events:
+        raise Refusal(409, "The model was trained without --live, so it takes no events.")
+    try:
+        digest = int.from_bytes(hashlib.sha256(body).digest()[:7])
+        return {"received": len(rows), "new": feed.observe(as_table(rows), digest) if rows else 0}
+    except DataError as error:
+        raise Refusal(422, without_flags(str(error)).replace("the table", "rows", 1)) from None
+    except RecursionError:
+        raise Refusal(422, "A value is nested too deeply.") from None
+
+
+def _alone(body: bytes, scorer: Scorer) -> Message:
+    request = _decoded(body, _decode, _SHAPES)
     rows, context = request.rows, request.context
     if rows is None and request.candidates is not None:
         rows, context = request.candidates, context or {}
@@ -93,7 +122,13 @@ def _alone(body: bytes, scorer: Scorer) -> list[Any]:
         if context and len(body) * len(rows) > room and len(_encode(context)) * len(rows) > room:
             most = readable_size(room)
             raise Refusal(413, f"The context's size times the candidates may be {most} at most.")
-        return scorer.listed(context, rows)
+        if request.top is None:
+            return {"scores": scorer.listed(context, rows)}
+        if scorer.multiclass:
+            raise Refusal(400, "top needs one score for each row, and this model has classes.")
+        scores = scorer.rank(context, rows)
+        best = np.argsort(-scores, kind="stable")[: min(request.top, len(rows))]
+        return {"scores": scores[best].tolist(), "indices": best.tolist()}
     except DataError as error:
         raise Refusal(422, str(error)) from None
     except RecursionError:
@@ -103,8 +138,8 @@ def _alone(body: bytes, scorer: Scorer) -> list[Any]:
 class App:
     """A worker takes no connection until it is made, so whatever answers is warm."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._model = folder, snapshots.load(folder)
+    def __init__(self, folder: Path, state: Path) -> None:
+        self._folder, self._state, self._model = folder, state, snapshots.load(folder, state)
         self._recorder = Recorder(folder, "worker")
         self._loop = asyncio.get_running_loop()
         self._requests: list[bytes] = []
@@ -127,13 +162,22 @@ class App:
                 whole = message.get("more_body") is False
                 request = message["body"] if whole else await _whole_body(message, receive)
                 body = await self._queued(request)
+            elif path == "/events":
+                request = await _whole_body(await receive(), receive)
+                body = _encode(counts := _observed(request, self._model.scorer.feed))
+                self._recorder.count("events", "new", counts["new"])
+                self._recorder.count("events", "known", max(counts["received"] - counts["new"], 0))
             elif path == "/health":
-                body = _encode({"status": "ok", "model": self._model.digest})
+                health: Message = {"status": "ok", "model": self._model.digest}
+                if feed := self._model.scorer.feed.status():
+                    health |= {"feed": "stale" if feed.is_stale else "fresh"}
+                    health |= {"seconds_since_event": feed.idle_seconds}
+                body = _encode(health)
             else:
                 self._flush()
                 # The library would fail on a header that is not UTF-8.
                 scope["headers"] = [each for each in scope["headers"] if each[1].isascii()]
-                await metrics_app(self._folder, self._model.digest)(scope, receive, send)
+                await metrics_app(self._folder, self._model)(scope, receive, send)
                 return None
         except Refusal as refusal:
             status, body = refusal.status, _encode({"error": str(refusal)})
@@ -166,11 +210,12 @@ class App:
             if isinstance(scores, Exception):
                 answer.set_exception(scores)
                 continue
+            scores["model"] = digest
             if classes:
-                answer.set_result(_encode({"scores": scores, "model": digest, "classes": classes}))
+                scores["classes"] = classes
             else:
-                answer.set_result(_encode({"scores": scores, "model": digest}))
-                recorder.scores += scores
+                recorder.scores += scores["scores"]
+            answer.set_result(_encode(scores))
             scored += 1
         recorder.seconds += [time.perf_counter() - start] * scored
 
@@ -191,7 +236,7 @@ class App:
             try:
                 if (wanted := snapshots.current(self._folder)) != tried:
                     tried = wanted
-                    model = await asyncio.to_thread(snapshots.load, self._folder)
+                    model = await asyncio.to_thread(snapshots.load, self._folder, self._state)
                     self._flush()
                     self._model, tried = model, model.digest
             except FileNotFoundError:

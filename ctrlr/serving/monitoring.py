@@ -16,10 +16,11 @@ from prometheus_client import core as prometheus
 from prometheus_client import make_asgi_app
 from prometheus_client.registry import Collector
 
+from ctrlr.inference.feed import FeedStatus
 from ctrlr.serving.snapshots import LiveModel
 
 _BOUNDS = [float(f"{step}e{power}") for power in range(-5, 1) for step in (1, 2.5, 5)]
-_ERRORS = (400, 404, 405, 413, 422, 500)
+_ERRORS = (400, 404, 405, 409, 413, 422, 500)
 
 # By what is counted and its label.
 Tally = Counter[tuple[str, str]]
@@ -39,8 +40,8 @@ class Recorder:
         self._of_model: Tally = Counter()
         self._digest = ""
 
-    def count(self, name: str, label: str) -> None:
-        self._new[name, label] += 1
+    def count(self, name: str, label: str, times: int = 1) -> None:
+        self._new[name, label] += times
 
     def flush(self, model: LiveModel | None = None) -> None:
         digest = "" if model is None else model.digest
@@ -62,6 +63,8 @@ class Recorder:
         self._new.update({("bucket", str(number)): count for number, count in enumerate(buckets)})
         self._new.update({("seconds", ""): sum(self.seconds), ("scores", "sum"): sum(self.scores)})
         self._new["scores", "count"] += len(self.scores)
+        self._new["scores", "stale"] += model.scorer.stale_rows
+        model.scorer.stale_rows = 0
         self.seconds.clear()
         self.scores.clear()
         counts = model.scorer.take_counts().tolist()
@@ -74,18 +77,18 @@ def workers_started(folder: Path) -> int:
     return len(list(folder.glob("worker-*.tally")))
 
 
-def metrics_app(folder: Path, digest: str) -> Callable[..., Awaitable[None]]:
+def metrics_app(folder: Path, model: LiveModel) -> Callable[..., Awaitable[None]]:
     """The library's own handler, which agrees on a format and compression with the scraper."""
     registry = prometheus.CollectorRegistry(auto_describe=True)
-    registry.register(_Sums(folder, digest))
+    registry.register(_Sums(folder, model.digest, model.scorer.feed.status()))
     return make_asgi_app(registry)
 
 
 class _Sums(Collector):
     """A dead worker's file stays, so that no counter falls."""
 
-    def __init__(self, folder: Path, digest: str) -> None:
-        self._digest = digest
+    def __init__(self, folder: Path, digest: str, feed: FeedStatus | None) -> None:
+        self._digest, self._feed = digest, feed
         self._totals: Tally = Counter()
         self._of_model: Tally = Counter()
         for path in folder.glob("*.tally"):
@@ -114,6 +117,15 @@ class _Sums(Collector):
         if count := of_model["scores", "count"]:
             mean = of_model["scores", "sum"] / count
             yield prometheus.GaugeMetricFamily("ctrlr_mean_score", "Of this model.", mean)
+
+        if self._feed:
+            gauge, (is_stale, idle) = prometheus.GaugeMetricFamily, self._feed
+            yield gauge("ctrlr_feed_stale", "1 while scores do without live features.", is_stale)
+            yield gauge("ctrlr_feed_idle_seconds", "Since the last event came.", idle)
+            yield _counter("ctrlr_events", "Events taken.", "outcome", _labelled(totals, "events"))
+            yield prometheus.CounterMetricFamily(
+                "ctrlr_stale_scores", "Given without live features.", totals["scores", "stale"]
+            )
 
         yield _counter("ctrlr_values", "Values read.", "column", _labelled(totals, "values"))
         unseen = _labelled(totals, "unseen")

@@ -86,7 +86,8 @@ def serve(path: str, options: ServeOptions, announce: Callable[[str, str], None]
     """Until SIGTERM or Ctrl-C. `announce` gets the URL and the digest once all workers are warm."""
     with temporary_folder(options.temp_dir) as name:
         folder, workers = Path(name), options.workers
-        watcher, app = _Watcher(path, folder), functools.partial(App, folder)
+        state = Path(options.state or folder).absolute()
+        watcher, app = _Watcher(path, folder, state), functools.partial(App, folder, state)
         with _listen(options.host, options.port) as listener:
             config = uvicorn.Config(app, factory=True, lifespan="on", workers=workers, **SETTINGS)
             supervisor, url = _Supervisor(config, [listener]), _url_of(listener)
@@ -127,13 +128,13 @@ class _Supervisor(Multiprocess):
 class _Watcher:
     """It polls, which also sees a link that is turned, and a change on a network drive."""
 
-    def __init__(self, path: str, folder: Path) -> None:
-        self._path, self._folder = path, folder
+    def __init__(self, path: str, folder: Path, state: Path) -> None:
+        self._path, self._folder, self._state = path, folder, state
         self._recorder = Recorder(folder, "supervisor")
         self.pause = _STORE_PAUSE_SECONDS if stores.is_remote(path) else TICK_SECONDS
         self._tried = self._seen = self._stamp()
         self._retry_at = math.inf
-        self.digest, self._columns = publish(folder, path)
+        self.digest, self._columns = publish(folder, state, path)
 
     def look(self) -> None:
         """Take a changed file once it has stayed the same between two looks."""
@@ -155,7 +156,7 @@ class _Watcher:
 
     def _switch(self) -> None:
         self._folder.mkdir(mode=0o700, exist_ok=True)  # some systems sweep old temporary files
-        digest, columns = publish(self._folder, self._path)
+        digest, columns = publish(self._folder, self._state, self._path)
         if digest != self.digest:
             log.info("Switching to the model %s.", digest)
             self._recorder.count("swaps", "loaded")

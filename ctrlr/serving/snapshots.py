@@ -4,18 +4,26 @@ They never map the user's file: a `cp` onto it would change the pages that they 
 A copy is named by its digest, and the link `current` says which one to serve.
 """
 
+import contextlib
+import datetime
 import hashlib
 import os
 from pathlib import Path
 from typing import NamedTuple
 
-from ctrlr.errors import ModelError
+from ctrlr.errors import DataError, ModelError
+from ctrlr.export.description import written_time
+from ctrlr.features.encoder import Encoder
 from ctrlr.inference.coefficients import frozen
+from ctrlr.inference.feed import Feed
 from ctrlr.inference.scorer import Scorer
+from ctrlr.io.frames import as_table
+from ctrlr.models.trained import TrainedModel
 from ctrlr.persistence.container import require_file
 from ctrlr.persistence.model_file import load_model, save_model
 from ctrlr.runtime.files import writing_temporary
 from ctrlr.runtime.stores import open_local
+from ctrlr.serving.state import SharedState
 
 _DIGEST_LETTERS = 16
 
@@ -30,17 +38,17 @@ def current(folder: Path) -> str:
     return os.readlink(folder / "current")
 
 
-def load(folder: Path) -> LiveModel:
+def load(folder: Path, state: Path) -> LiveModel:
     while True:
         digest = current(folder)
         try:
-            return _warm(folder / digest, digest)
+            return _warm(load_model(folder / digest, mapped=True), digest, state)
         except ModelError:
             if current(folder) == digest:  # or it was replaced just now
                 raise
 
 
-def publish(folder: Path, path: str) -> tuple[str, list[str]]:
+def publish(folder: Path, state: Path, path: str) -> tuple[str, list[str]]:
     """Make it current, if it scores. Returns its digest and the columns that it reads.
 
     Scoring here also compiles what a new kind of model needs, so workers only load that code.
@@ -51,7 +59,10 @@ def publish(folder: Path, path: str) -> tuple[str, list[str]]:
         model = load_model(copy, mapped=True)
         if not model.is_frozen:
             save_model(frozen(model), copy)
-        columns = _warm(copy, digest).scorer.columns
+        model = load_model(copy, mapped=True)
+        columns = _warm(model, digest).scorer.columns
+        if model.encoder and model.encoder.options.recent:
+            SharedState(state).adopt(model.encoder)
         copy.replace(folder / digest)
     except ModelError as error:
         raise ModelError(f"{path}: {str(error).removeprefix(f'{copy}: ')}") from None
@@ -77,8 +88,20 @@ def _copy(path: str, copy: Path, temp_dir: str) -> str:
     return digest.hexdigest()[:_DIGEST_LETTERS]
 
 
-def _warm(path: Path, digest: str) -> LiveModel:
-    model = load_model(path, mapped=True)
-    scorer = Scorer(model)
+def _warm(model: TrainedModel, digest: str, state: Path | None = None) -> LiveModel:
+    feed = None
+    if model.encoder and model.encoder.options.recent:
+        _rehearse_events(model.encoder)
+        if state is not None:
+            feed = Feed(model.encoder, (shared := SharedState(state)).counters, shared)
+    scorer = Scorer(model, feed=feed)
     scorer.warm_up()
     return LiveModel(digest, scorer, model.classes)
+
+
+def _rehearse_events(encoder: Encoder) -> None:
+    """On counters of its own, so that the first real event compiles nothing."""
+    options, row = encoder.options, {name: "1" for name in encoder.columns if name}
+    row[options.time or ""] = written_time(encoder, datetime.datetime.now(datetime.UTC))
+    with contextlib.suppress(DataError):
+        Feed(encoder).observe(as_table([row, row | {options.label or "": 1}]))

@@ -111,6 +111,8 @@ def settle_calibration(model: TrainedModel, rate: float) -> None:
         if abs(learned - actual) < abs(learned - predicted):
             model.calibration = calibration.for_margins_moved_by(actual - predicted)
             model.history.calibrated_rates = None
+            if model.plain:
+                model.plain.calibration = model.calibration
 
 
 def _warn_if_relabelled(model: TrainedModel, positive_label: str | None) -> None:

@@ -47,8 +47,9 @@ def model_rehearsal(folder: Path, path: str) -> Iterator[Line]:
         return
     ScorerPool(model).borrow().warm_up()
     encoder = RequestEncoder(model.encoder)
+    group = [*filter(None, [model.encoder.options.group])]
     for cell in _CELLS:
-        row = dict.fromkeys(encoder.columns, cell)
+        row = dict.fromkeys([*encoder.columns, *group], cell)
         with contextlib.suppress(DataError):
             encoder.block(None, [row])
         for name in _write_forms(folder / "rows", [row, row]):

@@ -186,7 +186,7 @@ def _read(
     observers: Observers,
     diagnostics: Diagnostics,
 ) -> Iterator[tuple[TrainingData, KeptData | None]]:
-    """The rows on this machine, as monitoring watches them. They are kept for any further models."""
+    """The rows on this machine, as monitoring watches them, and as they are kept for members."""
     diagnostics.stats.copies = getattr(options.data.tidying, "copies", None)
     seen_by = observers.plus(ColumnChecks(), diagnostics.stats, diagnostics)
     opened, held_out = open_data(data, valid, options, start.encoder if start else None, seen_by)

@@ -4,10 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 from scipy import stats
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import ndcg_score, roc_auc_score
 
 from ctrlr.data.block import Targets
-from ctrlr.metrics.ranking import auc_difference, group_auc, weighted_mean
+from ctrlr.metrics.groups import group_metrics
+from ctrlr.metrics.ranking import auc_difference, weighted_mean
 from ctrlr.metrics.results import Scale, Undefined
 from tests.scored import click_rows, simulated
 
@@ -22,12 +23,21 @@ def test_gauc_is_the_weighted_mean_of_each_groups_auc(rows, seed):
     mixed = [own for own in members if len(set(labels[own])) == 2]
     aucs = [roc_auc_score(labels[own], scores[own], sample_weight=weights[own]) for own in mixed]
     expected = np.average(aucs, weights=[weights[own].sum() for own in mixed])
-    found = group_auc(Targets(labels, weights, groups), scores)
-    assert found == {"gauc": approx(expected, abs=1e-9), "gauc_groups": len(mixed)}
+    found = group_metrics(Targets(labels, weights, groups), scores)
+    assert (found["gauc"], found["gauc_groups"]) == (approx(expected, abs=1e-9), len(mixed))
+
+
+def test_ndcg_and_mrr_are_the_means_over_all_orders_of_ties():
+    labels, scores = np.array([0, 1, 0, 1, 0, 0, 1]), np.array([3.0, 2, 2, 2, 1, 5, 5])
+    groups = np.array([0, 0, 0, 0, 0, 1, 1])
+    found = group_metrics(Targets(labels, groups=groups), scores)
+    each = [ndcg_score([labels[groups == n]], [scores[groups == n]]) for n in range(2)]
+    assert found["ndcg"] == approx(np.mean(each))
+    assert found["mrr"] == approx(np.mean([2 / 3 / 2 + 1 / 3 / 3, 1 / 2 + 1 / 4]))
 
 
 def test_gauc_needs_a_group_with_both_classes():
-    found = group_auc(Targets(np.array([1, 0]), groups=np.arange(2)), np.zeros(2))
+    found = group_metrics(Targets(np.array([1, 0]), groups=np.arange(2)), np.zeros(2))
     assert isinstance(found["gauc"], Undefined)
 
 

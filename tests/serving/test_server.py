@@ -58,8 +58,16 @@ def is_listening(server):
 def test_health_and_scores_name_the_model(server, models):
     digest = digest_of(models[0])
     assert json.loads(server.ask("GET", "/health")[1]) == {"status": "ok", "model": digest}
-    assert server.score({"rows": [], "id": "ignored"}) == {"scores": [], "model": digest}
+    assert server.score({"rows": []}) == {"scores": [], "model": digest}
     assert server.score(b'\xef\xbb\xbf{"context": {}, "candidates": []}')["scores"] == []
+
+
+def test_top_gives_the_best_with_their_places(server):
+    scores = server.score({"rows": ROWS})["scores"]
+    best = server.score({"rows": ROWS, "top": 3})
+    assert best["scores"] == sorted(scores, reverse=True)[:3]
+    assert [scores[place] for place in best["indices"]] == best["scores"]
+    assert server.ask("POST", "/events", BODY)[0] == 409
 
 
 @pytest.mark.parametrize(
@@ -69,6 +77,8 @@ def test_health_and_scores_name_the_model(server, models):
         (b'{"rows": [', 400, "not valid JSON"),
         (b'{"rows": [{"site": "caf\xe9"}]}', 400, "UTF-8"),
         pytest.param(b'{"rows": ' + b"[" * 100_000, 400, "not valid JSON", id="deep"),
+        ({"rows": [], "id": 7}, 400, "unknown field `id`"),
+        ({"rows": [ROW], "top": 0}, 400, "$.top"),
         ([ROW], 400, '{"rows": [...]}'),
         (ROW, 400, '{"rows": [...]}'),
         ({"rows": ROW}, 400, "$.rows"),

@@ -18,7 +18,10 @@ from ctrlr.runtime.jit import f64, i64, inline, kernel, subroutine, u64
 
 NEVER = -(1 << 61)
 TAG_MASK = 0xFFFF  # the bits of a key that tell its column or pair
-# In the header. The floor is the time before which events are in the counts already.
+FAR_AHEAD = 30 * 86_400 * 10**6  # a few rows that are so far past all others have a wrong date
+FEW_EVENTS = 100
+# In the header. The floor is the time before which events are in the counts already. A server notes
+# when the last event came, whether the last request did without, and the tags that it counts.
 QUEUED, CLOCK, FLOOR, ARRIVED, FELL_BACK, TAGS = range(6)
 _HEADER = 16
 # In a cell: two times in seconds, and then the impressions and clicks for each half-life.
@@ -27,7 +30,7 @@ _HALF_LIVES = (86_400.0, 7200.0, 900.0)
 # In a waiting event: its time, the bits of its impressions and its clicks, and then its keys.
 TIME, _SHOWN, _CLICKED, KEYS = range(4)
 EVENT = KEYS + limits.FOLLOWED
-_WAYS = 8  # cells in which a key may lie
+FEWEST_KEYS = _WAYS = 8  # cells in which a key may lie
 _PRIOR_CLICKS = 1.0  # what the overall rate is worth, for that of a value
 _OLDEST = 3 * 86_400.0  # seconds. Beyond it, an age would tell only how long the log is.
 _SINGLE_FEATURES = len(LIVE_FEATURES)
@@ -77,15 +80,19 @@ class Counters(NamedTuple):
             made.restore(start)
         return made
 
-    def snapshot(self) -> Snapshot:
-        used = np.flatnonzero(self.keys)
-        queue = self.queue[: self.header[QUEUED]].copy()
-        return Snapshot(
-            int(self.header[CLOCK]), self.keys[used], self.cells[np.append(used, -1)], queue
-        )
+    @property
+    def counted_until(self) -> int:
+        return round(self.cells[-1, LAST] * 1e6) if self.cells[-1, _SUMS] else NEVER
+
+    def snapshot(self, leap: float = math.inf) -> Snapshot:
+        """Its clock leaves out a few waiting events that are more than `leap` past the rest."""
+        used, queue = np.flatnonzero(self.keys), self.queue[: self.header[QUEUED]].copy()
+        known = max(self.counted_until, self.header[FLOOR])
+        clock = last_before(np.append(queue[:, TIME].clip(known), known), leap)
+        return Snapshot(clock, self.keys[used], self.cells[np.append(used, -1)], queue)
 
     def restore(self, stored: Snapshot, known: Array | None = None) -> None:
-        """Take its cells and waiting events: all, or those of counters whose tags are not `known`."""
+        """Take all of it, or the cells of the counters whose tags are not `known`."""
         keys, cells, queue = (each.copy() for each in stored[1:])
         if known is None:
             self.keys[:], self.cells[-1] = 0, cells[-1]
@@ -94,6 +101,13 @@ class Counters(NamedTuple):
             keys[np.isin(keys & TAG_MASK, known)] = 0
             queue = queue[:0]  # they would count twice among all events
         _restore(self, keys, cells, queue)
+
+
+def last_before(times: Array, leap: float) -> int:
+    """The latest, but for a few that come after such a leap."""
+    times = np.sort(times)[-FEW_EVENTS:]
+    leaps = np.flatnonzero(np.diff(times) > leap)
+    return int(times[leaps[0] if len(leaps) else -1])
 
 
 @kernel
@@ -105,6 +119,7 @@ def _restore(state: Counters, keys: Array, cells: Array, queue: Array) -> None:
                 cell[place] = cells[number, place]
     for event in queue:
         _push(state, event)
+        state.header[CLOCK] = max(state.header[CLOCK], event[TIME])
 
 
 @inline
@@ -170,10 +185,8 @@ def _add(cell: Array, now: float, shown: float, clicked: float) -> None:
 @subroutine
 def _count(state: Counters, event: Array) -> None:
     now = event[TIME] / 1e6
-    shown, clicked = (
-        np.int64(event[_SHOWN]).view(np.float64),
-        np.int64(event[_CLICKED]).view(np.float64),
-    )
+    shown = np.int64(event[_SHOWN]).view(np.float64)
+    clicked = np.int64(event[_CLICKED]).view(np.float64)
     _add(state.cells[-1], now, shown, clicked)
     for key in event[KEYS:]:
         if key:

@@ -51,7 +51,8 @@ class Derivation(NamedTuple):
         keys = [sorted(map(column_key, names)) for names in options.recent]
         counters = [([places[key] for key in each] + [-1, -1])[:3] for each in keys]
         # By name, so that another model that follows the same columns can go on from these counts.
-        tags = [crc32(repr((each, options.hash_bits)).encode()) % TAG_MASK + 1 for each in keys]
+        alike = column_key(options.label or ""), options.hash_bits
+        tags = [crc32(repr((each, alike)).encode()) % TAG_MASK + 1 for each in keys]
         delay = round(seconds_in(options.live or "1s") * 1e6)
         live = LivePlan(_integers(counters).reshape(-1, 3), _integers(tags), delay, patience)
         numbers: dict[str, int] = {}

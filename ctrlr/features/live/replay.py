@@ -16,7 +16,17 @@ from ctrlr.data.block import Block, Targets
 from ctrlr.data.windows import Spool, with_entries
 from ctrlr.features.learned.transform import keys_and_numbers
 from ctrlr.features.live import counters
-from ctrlr.features.live.counters import FLOOR, KEYS, NEVER, TIME, Counters, LivePlan, Snapshot
+from ctrlr.features.live.counters import (
+    FAR_AHEAD,
+    FEW_EVENTS,
+    FLOOR,
+    KEYS,
+    NEVER,
+    TIME,
+    Counters,
+    LivePlan,
+    Snapshot,
+)
 from ctrlr.features.live.derived import DERIVED_INDEX, Derivation, LiveHistory, stand_in_lists
 from ctrlr.io.sorting import KeyedRows, Pile, Sorter
 from ctrlr.metrics.ranking import run_starts
@@ -25,9 +35,8 @@ from ctrlr.runtime.jit import kernel
 
 # In a record. Its turn is twice a time, plus 1 if it is to be scored. An event follows these, and
 # then the bits of the compared numbers.
-TURN, _LIST, NUMBER, _IDENTITY, EVENT = range(5)
-FAR_AHEAD = 30 * 86_400 * 10**6  # a few rows that are so far past all others have a wrong date
-_FEW_ROWS, _ROWS_FOR_TWINS, _TWIN_SHARE = 100, 1 << 18, 0.05
+TURN, _LIST, NUMBER, IDENTITY, EVENT = range(5)
+_ROWS_FOR_TWINS, _TWIN_SHARE = 1 << 18, 0.05
 _LEAST_PATIENCE, _USUAL_GAPS = 600.0, 0.999
 
 
@@ -74,7 +83,7 @@ def replay_records(
                 )
             row += 1
         elif event[TIME] <= last:
-            counters.observe(state, event, record[_IDENTITY], event[TIME] + plan.delay <= last)
+            counters.observe(state, event, record[IDENTITY], event[TIME] + plan.delay <= last)
     return row
 
 
@@ -102,16 +111,13 @@ class LogReplay:
             identities = []
             for block in blocks:
                 records = records_of(how, block, spool.row_count)
-                identities.append(
-                    records[: block.rows, _IDENTITY][
-                        : max(_ROWS_FOR_TWINS - spool.row_count, 0)
-                    ].copy()
-                )
+                if spool.row_count < _ROWS_FOR_TWINS:
+                    identities.append(records[: block.rows, IDENTITY].copy())
                 self._note_times(records[: block.rows, EVENT + TIME])
                 spool.append(block)
                 by_turn.add(_keyed(records))
             if self._learns and not self._history.snapshots:
-                first = np.concatenate(identities)
+                first = np.concatenate(identities)[:_ROWS_FOR_TWINS]
                 self._history.has_twins = len(np.unique(first)) < (1 - _TWIN_SHARE) * len(first)
             for places, numbers in self._replayed(by_turn.in_order(_in_turn)):
                 by_place.add(KeyedRows(np.column_stack([places, places]), _as_records(numbers)))
@@ -127,43 +133,33 @@ class LogReplay:
     def _note_times(self, times: Array) -> None:
         times = times[times > NEVER]
         self._earliest = int(times.min(initial=self._earliest))
-        self._latest = np.sort(np.append(self._latest, times))[-_FEW_ROWS:]
+        self._latest = np.sort(np.append(self._latest, times))[-FEW_EVENTS:]
 
     def _replayed(self, piles: Iterable[Array]) -> Iterator[tuple[Array, Array]]:
         """The places of some rows in the log, and their derived numbers."""
         how, history, overall = self._how, self._history, np.empty(3)
-        leaps = (
-            np.flatnonzero(np.diff(self._latest) > FAR_AHEAD)
-            if len(self._latest) == _FEW_ROWS
-            else ()
-        )
-        last = int(self._latest[leaps[0] if len(leaps) else -1]) if len(self._latest) else NEVER
+        leap = FAR_AHEAD if len(self._latest) == FEW_EVENTS else math.inf
+        last = counters.last_before(self._latest, leap) if len(self._latest) else NEVER
         coming = [each for each in history.snapshots if each.clock > self._earliest]
         passed: Sequence[Snapshot] = history.snapshots[: len(history.snapshots) - len(coming)]
         state = Counters.new(passed[-1] if passed else None)
-        coming, is_newest = (
-            [x for x in coming if x.clock < last],
-            all(x.clock < last for x in coming),
-        )
+        is_newest = all(each.clock < last for each in coming)
+        coming = [each for each in coming if each.clock < last]
         for records in piles:
             scored = records[records[:, TURN] & 1 > 0]
             numbers, done = np.full((len(scored), len(how.fields)), math.nan, np.float32), 0
-            records[:, _IDENTITY] *= not history.has_twins
+            records[:, IDENTITY] *= not history.has_twins
             while how.live_count and len(records):
-                cut = (
-                    records[:, TURN].searchsorted(2 * coming[0].clock + 3)
-                    if coming
-                    else len(records)
-                )
+                turn = 2 * coming[0].clock + 3 if coming else -2 * NEVER
+                cut = records[:, TURN].searchsorted(turn)
                 done += replay_records(
                     state, how.live, records[:cut], last, overall, numbers[done:], how.first_live
                 )
                 if len(records := records[cut:]):
                     state = Counters.new(coming.pop(0))
                     state.header[FLOOR] += 1
-            numbers[:, 1 : how.first_live] = scored[:, scored.shape[1] - len(how.compared) :].view(
-                float
-            )
+            compared = scored[:, scored.shape[1] - len(how.compared) :]
+            numbers[:, 1 : how.first_live] = compared.view(float)
             lists = np.cumsum(run_starts(scored[:, TURN]) | run_starts(scored[:, _LIST])) - 1
             sums = np.empty((3, lists.max(initial=0) + 1, numbers.shape[1] * bool(how.first_live)))
             stand_in_lists(how, lists, sums, numbers)
@@ -174,7 +170,7 @@ class LogReplay:
             kept = () if self._learns else history.snapshots[:1]
             if state.header[counters.CLOCK] > (kept[0].clock if kept else NEVER):
                 history.snapshots = (*kept, state.snapshot())
-        if self._learns and (self._gaps.sum() >= _FEW_ROWS or history.patience == math.inf):
+        if self._learns and (self._gaps.sum() >= FEW_EVENTS or history.patience == math.inf):
             usual = int(self._gaps.cumsum().searchsorted(_USUAL_GAPS * self._gaps.sum()))
             history.patience = max(_LEAST_PATIENCE, 2 * 2**usual / 1e6)
 

@@ -15,6 +15,7 @@ from ctrlr.io.inputs import Input, name_of
 from ctrlr.losses.base import loss_of
 from ctrlr.runtime.arrays import GOLDEN
 from ctrlr.runtime.progress import Progress, silent
+from ctrlr.workflows.init.lists import find_lists, with_a_row_each
 from ctrlr.workflows.init.outcomes import find_outcomes
 from ctrlr.workflows.init.proposal import Draft, Proposal
 from ctrlr.workflows.init.roles import LABEL_NAMES, choose_order, choose_outcome
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 
 _FEWEST_ROWS = 50  # to call a column unique
+_FEWEST_INSTANTS = 1000  # for rows of one time to be of one request
 _RECURRING_SHARE = 0.05
 _AT_ONCE = 0.01  # of the rows
 _WITH_UNIT = r"^\s*-?([A-Z]{0,3}\p{Sc}\s?-?\d[\d.,]*|\d[\d.,]*[\s\x{a0}]?[%\p{Sc}])\s*$"
@@ -102,7 +104,8 @@ def without_copies(draft: Draft, target: Target) -> Target:
 def choose_kinds(draft: Draft, encode: EncodeOptions, target: Target) -> None:
     separator = encode.tag_separators if "tag_separators" in encode.given else None
     kinds, tags = {}, {}
-    keys = RowKeys(draft.columns_for(None), target)
+    clocks = [x.codes for x in draft.columns_for("time") if len(x.values) > _FEWEST_INSTANTS]
+    keys = RowKeys(draft.columns_for(None), target, clocks[0] if clocks else None)
     for column in draft.open_columns():
         crossed = column in draft.crossed
         if not crossed and len(column.values) == 1:
@@ -222,8 +225,16 @@ def propose(inputs: Sequence[Input], options: InitOptions, progress: Progress = 
         return proposal
     data.encode.replace(time=data.encode.time or "(to be guessed)").check()
     sample = draw_sample(inputs, data, LABEL_NAMES, progress)
+    encode, categorical = data.encode, options.categorical
+    if lists := find_lists(sample, encode):
+        encode = encode.replace(candidates=lists[0], clicked=lists[1], label=lists[1])
+        sample, categorical = with_a_row_each(sample, *lists), (*categorical, lists[0])
     try:
-        return _for_a_log(Draft(sample, data.encode, options.categorical), options)
+        draft = Draft(sample, encode, categorical)
+        if lists and not data.encode.candidates:
+            draft.add("encode", "candidates", lists[0], "a list, whose items each become a row")
+            draft.add("encode", "clicked", lists[1], "those of them that were clicked")
+        return _for_a_log(draft, options, encode)
     except DataError as error:
         raise DataError(error.cause, sample.name) from None
 
@@ -243,9 +254,9 @@ def _add_flags(proposal: Proposal, options: InitOptions) -> None:
                     proposal.add(table, name, value, _GIVEN)
 
 
-def _for_a_log(draft: Draft, options: InitOptions) -> Draft:
+def _for_a_log(draft: Draft, options: InitOptions, encode: EncodeOptions) -> Draft:
     """Its errors name no file."""
-    data, encode = options.data, options.data.encode
+    data = options.data.replace(encode=encode)
     _add_flags(draft, options)
     choose_decimal(draft, data.read.decimal)
     target = choose_outcome(draft, data, loss_of(options.train).labels)

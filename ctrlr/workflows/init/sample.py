@@ -294,7 +294,11 @@ def equal_pairs(codes: Array) -> Array:
 class RowKeys:
     """Columns that may name things, such as users or videos, which other columns describe."""
 
-    def __init__(self, columns: Sequence[ColumnProfile], target: Target) -> None:
+    def __init__(
+        self, columns: Sequence[ColumnProfile], target: Target, times: Array | None
+    ) -> None:
+        """Rows of one of the `times` may be of one list, and share what any key would not."""
+        self._times = times
         several = (each for each in reversed(columns) if 2 < len(each.values) < each.rows)
         self._columns = sorted(several, key=lambda each: len(each.values))[-_KEYS:]
         self._labels = target.values
@@ -322,6 +326,8 @@ class RowKeys:
         if key not in self._pairs:
             first, second = pairs = equal_pairs(key.codes)
             telling = (self._labels[first] != self._labels[second]) & ~key.blank[key.codes[first]]
+            if self._times is not None:
+                telling &= self._times[first] != self._times[second]
             self._pairs[key] = pairs.compress(telling, axis=1)
         return self._pairs[key]
 
