@@ -54,7 +54,7 @@ def days(folder: Path, rows: str) -> None:
 def speed(folder: Path) -> None:
     for rows in (1_000_000, 10_000_000):
         (logs := folder / str(rows)).mkdir()
-        run(python(__file__, "days", rows, logs))
+        run([sys.executable, __file__, "days", rows, logs])
         for name, flags in (("plain", ()), ("live", _LIVE), ("picked", _LIVE[:2])):
             line = ctrlr("train", logs, *_FLAGS, *flags, "--epochs", 1, "--hash-bits", 20, "--json")
             done = run([*line, "-o", folder / name])

@@ -129,8 +129,9 @@ class Block:
 
     def only_entries(self, kept: Array) -> "Block":
         """Each row with just the entries for which `kept` is true."""
-        offsets = np.append(0, kept.cumsum())[self.offsets]
-        return replace(self, offsets=offsets, **self._entries(lambda entries: entries[kept]))
+        places = np.flatnonzero(kept)
+        offsets = places.searchsorted(self.offsets)
+        return replace(self, offsets=offsets, **self._entries(lambda entries: entries[places]))
 
     def _entries(self, pick: Callable[[Array], Array]) -> dict[str, Any]:
         arrays = {"indices": self.indices, "values": self.values, "fields": self.fields}

@@ -12,10 +12,12 @@ import numpy as np
 from ctrlr import limits
 from ctrlr.config.common import Resources
 from ctrlr.config.encode import DataOptions, column_key
-from ctrlr.data.block import Learned, RowSpec
+from ctrlr.data.block import Block, Learned, RowSpec
 from ctrlr.errors import DataError
-from ctrlr.features.dataset import Data, inputs_in, open_for_scoring
+from ctrlr.features.dataset import Data, inputs_in
 from ctrlr.features.encoder import Encoder
+from ctrlr.features.featurizer import Featurizer
+from ctrlr.features.hashing import table_of
 from ctrlr.features.indexing import Entries
 from ctrlr.features.learned.kernels import read_row
 from ctrlr.features.live import counters
@@ -23,6 +25,8 @@ from ctrlr.features.live.counters import ARRIVED, FELL_BACK, NEVER, QUEUED, TIME
 from ctrlr.features.live.derived import DERIVED_INDEX, Derivation, put_standings
 from ctrlr.features.live.replay import EVENT, IDENTITY, records_of
 from ctrlr.io import arrow as pa
+from ctrlr.io.reader import TableReader
+from ctrlr.io.tables.batch import Batch
 from ctrlr.runtime.arrays import GOLDEN, Array
 from ctrlr.runtime.binding import Bound, bind, bound_arguments
 from ctrlr.runtime.jit import i64, inline, kernel, u64
@@ -42,6 +46,7 @@ class Feed:
     def __init__(self, encoder: Encoder, state: Counters | None = None, lock: Any = None) -> None:
         self._encoder, self.how = encoder, encoder.derivation
         self.takes_events, self.is_live = bool(encoder.options.live), bool(encoder.options.recent)
+        self._featurizer: Featurizer | None = None
         self.start = encoder.history.snapshots[-1] if encoder.history.snapshots else None
         size = limits.LIVE_KEYS if self.is_live else counters.FEWEST_KEYS
         self.state, self.lock = state or Counters.new(self.start, size), lock or threading.Lock()
@@ -56,11 +61,11 @@ class Feed:
         """
         if self.how is None or not self.is_live:
             return 0
-        source = open_for_scoring(self._completed(data), _READING, _EVENTS, self._encoder).source
+        name, blocks = self._read(self._completed(data))
         with self.lock:
             newest = max(_now(), self.state.counted_until, self.state.header[counters.FLOOR])
         parts, first, end = [], 1, EVENT + counters.KEYS + len(self.how.live.tags)
-        for block in source.blocks():
+        for block in blocks:
             parts.append(records := records_of(self.how, block)[: block.rows, :end])
             times = records[:, EVENT + TIME]
             for bad, cause in (
@@ -68,7 +73,7 @@ class Feed:
                 (times > newest + counters.FAR_AHEAD, "it is dated more than 30 days ahead."),
             ):
                 if bad.any():
-                    raise DataError(cause, f"{source.name}, row {first + bad.argmax()}")
+                    raise DataError(cause, f"{name}, row {first + bad.argmax()}")
             first += block.rows
         records = np.concatenate(parts)
         identities = records[:, IDENTITY].copy()
@@ -78,6 +83,23 @@ class Feed:
         with self.lock:
             self.state.header[[ARRIVED, FELL_BACK]] = _now(), False
             return counters.observe_all(self.state, records[:, EVENT:].copy(), identities)
+
+    def _read(self, data: Data) -> tuple[str, list[Block]]:
+        """Making a featurizer takes longer than a few events do, so the last one is tried first."""
+
+        def read(featurizer: Featurizer) -> tuple[str, list[Block]]:
+            def encode(batch: Batch) -> Block:
+                return featurizer.block(batch, featurizer.check(batch), table_of(None))
+
+            reader = TableReader(data, _READING, featurizer.wanted, quiet=True)
+            blocks = list(reader.map(encode, featurizer.infer_time_format))
+            self._featurizer = featurizer
+            return reader.name, blocks
+
+        if self._featurizer is not None:
+            with contextlib.suppress(DataError):  # these may write their times in another way
+                return read(self._featurizer)
+        return read(Featurizer(self._encoder, _EVENTS, self._encoder.positive_label, None))
 
     def _completed(self, data: Data) -> Data:
         """An event in memory needs only its time, its label and the columns that are followed."""

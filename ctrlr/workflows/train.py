@@ -197,7 +197,9 @@ def _read(
     with contextlib.ExitStack() as stack:
         kept = None
         if opened.encoder is not None and opened.encoder.options.recent:
-            kept = stack.enter_context(KeptData.of(resources, *filter(None, [opened, held_out])))
+            view = functools.partial(opened.encoder.for_member, live=False)
+            both = filter(None, [opened, held_out])
+            kept = stack.enter_context(KeptData.of(resources, view, *both))
             opened, held_out = kept.datasets[0], held_out and kept.datasets[1]
         how = options.train, resources, seen_by, start, digests, True
         yield stack.enter_context(assemble(opened, held_out, *how)), kept

@@ -14,6 +14,7 @@ from ctrlr import limits
 from ctrlr.features.fields import LIVE_FEATURES, PAIR_FEATURES
 from ctrlr.features.learned.counts import counter_key, smoothed_rate
 from ctrlr.runtime.arrays import Array, reserved
+from ctrlr.runtime.intrinsics import prefetch
 from ctrlr.runtime.jit import f64, i64, inline, kernel, subroutine, u64
 
 NEVER = -(1 << 61)
@@ -162,6 +163,25 @@ def _cell_for(state: Counters, key: int, now: float) -> int:
         for place in range(CELL):
             state.cells[chosen, place] = 0
     return chosen
+
+
+@inline
+def prefetch_keys(state: Counters, keys: Array, identity: int) -> None:
+    for key in keys:
+        prefetch(state.keys, _first_way(state.keys, key))
+    prefetch(state.seen, _first_way(state.seen, identity))
+
+
+@inline
+def prefetch_cells(state: Counters, keys: Array, to_count: bool) -> None:
+    """A new key that is counted looks at all the cells that it may take."""
+    for key in keys:
+        place = _find(state, key)
+        if place >= 0:
+            prefetch(state.cells, CELL * place)
+        elif to_count:
+            for way in range(_WAYS):
+                prefetch(state.cells, CELL * (_first_way(state.keys, key) + way))
 
 
 @inline

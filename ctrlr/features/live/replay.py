@@ -37,6 +37,7 @@ from ctrlr.runtime.jit import kernel
 # then the bits of the compared numbers.
 TURN, _LIST, NUMBER, IDENTITY, EVENT = range(5)
 _ROWS_FOR_TWINS, _TWIN_SHARE = 1 << 18, 0.05
+_AHEAD = 4  # records
 _LEAST_PATIENCE, _USUAL_GAPS = 600.0, 0.999
 
 
@@ -74,7 +75,11 @@ def replay_records(
     """The records are in turn, and no row after `last` counts. Each that is scored gets its live
     features from column `first` on, unless the feed is stale. Returns how many those are."""
     row, end = 0, EVENT + KEYS + len(plan.tags)
-    for record in records:
+    for number, record in enumerate(records):
+        if number + 2 * _AHEAD < len(records):
+            far, near = records[number + 2 * _AHEAD], records[number + _AHEAD]
+            counters.prefetch_keys(state, far[EVENT + KEYS : end], far[IDENTITY])
+            counters.prefetch_cells(state, near[EVENT + KEYS : end], not near[TURN] & 1)
         event = record[EVENT:end]
         if record[TURN] & 1:
             if event[TIME] <= last and counters.catch_up(state, plan, event[TIME], overall):
