@@ -17,7 +17,7 @@ from ctrlr.data.feature_map import UNSEEN, SortedIndices, SortedMap, find_slots,
 from ctrlr.data.windows import Rows
 from ctrlr.errors import DataError, ModelError
 from ctrlr.features.indexing import Entries, new_entries
-from ctrlr.features.learned.kernels import RowSpace, TransformPlan, put_rows
+from ctrlr.features.learned.kernels import RUN, TREES, RowSpace, TransformPlan, put_rows
 from ctrlr.features.learned.transform import Transform
 from ctrlr.features.live.counters import FEWEST_KEYS, Counters
 from ctrlr.inference.coefficients import frozen
@@ -41,6 +41,7 @@ _UNPACKABLE = (TypeError, OverflowError, UnicodeError, RecursionError, msgspec.M
 
 class Lookup(NamedTuple):
     features: SortedIndices
+    learned: Array  # the slots of the indices from TREES on, which would crowd one bucket
     with_fields: bool  # or entries of one index add up, whatever their fields
     ranks: bool  # whether the model can take the context apart
     rare: Array  # for each field, the index of values outside its vocabulary, or 0
@@ -55,7 +56,14 @@ def make_rows(fixed: Bound[tuple[Lookup, Entries, Array, Rows, int]], count: int
     """Rows by slot for `count` candidates, none above `longest`. `slots` is scratch space."""
     lookup, entries, slots, rows, longest = bound_arguments(fixed)
     shared, total = entries.offsets[1], entries.offsets[count + 1]
-    find_slots(lookup.features, entries.indices[:total], slots)
+    start = 0
+    for entry in range(total if len(lookup.learned) else 0):
+        learned = entries.indices[u64(entry)] - u64(TREES)
+        if learned < u64(len(lookup.learned)):
+            if start < entry:
+                find_slots(lookup.features, entries.indices[start:entry], slots[start:])
+            slots[u64(entry)], start = lookup.learned[learned], entry + 1
+    find_slots(lookup.features, entries.indices[start:total], slots[start:])
     apart = lookup.ranks and shared > 0 and count > 1
     if apart and not lookup.with_fields:
         # An index in both is one entry, whose square and whose pair with itself would be wrong.
@@ -214,9 +222,12 @@ class Scorer:
             self._plain = Scorer(model.plain, self._encoder, silent)
         rare = [(one_hot and not field.is_real) * number for number, field in enumerate(fields, 1)]
         self._counts = np.zeros((2, len(fields)), np.int64)
+        self._corrected, self._learned = model.correction(), model.encoder.transform
+        self._added = self._learned.most_added if self._learned else 0
         capped = model.features.find(np.array(list(model.caps), np.uint64))
         self._lookup = Lookup(
             model.features.table,
+            model.features.find(np.arange(TREES, TREES + RUN * self._added // 2, dtype=np.uint64)),
             model.spec.uses_fields,
             model.spec.ranks,
             np.array(rare, np.uint64),
@@ -224,9 +235,7 @@ class Scorer:
             np.array(list(model.caps.values()), np.float32)[capped.argsort()],
             *self._counts,
         )
-        self._corrected, self._learned = model.correction(), model.encoder.transform
         self._link, self._link_one = model.link.apply, model.link.apply_one
-        self._added = self._learned.most_added if self._learned else 0
         self._bytes = self._candidates = self._entries = self._longest = 0
         self._reserve(1 << 12, 1, 4 * len(fields), 2 * len(fields))
 

@@ -76,7 +76,8 @@ def _by_name(column: ColumnProfile, keys: RowKeys) -> str | None:
     if _PROPENSITY.fullmatch(name):
         return "the chance that the row was shown, which a candidate does not have yet"
     named = _MEASURE.fullmatch(name) or (_REACTION.fullmatch(name) and _events(column) is not None)
-    if named and not _named_as_earlier(column) and not keys.described_by(column):
+    is_own = column.named(("scroll", "dwell", "stay"))  # a play time may be a video's length
+    if named and not _named_as_earlier(column) and (is_own or not keys.described_by(column)):
         return "by its name, a reaction to the impression"
     return None
 
