@@ -32,6 +32,7 @@ from ctrlr.persistence.model_file import load_model, save_model
 from ctrlr.runtime.arrays import Array, memory_limit
 from ctrlr.runtime.files import temporary_folder
 from ctrlr.runtime.outputs import Guard
+from ctrlr.training.resume import with_newer_tables
 from ctrlr.workflows.train import train
 
 if TYPE_CHECKING:
@@ -53,12 +54,15 @@ class Model:
         self._stored = stored
 
     def predict(self, data: Any, *, margin: bool = False, **options: Any) -> Array:
-        """What `ctrlr predict` writes: a score for each row or, for softmax, one for each class.
+        """What `ctrlr predict` writes: a score for each row, or one for each class or output.
 
         `data` is a matrix, a table or paths. With `margin` the scores are logits. A bad row that
         `skip_bad_rows` lets pass scores NaN.
         """
-        (_, reading), predictor = _with_reading(Options, options), Predictor(self._stored)
+        (_, reading), predictor = (
+            _with_reading(Options, options),
+            Predictor(self._stored, all_outputs=True),
+        )
         parts = []
         for block, margins in predictor.stream(_data_of(data), reading, labelled=False):
             scores = margins if margin else predictor.scores(margins)
@@ -73,7 +77,7 @@ class Model:
         """
         return self._predictor.score(row)
 
-    def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Array:
+    def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Any:
         """`score({**context, **candidate})` for each candidate, in their order, and far faster.
 
         To a model that was trained on lists, the candidates are one.
@@ -87,6 +91,10 @@ class Model:
     def live(self) -> "Live":
         """For a model trained with `live=`: a scorer that can be told of new events."""
         return Live(self._stored)
+
+    def update(self, **options: Any) -> "Model":
+        """A new model with the newer side tables of `lookup=`, as from `ctrlr update`."""
+        return Model(with_newer_tables(self._stored, _with_reading(Options, options)[1].read))
 
     def evaluate(
         self, data: Any, labels: PerRow = None, weights: PerRow = None, **options: Any
@@ -134,6 +142,12 @@ class Model:
         """The class of each column of a softmax model's scores. Other models have none."""
         return self._stored.classes
 
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """With `labels=` or `value=`, the name of each column of scores. `score` and `rank` then
+        give a dict by these."""
+        return self._stored.outputs
+
     def __repr__(self) -> str:
         options, count = self._stored.options, self._stored.feature_count
         return f"<ctrlr.Model: {options.model}, {options.loss} loss, {count:,} features>"
@@ -177,7 +191,7 @@ class Live:
         """As `Model.score`, with the events that are at least the model's delay older."""
         return self._predictor.score(row)
 
-    def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Array:
+    def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Any:
         """Likewise for `Model.rank`."""
         return self._predictor.rank(context, candidates)
 

@@ -110,7 +110,23 @@ def _conflicts_of_a_run(
         train.metric in GROUP_METRICS and _flags(train, "metric"),
     )
     lists = (encode.candidates and "--candidates") or (encode.group and "--group")
+    outcomes, heads = encode.outcomes_flag(), len(encode.outputs) > 1 and encode.outcomes_flag()
+    tables = (options.data.read.lookup or (encoder and encoder.tables)) and "--lookup"
+    sampling = options.data.sampling
     return [
+        Conflict(outcomes, not loss_of(train).log_odds and loss),
+        Conflict(outcomes, checkpoints),
+        Conflict(outcomes or tables or (options.data.read.as_of and "--as-of"), workers, here),
+        Conflict(heads, encode.one_hot and "--one-hot"),
+        Conflict(
+            heads, min(sampling.keep_negatives, sampling.negatives_kept or 1) < 1 and "sampling"
+        ),
+        Conflict(heads, train.positive_weight != 1 and "--positive-weight"),
+        Conflict(
+            live or counts,
+            0 in encode.delays and "--delay",
+            "It counts the first of --labels, which must come at once.",
+        ),
         Conflict(live, not loss_of(train).log_odds and loss),
         Conflict(live, checkpoints),
         Conflict(live or lists or by_group, workers, here),

@@ -56,7 +56,8 @@ class Call(Console):
         from ctrlr.io.inputs import paths_of
         from ctrlr.runtime.outputs import Guard
 
-        return Guard((self.config, *others, *paths_of(inputs)), self._force, self.config)
+        tables = [path for _, path in options.assigned(self.values.get("lookup", ()))]
+        return Guard((self.config, *others, *tables, *paths_of(inputs)), self._force, self.config)
 
 
 class _Value(click.ParamType):  # type: ignore[type-arg]

@@ -11,7 +11,7 @@ from ctrlr.config.encode import DataOptions
 from ctrlr.config.options import flag_of
 from ctrlr.config.scoring import CalibrateOptions, CompareOptions, EvalOptions, ScoreOptions
 from ctrlr.config.train import CheckOptions
-from ctrlr.errors import UsageError
+from ctrlr.errors import UsageError, event_of
 from ctrlr.evaluation import wording
 
 if TYPE_CHECKING:
@@ -83,7 +83,23 @@ def eval_command(
 
 
 def describe_evaluation(evaluation: "Evaluation", options: EvalOptions) -> str:
-    metrics, event = evaluation.metrics, evaluation.event
+    metrics = evaluation.metrics
+    if "labels" not in metrics and "value" not in metrics:
+        return _described(metrics, evaluation.event, options)
+    labels = metrics.get("labels") or {"": metrics}
+    sections = [
+        f"{name}:\n" * bool(name)
+        + _described(own, event_of(name) if name else evaluation.event, options)
+        for name, own in labels.items()
+    ]
+    if "value" in metrics:
+        sections.append(
+            f"expected value:\n{table(wording.figure_rows(metrics['value'], ''), left=(0, 2))}"
+        )
+    return "\n\n".join(sections)
+
+
+def _described(metrics: wording.Figures, event: str, options: EvalOptions) -> str:
     shown = wording.without_threshold(metrics) if options.threshold is None else metrics
     sections = [table(wording.figure_rows(shown, event), left=(0, 2))]
     if "confusion" in shown:
@@ -135,6 +151,8 @@ def compare_command(
     metrics = comparison.metrics
     sections = [table(wording.comparison_table(metrics))]
     sections += _segment_sections(metrics, models[1].event)
+    for name, own in [*metrics.get("labels", {}).items()][1:]:
+        sections.append(f"{name}:\n{table(wording.comparison_table(own))}")
     reasons = "\n- ".join(wording.ruling(metrics))
     call.show("\n\n".join([*sections, f"{metrics['verdict']}\n{reasons}".rstrip()]), metrics)
     return FAILED if metrics.get("failures") else 0

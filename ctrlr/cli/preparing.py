@@ -1,4 +1,4 @@
-"""The commands `init`, `split`, `encode` and `synth`."""
+"""The commands `join`, `init`, `split`, `encode` and `synth`."""
 
 import dataclasses
 from typing import TYPE_CHECKING
@@ -12,8 +12,8 @@ from ctrlr.config.common import ReadOptions, Resources
 from ctrlr.config.encode import DataOptions, EncodeOptions, OutputOptions
 from ctrlr.config.files import is_unedited, signed
 from ctrlr.config.options import choice
-from ctrlr.config.preparing import InitOptions, SplitOptions, SynthOptions
-from ctrlr.errors import ModelError, UsageError, about, event_of
+from ctrlr.config.preparing import InitOptions, JoinOptions, SplitOptions, SynthOptions
+from ctrlr.errors import ModelError, UsageError, about, event_of, import_extra
 from ctrlr.io.formats import TABLE_FORMATS
 
 if TYPE_CHECKING:
@@ -29,6 +29,44 @@ EVERYDAY = (
     "label", "drop", "outcomes", "numeric", "time", "cross", "model", "epochs", "keep_negatives",
     "threads", "categorical", "ratio", "by", "folds", "period",
 )  # fmt: skip
+
+
+@command(
+    "join",
+    JoinOptions,
+    ReadOptions,
+    Resources,
+    without=("weighted", "no_labels", "positive_label", "decimal", "lookup"),
+    examples="""
+    ctrlr join impressions/ --on request --time time --event click=clicks/ -o log.csv
+    ctrlr join 'shown/*.parquet' --on request,slot --time ts --event click=clicks/ \\
+        --event sale=sales.csv --carry sale=amount --within 30d --as-of 2025-01-20 -o log.parquet
+    """,
+)
+@data_argument
+@output_option("LOG", "The file to write: CSV, or Parquet if its name says so.")
+def join_command(call: Call, data: Args, output: str) -> None:
+    """Label the impressions in DATA by the events that followed them.
+
+    Each comes out once, in time order. For each --event it gains NAME, 1 or 0, and NAME_delay, the
+    seconds until the first such event.
+    """
+    options, reading = call.options(JoinOptions), call.options(DataOptions)
+    options.check()
+    import_extra("duckdb", "join", "Joining")
+
+    from ctrlr.workflows.join import join
+
+    found = join(call.inputs(data), output, call.guard(), options, reading, call.progress)
+    keys = list(next(iter(found["events"].values())))
+    rows = [[name, *(f"{own[key]:,}" for key in keys)] for name, own in found["events"].items()]
+    left = {"repeats": "repeats", "after_as_of": "after --as-of"}
+    notes = "".join(f" Left out {found[x]:,} {words}." for x, words in left.items() if found[x])
+    call.say(
+        f"{table([['event', *(key.replace('_', ' ') for key in keys)], *rows])}\n"
+        f"Wrote {found['rows']:,} impressions to {output}, as of {found['as_of']}.{notes}",
+        found,
+    )
 
 
 @command(
@@ -92,7 +130,7 @@ def guess(call: Call, data: Args, inputs: list["Input"]) -> tuple["Proposal", li
     SplitOptions,
     ReadOptions,
     Resources,
-    without=("weighted", "no_labels", "positive_label", "decimal"),
+    without=("weighted", "no_labels", "positive_label", "decimal", "lookup"),
     also_reads=("encode",),
     examples="""
     ctrlr split clicks.csv.gz --time hour -o parts/
@@ -200,6 +238,7 @@ def _load_encoder(call: Call, path: str) -> "Encoder":
     ctrlr synth --rows 1000000 -o train.svm
     ctrlr synth --rows 100000 --seed 1 -o test.svm
     ctrlr synth --rows 50000 --format csv -o clicks.csv.gz
+    ctrlr synth --format events -o events/
     ctrlr synth --rows 80000000 --hash-bits 30 -o - | ctrlr train - -o model.ctrlr
     """,
 )
@@ -211,6 +250,14 @@ def synth_command(call: Call, output: str) -> None:
     and three-way effects, so the best figures that any model can reach are known, and printed.
     """
     options, threads = call.options(SynthOptions), call.options(Resources).thread_count
+
+    if options.format == "events":
+        from ctrlr.workflows.synth_events import write_events
+
+        counts = write_events(output, call.guard(), options)
+        files = ", ".join(f"{name} ({rows:,} rows)" for name, rows in counts.items())
+        call.say(f"Wrote synthetic logs to {output}: {files}.", counts)
+        return
 
     from ctrlr.workflows.synth import synthesize
 

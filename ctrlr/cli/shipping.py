@@ -1,4 +1,4 @@
-"""The commands `predict`, `inspect`, `export`, `serve` and `compile`."""
+"""The commands `predict`, `inspect`, `update`, `export`, `serve` and `compile`."""
 
 import contextlib
 import logging
@@ -11,6 +11,7 @@ from ctrlr.cli.command import Args, Call, command, data_argument, load_command, 
 from ctrlr.cli.console import log, table
 from ctrlr.config.common import ClusterOptions, ReadOptions, Resources
 from ctrlr.config.encode import DataOptions
+from ctrlr.config.options import options_of
 from ctrlr.config.scoring import ExportOptions, InspectOptions, PredictOptions, ServeOptions
 from ctrlr.errors import DataError, ModelError, UsageError, import_extra
 from ctrlr.evaluation import wording
@@ -33,7 +34,7 @@ _model_argument = click.argument("model_path", metavar="MODEL")
     ReadOptions,
     Resources,
     ClusterOptions,
-    without=("positive_label", "memory", "temp_dir"),
+    without=("positive_label", "memory", "temp_dir", "as_of"),
     examples="""
         ctrlr predict model.ctrlr test.svm -o scores.txt
         zcat bids.csv.gz | ctrlr predict model.ctrlr - --keep request_id > scores.tsv
@@ -149,6 +150,31 @@ def _term_name(term: wording.Figures) -> str:
         wording.feature_name(feature) + f" (x = {feature['value']:.6g})" * (feature["value"] != 1)
         for feature in term["features"]
     )
+
+
+@command(
+    "update",
+    ReadOptions,
+    without=set(options_of(ReadOptions)) - {"lookup", "encoding", "decimal", "backslash_quotes"},
+    examples="""
+        ctrlr update live.ctrlr --lookup ad=ads.csv -o live.ctrlr
+    """,
+)
+@_model_argument
+@output_option("MODEL", "Where to write the model. It may replace MODEL.")
+def update_command(call: Call, model_path: str, output: str) -> None:
+    """Put newer side tables into a model or a serving export, without training."""
+    from ctrlr.persistence.container import MODEL_FILE
+    from ctrlr.persistence.model_file import save_model
+    from ctrlr.training.resume import with_newer_tables
+
+    call.guard().check(output, MODEL_FILE)
+    save_model(
+        model := with_newer_tables(call.model(model_path), call.options(ReadOptions)), output
+    )
+    rows = {each.key: len(each.keys) for each in model.encoder.tables} if model.encoder else {}
+    tables = " and ".join(f"{count:,} rows for {key}" for key, count in rows.items())
+    call.say(f"Saved {output}, with {tables}.", {"tables": rows})
 
 
 @command(

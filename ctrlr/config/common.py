@@ -7,7 +7,19 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ctrlr.config.options import SIZE, SWITCH, Kind, Options, choice, integer, listed, option, text
+from ctrlr.config.options import (
+    SIZE,
+    SWITCH,
+    TIME,
+    Kind,
+    Options,
+    assignments,
+    choice,
+    integer,
+    listed,
+    option,
+    text,
+)
 from ctrlr.errors import UsageError, quoted
 from ctrlr.io.formats import FORMATS
 
@@ -91,6 +103,14 @@ class ReadOptions(Options, group="Reading"):
     )
     decimal: str | None = option(
         None, choice("point", "comma"), "The decimal mark, where numbers such as 1,234 leave doubt."
+    )
+    lookup: tuple[str, ...] = option(
+        (),
+        assignments("COLUMN=TABLE"),
+        "Add the columns of that table's row with the same key. The model keeps it. Repeatable.",
+    )
+    as_of: str | None = option(
+        None, TIME, "Use only what was known then. Default: the latest time in the data."
     )
 
     def __post_init__(self) -> None:

@@ -14,6 +14,7 @@ from ctrlr.config.options import (
     SWITCH,
     Kind,
     Options,
+    assigned,
     choice,
     flag_of,
     integer,
@@ -29,13 +30,14 @@ from ctrlr.io.formats import ENCODED_FORMATS
 DEFAULT_HASH_BITS = 24
 # Training fits their features.
 LEARNED_OPTIONS = ("quantiles", "counts", "position", "recent", "lists")
-_NO_FEATURES = ("label", "weight", "impressions", "position", "outcomes")
+_TARGETS = ("label", "labels", "delay", "value")
+_NO_FEATURES = (*_TARGETS, "weight", "impressions", "position", "outcomes")
 _NEEDS = (
     ("time_format", "time"), ("live", "time"), ("recent", "live"), ("candidates", "clicked"),
-    ("clicked", "candidates"),
+    ("clicked", "candidates"), ("delay", "time"),
 )  # fmt: skip
 _SEARCH = ("auto",)
-_LIVE = "Live features and lists"
+_LIVE, _LABELS = "Live features and lists", "Several labels, and late ones"
 _REQUEST = re.compile(
     "(req(uest)?|imp(ression)?|auction|search|srch|query|q|slate|list|display|page ?view)"
     "[ _.-]?(u?u?id|key)?"
@@ -125,10 +127,44 @@ class EncodeOptions(Options, group="Encoding a raw log"):
     clicked: str | None = option(
         None, COLUMN, "The list of those --candidates that were clicked. It is the label.", _LIVE
     )
+    labels: tuple[str, ...] = option((), COLUMNS, "Several columns to predict at once.", _LABELS)
+    delay: tuple[str, ...] = option(
+        (),
+        listed(COLUMN, "[LABEL=]COLUMN", repeats=True),
+        "The seconds after which the label came. It is predicted as it will be in the end.",
+        _LABELS,
+    )
+    value: str | None = option(
+        None, COLUMN, "What a conversion is worth. Each row also gets its expected value.", _LABELS
+    )
 
     def __post_init__(self) -> None:
-        if self.clicked and not self.label:
-            object.__setattr__(self, "label", self.clicked)
+        if not self.label:
+            object.__setattr__(self, "label", next(iter(self.labels), self.clicked))
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        return self.labels or (self.label or "",)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """What is predicted: the labels, and then any value."""
+        return (*self.label_names, *filter(None, [self.value]))
+
+    @property
+    def delays(self) -> dict[int, str]:
+        """The columns, by the place of their label."""
+        keys, found = list(map(column_key, self.label_names)), {}
+        for label, column in assigned(x if "=" in x else f"={x}" for x in self.delay):
+            key = column_key(label or column.removesuffix("_delay"))
+            if key not in keys and (label or len(keys) > 1):
+                raise UsageError(f"--delay {label or column} names no label. Give LABEL=COLUMN.")
+            found[keys.index(key) if key in keys else 0] = column.strip()
+        return found
+
+    def outcomes_flag(self) -> str | None:
+        """One of the options under which a row has more outcomes than its label."""
+        return next((flag_of(name) for name in _TARGETS[1:] if getattr(self, name)), None)
 
     def check(self) -> None:
         """For a new encoder. Beside one that exists, any of them may be given alone."""
@@ -177,6 +213,16 @@ class EncodeOptions(Options, group="Encoding a raw log"):
             raise UsageError("--lists needs --group.")
         if self.clicked and column_key(self.clicked) != column_key(self.label or ""):
             raise UsageError("--clicked is the label, so drop --label.")
+        keys = list(map(column_key, self.label_names))
+        if keys[0] != column_key(self.label or "") or len(set(keys)) < len(keys):
+            raise UsageError("--labels names each label once, and takes the place of --label.")
+        if len(keys) > limits.LABELS:
+            raise UsageError(f"--labels takes {limits.LABELS} columns at most.")
+        if self.outcomes_flag() and (self.impressions or self.candidates):
+            other = "--impressions" if self.impressions else "--candidates"
+            raise UsageError(
+                f"{self.outcomes_flag()} needs a row for each impression, not {other}."
+            )
 
     @property
     def group_is_request(self) -> bool:
@@ -234,10 +280,12 @@ class EncodeOptions(Options, group="Encoding a raw log"):
     def roles(self) -> list[tuple[str, str]]:
         """Each column that is not categorical, with the option that says so."""
         lists = ("drop", "numeric", "real", "multi", "weighted_tags")
-        singles = ("label", "time", "weight", "impressions", "position")
+        singles = ("label", "time", "weight", "impressions", "position", "value")
         roles = [(name, role) for role in lists for name in getattr(self, role)]
         roles += [(getattr(self, role), role) for role in singles if getattr(self, role)]
-        settled = set(map(column_key, (*self.drop, self.label or "")))
+        roles += [(name, "labels") for name in self.labels[1:]]
+        roles += [(name, "delay") for name in self.delays.values()]
+        settled = {column_key(name) for name, role in roles if role in ("drop", *_TARGETS)}
         roles += [(name, "outcomes") for name in self.outcomes if column_key(name) not in settled]
         # Quantiles may stand beside another form of the same number.
         numbers = set(map(column_key, self.numeric + self.real))

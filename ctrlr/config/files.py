@@ -16,11 +16,11 @@ from ctrlr.errors import UsageError, quoted, readable_size
 
 # Each command, and its module in cli/.
 COMMANDS = {
-    "run": "training", "init": "preparing", "split": "preparing", "encode": "preparing",
-    "train": "training", "tune": "training", "eval": "judging", "predict": "shipping",
-    "compare": "judging", "calibrate": "judging", "check": "judging", "backtest": "training",
-    "inspect": "shipping", "export": "shipping", "serve": "shipping", "synth": "preparing",
-    "compile": "shipping",
+    "run": "training", "join": "preparing", "init": "preparing", "split": "preparing",
+    "encode": "preparing", "train": "training", "tune": "training", "eval": "judging",
+    "predict": "shipping", "compare": "judging", "calibrate": "judging", "check": "judging",
+    "backtest": "training", "inspect": "shipping", "update": "shipping", "export": "shipping",
+    "serve": "shipping", "synth": "preparing", "compile": "shipping",
 }  # fmt: skip
 
 

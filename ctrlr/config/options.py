@@ -11,7 +11,7 @@ import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from datetime import timedelta
+from datetime import date, timedelta
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 from ctrlr.errors import UsageError, quoted
@@ -264,6 +264,27 @@ def _duration(value: Any) -> str:
     return f"{seconds / seconds_in(f'1{unit}'):.10g}{unit}"
 
 
+def assignments(metavar: str) -> Kind:
+    """NAME=VALUE for each use of the flag, or a dict of them."""
+
+    def parse(value: Any) -> tuple[str, ...]:
+        if isinstance(value, Mapping):
+            value = [f"{name}={text(metavar).parse(each)}" for name, each in value.items()]
+        for each in (parts := repeated(text(metavar)).parse(value)):
+            if not all(part.strip() for part in each.partition("=")):
+                raise ValueError(f"{quoted(each)} is not {metavar}")
+        return tuple(parts)
+
+    return Kind(metavar, parse, repeats=True)
+
+
+def assigned(values: Iterable[str]) -> list[tuple[str, str]]:
+    return [(name.strip(), own) for name, _, own in (each.partition("=") for each in values)]
+
+
+TIME = Kind(
+    "TIME", lambda value: text("TIME").parse(str(value) if isinstance(value, date) else value)
+)
 DURATION = Kind("DURATION", _duration)
 SWITCH = Kind("", _switch)
 SIZE = Kind("SIZE", _size)

@@ -5,7 +5,20 @@ from typing import Any
 
 from ctrlr.config.common import COLUMN, COLUMNS, DEFAULT_SEED
 from ctrlr.config.encode import DataOptions
-from ctrlr.config.options import SEED, SWITCH, Kind, Options, choice, integer, number, option, text
+from ctrlr.config.options import (
+    DURATION,
+    SEED,
+    SWITCH,
+    Kind,
+    Options,
+    assigned,
+    assignments,
+    choice,
+    integer,
+    number,
+    option,
+    text,
+)
 from ctrlr.config.scoring import EvalOptions
 from ctrlr.config.train import RunOptions, TrainOptions
 from ctrlr.errors import UsageError, quoted
@@ -18,6 +31,30 @@ def _ratio(value: Any) -> str:
     if len(shares) != len(PARTS):
         raise ValueError(f"{quoted(str(value))} is not three shares, as in 8:1:1")
     return ":".join(f"{number(above=0).parse(share):.15g}" for share in shares)
+
+
+class JoinOptions(Options):
+    on: tuple[str, ...] = option((), COLUMNS, "The columns whose text names an impression.")
+    time: str | None = option(None, COLUMN, "The column of times.")
+    time_format: str | None = option(
+        None, text("FORMAT"), "How they are written, if that is unclear."
+    )
+    event: tuple[str, ...] = option((), assignments("NAME=DATA"), "A log of events. Repeatable.")
+    within: str | None = option(None, DURATION, "A later event does not count. Default: any does.")
+    carry: tuple[str, ...] = option(
+        (), assignments("NAME=COLUMN"), "Also take this cell of the event, as NAME_COLUMN."
+    )
+    event_on: tuple[str, ...] = option((), COLUMNS, "For events that lack the columns of --on.")
+    event_time: str | None = option(None, COLUMN, "For events that lack the column of --time.")
+
+    def check(self) -> None:
+        for name in ("on", "time", "event"):
+            if not getattr(self, name):
+                raise UsageError(f"join needs --{name}. See `ctrlr join --help`.")
+        if len(self.event_on) not in (0, len(self.on)):
+            raise UsageError("--event-on needs as many columns as --on.")
+        for name in dict(assigned(self.carry)).keys() - dict(assigned(self.event)).keys():
+            raise UsageError(f"--carry: no --event is named {quoted(name)}.")
 
 
 class SplitOptions(Options, group="Splitting"):
@@ -59,8 +96,9 @@ class SynthOptions(Options, group="Synthetic data"):
     rows: int = option(100_000, integer(1, 10**12), "How many rows to write.")
     format: str | None = option(
         None,
-        choice("libsvm", "ffm", "csv", "criteo"),
-        "csv has a header and time stamps; criteo is tab-separated with neither. "
+        choice("libsvm", "ffm", "csv", "criteo", "events"),
+        "csv has a header and time stamps; criteo is tab-separated with neither; events is a "
+        "folder of impressions, clicks, sales and ads. "
         "Default: by the extension (.ffm, .csv, .tsv), else libsvm.",
     )
     hash_bits: int = option(

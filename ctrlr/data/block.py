@@ -17,6 +17,8 @@ from ctrlr.runtime.progress import Observer
 
 LARGEST = 3.4e38  # numbers are learned from as float32
 NO_GROUP = (1 << 64) - 1
+LABEL, WEIGHT, DELAY = range(3)  # in `Targets.outcomes`
+FINAL = -1.0  # the delay of a label that has no column of delays. An unknown one is NaN.
 
 _SILENT = logging.Logger("silent", logging.CRITICAL)
 
@@ -58,6 +60,8 @@ class RowSpec:
     # For rows that name their fields: the name of each. Any other name takes the next number.
     namespaces: tuple[str, ...] = ()
     observer: Observer = field(default_factory=Observer)  # of its batches and blocks
+    output: int = 0  # which of a model's labels, or its value, the rows are to have as theirs
+    as_of: int | None = None  # in microseconds. Later rows are left out, and later labels are 0.
     origins: bool = False  # fields from a raw log, though entries add up as they do without
 
 
@@ -69,6 +73,13 @@ class Targets(NamedTuple):
     groups: Array | None = None  # uint64: each row's qid or NO_GROUP, or a hash of its group
     times: Array | None = None  # int64, as `TimeReader.instants` gives them
     ids: Array | None = None  # uint64: a hash of what tells rows with the same features apart
+    outcomes: Array | None = None  # float32 [rows, outputs, 3]: each label, weight and delay
+
+    def of_output(self, output: int) -> "Targets":
+        assert self.outcomes is not None
+        labels, weights = self.outcomes[:, output, LABEL], self.outcomes[:, output, WEIGHT]
+        own = None if (weights == 1).all() else weights.copy()
+        return self._replace(labels=labels.astype(np.float64), weights=own)
 
     @property
     def clicked(self) -> Array:

@@ -37,7 +37,7 @@ class RowBits(NamedTuple):
 
     @classmethod
     def of(cls, block: Block) -> "RowBits":
-        labels, weights, _, _, ids = block.targets
+        (labels, weights, *_), ids = block.targets, block.targets.ids
         values, weights = (_NO_NUMBERS if x is None else x for x in (block.values, weights))
         ids = _NO_IDS if ids is None else ids
         return cls(block.offsets, block.indices, values.view(np.uint32), labels, weights, ids)

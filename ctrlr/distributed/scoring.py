@@ -111,6 +111,14 @@ class _Scoring:
                 "A row's live and list features come from other rows, which a cluster cuts apart. "
                 "Score on one machine."
             )
+        if model.encoder and (flag := model.encoder.options.outcomes_flag()):
+            raise UsageError(
+                f"A cluster scores one final label, and the model has {flag}. Use one machine."
+            )
+        if options.read.lookup or options.read.as_of:
+            raise UsageError(
+                "A cluster takes no --lookup or --as-of. Use `ctrlr update`, or one machine."
+            )
         self.inputs, self.files = inputs, list(map(FilePart.of, inputs))
         stream = Predictor(model).stream(inputs, options, labelled, columns)
         self._negatives_kept = stream.data.negatives_kept

@@ -13,11 +13,12 @@ from ctrlr.data.block import Targets
 from ctrlr.errors import DataError, ModelError, about
 from ctrlr.evaluation.scores import ModelScores
 from ctrlr.features.dataset import Data
+from ctrlr.io.inputs import replayable
 from ctrlr.metrics.accumulators import ClickAccumulator
 from ctrlr.metrics.calibration import Calibration
 from ctrlr.metrics.ranking import Ranking, run_starts
 from ctrlr.metrics.results import Metrics, Scale, sigmoid
-from ctrlr.models.trained import TrainedModel
+from ctrlr.models.trained import Joint, TrainedModel
 from ctrlr.runtime.arrays import Array, bits_at
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.training.tidying import usual_copies
@@ -94,11 +95,34 @@ def calibrate_model(
     model: TrainedModel, data: Data, method: str, options: DataOptions, progress: Progress = silent
 ) -> tuple[TrainedModel, Metrics]:
     """The calibrated model, in place of any earlier calibration, and what `--json` prints."""
+    data = replayable(data, options.resources) if model.heads else data
+    bare = dataclasses.replace(model, calibration=None, joint=Joint()).with_members(_uncalibrated)
+    members, found = [model, *model.heads], []
+    for place, each in enumerate(members[: model.label_count]):
+        own = dataclasses.replace(bare, judged=place)
+        members[place], metrics = _calibrate_label(each, own, data, method, options, progress)
+        found.append(metrics)
+    labels = {"labels": dict(zip(model.outputs, found, strict=False))} if found[1:] else {}
+    return dataclasses.replace(members[0], heads=tuple(members[1:])), found[0] | labels
+
+
+def _uncalibrated(model: TrainedModel) -> TrainedModel:
+    return dataclasses.replace(model, calibration=None).with_members(_uncalibrated)
+
+
+def _calibrate_label(
+    model: TrainedModel,
+    uncalibrated: TrainedModel,
+    data: Data,
+    method: str,
+    options: DataOptions,
+    progress: Progress,
+) -> tuple[TrainedModel, Metrics]:
+    """`model` is the head for the label that the other scores."""
     if not model.loss.binary:
         loss = model.options.loss
         raise ModelError(f"Only a click model can be calibrated, not one with {loss} loss.")
-    uncalibrated = dataclasses.replace(model, calibration=None)
-    data, copies = usual_copies(model, data, options)
+    data, copies = usual_copies(uncalibrated, data, options)
     scores = ModelScores(uncalibrated, data, options, progress=progress)
     counts = model.weights_are_counts and scores.negatives_kept == 1
     accumulator = ClickAccumulator(counts=counts)

@@ -1,15 +1,16 @@
 """Whether a candidate model is better than a baseline, beyond noise and in each segment."""
 
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
-from ctrlr.config.encode import DataOptions
+from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.config.scoring import CompareOptions, EvalOptions
 from ctrlr.config.train import GROUP_METRICS
 from ctrlr.data.block import Targets
@@ -76,7 +77,43 @@ def compare_models(
     data_options: DataOptions,
     progress: Progress = silent,
 ) -> Comparison:
-    models = (baseline, candidate)
+    """Each label that both have is compared. The first decides, and the others must do no harm."""
+    if not (baseline.heads or candidate.heads):
+        return _compare_label((baseline, candidate), data, options, data_options, progress)
+    data, found = replayable(data, data_options.resources), {}
+    theirs, ours = (
+        x.encoder.options.label_names if x.encoder else () for x in (baseline, candidate)
+    )
+    for (first, old), (second, name) in itertools.product(enumerate(theirs), enumerate(ours)):
+        if column_key(old) == column_key(name):
+            pair = replace(baseline, judged=first), replace(candidate, judged=second)
+            found[name] = _compare_label(pair, data, options, data_options, progress)
+    if not found:
+        raise ModelError("The two models have no label in common, and cannot be compared.")
+    (_, main), *others = found.items()
+    metrics: Metrics = main.metrics | {"labels": {name: own.metrics for name, own in found.items()}}
+    for name, own in others:
+        metrics["verdict"] += (
+            f" For {quoted(name)}: {own.metrics['verdict'].replace('The', 'the', 1)}"
+        )
+        if options.requirements:
+            failed = [*_failures(own.metrics, options.replace(require_better=False))]
+            failed += ["it is worse"] * (
+                options.require_better and own.metrics["outcome"] == "worse"
+            )
+            own.metrics.update(passed=not failed, failures=failed)
+            metrics["failures"] = metrics["failures"] + [f"for {quoted(name)}, {x}" for x in failed]
+            metrics["passed"] = not metrics["failures"]
+    return Comparison(metrics, main.accumulators)
+
+
+def _compare_label(
+    models: Sequence[TrainedModel],
+    data: Data,
+    options: CompareOptions,
+    data_options: DataOptions,
+    progress: Progress,
+) -> Comparison:
     judge = _Judge(models, check_models(models, data, options, data_options), options)
     paired, parts, learners = _pair(models, data, data_options, options, progress)
     if judge.metric in GROUP_METRICS and paired.targets.groups is None:
@@ -87,7 +124,7 @@ def compare_models(
     del parts
     overall = judge.compare(paired, None)
     metrics = {"metric": judge.metric} | overall.metrics | segment_metrics(options.by, found)
-    metrics = {"verdict": about(candidate.event, _verdict(metrics))} | metrics
+    metrics = {"verdict": about(models[1].event, _verdict(metrics))} | metrics
     learned = f"the {' and the '.join(learners)} learned from this data"
     if options.requirements:
         failed = [f"{learned}, so it cannot judge. Give newer rows"] if learners else []
@@ -188,6 +225,10 @@ def _pair(
     shared = [slice(None) if both.all() else both[each] for each in readable]
     sides = zip((each.arrays() for each in kept), shared, strict=True)
     (first, second), outcomes = zip(*((x.take(own), y[own]) for (x, y), own in sides), strict=True)
+    late = [bool(x.encoder and x.judged in x.encoder.options.delays) for x in models]
+    if any(late):  # neither model's idea of the delays may favour it
+        weights = np.average([_weights(first), _weights(second)], axis=0, weights=late)
+        first, second = (each._replace(weights=weights) for each in (first, second))
     if (first.labels != second.labels).any() or (_weights(first) != _weights(second)).any():
         raise differ
     if dropped := np.count_nonzero(readable[0] ^ readable[1]):

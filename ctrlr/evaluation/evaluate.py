@@ -6,6 +6,8 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.options import flag_of
 from ctrlr.config.scoring import EvalOptions, ScoreOptions
@@ -27,6 +29,7 @@ from ctrlr.io.scores import ScoredRows, ScoreLines, read_score_table
 from ctrlr.metrics.accumulators import ClickAccumulator, MetricAccumulator
 from ctrlr.metrics.results import CLIP, Metrics, Scale
 from ctrlr.models.trained import TrainedModel
+from ctrlr.registry import LOSSES
 from ctrlr.runtime.progress import Progress, silent
 
 log = logging.getLogger(__name__)
@@ -46,6 +49,48 @@ def evaluate_model(
     options: EvalOptions,
     data_options: DataOptions,
     progress: Progress = silent,
+    for_report: bool = False,
+) -> Evaluation:
+    """With several labels, the first one's figures also stand at the top."""
+    data = replayable(data, data_options.resources) if model.heads else data
+    found = _evaluate_label(model, data, options, data_options, progress, for_report)
+    if model.label_count > 1:
+        labels = {model.outputs[0]: dict(found.metrics)}
+        for place, name in enumerate(model.outputs[1 : model.label_count], 1):
+            own = dataclasses.replace(model, judged=place)
+            labels[name] = _evaluate_label(own, data, options, data_options, progress).metrics
+        found.metrics["labels"] = labels
+    if len(model.outputs) > model.label_count and (
+        value := _value_metrics(model, data, data_options)
+    ):
+        found.metrics["value"] = value
+    return found
+
+
+def _value_metrics(model: TrainedModel, data: Data, options: DataOptions) -> Metrics | None:
+    """None if no conversion has its value. One that lacks it is left out of the errors."""
+    model = dataclasses.replace(model, judged=model.label_count)
+    accumulator, sums = LOSSES["squared"].accumulator(()), np.zeros(4)
+    for rows in ModelScores(model, data, options):
+        own, worth = rows.targets.of_output(model.joint.valued), rows.targets.labels
+        known, expected = ~(own.clicked & np.isnan(worth)), np.exp(rows.scores)
+        targets = own._replace(labels=np.nan_to_num(worth) * own.clicked).take(known)
+        accumulator.add(targets, expected[known])
+        weights = own.dense_weights
+        sums[:3] += np.array([expected, own.clicked, own.clicked & known]) @ weights
+        sums[3] += targets.labels @ targets.dense_weights
+    if not sums[3]:
+        return None
+    ratio = float(sums[0] * sums[2] / sums[1] / sums[3])
+    return {**accumulator.metrics(), "predicted_over_actual": ratio}
+
+
+def _evaluate_label(
+    model: TrainedModel,
+    data: Data,
+    options: EvalOptions,
+    data_options: DataOptions,
+    progress: Progress,
     for_report: bool = False,
 ) -> Evaluation:
     check_options(model, options)

@@ -105,6 +105,9 @@ def model_facts(model: TrainedModel, described: Mapping[str, Any]) -> list[tuple
         "options picked": as_flags(described["picked"]),
         "encoding": encoder and encoder.summary(),
         "encoded with": encoder and as_flags(encoder.options.changed()),
+        "side tables": encoder
+        and ", ".join(f"{len(x.keys):,} rows for {x.key}" for x in encoder.tables),
+        "outputs": model.outputs and f"{', '.join(model.outputs)}; the rest is about the first",
         "calibration": model.calibration and model.calibration.method,
     }
     return [(name, text) for name, text in facts.items() if text]

@@ -47,6 +47,12 @@ def check_request(model: TrainedModel, options: PredictOptions) -> None:
             raise UsageError("--threshold is a probability, from 0 to 1. For a logit add --margin.")
     elif model.loss.binary and not (model.gives_probabilities or options.margin):
         log.warning("these are margins, not probabilities. For those, run `ctrlr calibrate`.")
+    if model.outputs:
+        if options.uncertainty or (
+            options.threshold is not None and len(model.outputs) > model.label_count
+        ):
+            raise UsageError("--uncertainty is for one label, and --threshold is for no --value.")
+        log.info("The columns are %s.", ", ".join(model.outputs))
     if model.loss.multiclass:
         log.info("The columns are the classes %s.", ", ".join(map(str, model.classes)))
 
@@ -69,7 +75,9 @@ def predict(
     write: Callable[[Any], object],
     progress: Progress,
 ) -> ScoreCounts:
-    stream = Predictor(model).stream(data, data_options, labelled=False, columns=options.keep)
+    stream = Predictor(model, all_outputs=True).stream(
+        data, data_options, labelled=False, columns=options.keep
+    )
     for lines in prediction_lines(stream, options):
         write(lines)
         progress("scoring", stream.rows, stream.data.source.fraction_read())

@@ -94,7 +94,11 @@ def row_vectors(model: TrainedModel, encoding: Encoder) -> list[dict[str, Any]]:
     for row in (empty, awkward[0], awkward[1] | known):
         block = encoder.block(None, [row])
         block = transform.apply(block, with_fields) if transform else block
-        scored = {"score": predictor.score(row)} if encoding.derivation else _scored(model, block)
+        scored = (
+            {"score": predictor.score(row)}
+            if encoding.derivation or model.heads
+            else _scored(model, block)
+        )
         vectors.append({"row": row, "tokens": encoder.tokens(row), **scored})
     return vectors
 

@@ -52,6 +52,12 @@ def export_model(model: TrainedModel, path: str, chosen: str) -> int:
             f"--format {chosen} cannot express the model's learned features ({learned.summary()}). "
             f"Use --format {EXPORTS.names_where(lambda other: other.is_model)}."
         )
+    if model.encoder and (model.heads or model.encoder.tables) and not spec.is_model:
+        extra = "several outputs" if model.heads else "side tables"
+        raise ModelError(
+            f"--format {chosen} has no place for {extra}. "
+            f"Use --format {EXPORTS.names_where(lambda other: other.is_model)}."
+        )
     if not spec.expresses(model):
         others = EXPORTS.names_where(lambda other: other.expresses(model))
         cause = f"--format {chosen} cannot express --model {model.options.model}."

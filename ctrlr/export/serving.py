@@ -37,7 +37,9 @@ def with_half_vectors(model: TrainedModel) -> TrainedModel:
         )
     model = frozen(model)
     assert isinstance(model.parameters, FrozenParameters)
-    return dataclasses.replace(model, parameters=model.parameters.halved())
+    return dataclasses.replace(model, parameters=model.parameters.halved()).with_members(
+        with_half_vectors
+    )
 
 
 def cost_of(model: TrainedModel, export: TrainedModel, data: Data, options: DataOptions) -> Metrics:

@@ -83,6 +83,12 @@ def open_for_training(
         fitted = Dataset(source, source.encoder, 1.0, len(source.encoder.fields))
         return sampled(fitted, options.replace(tidying=None), needs, seed)  # it has tidied them
     flag = "--live" if options.encode.live else options.encode.learned_flag()
+    if (
+        own := (encoder.options if encoder else options.encode).outcomes_flag()
+        or (options.read.lookup and "--lookup")
+        or (options.read.as_of and "--as-of")
+    ):
+        raise _not_a_log(encoded[0].input.name, own)
     if learned := encoder.transform if encoder else flag:
         raise _not_a_log(encoded[0].input.name, learned if isinstance(learned, str) else None)
     plain = next((file for file in encoded if not file.sidecar), None)
@@ -258,7 +264,7 @@ def _open_matrix(
 ) -> Dataset:
     from ctrlr.io.matrices import MatrixSource
 
-    if encoder is not None and encoder.transform is not None:
+    if encoder is not None and (encoder.transform or len(encoder.options.outputs) > 1):
         raise _not_a_log("the matrix")
     return Dataset(MatrixSource(matrix, needs.labels, _label_to_apply(options, encoder)), encoder)
 

@@ -21,6 +21,7 @@ from ctrlr import limits
 from ctrlr.config.encode import EncodeOptions, column_key
 from ctrlr.data.block import Block
 from ctrlr.errors import ModelError, masked, quoted
+from ctrlr.features.delays import KEYS, Arrivals, DelaySample
 from ctrlr.features.fields import DERIVED, Field, FieldPart, plan_fields
 from ctrlr.features.hashing import PADDING, TokenTable, Vocabulary, hashed_indices
 from ctrlr.features.learned.counts import Counts
@@ -28,6 +29,7 @@ from ctrlr.features.learned.kernels import ABSENT, KNOTS, TREES, Forest, new_for
 from ctrlr.features.learned.transform import Transform, Trees
 from ctrlr.features.live.counters import CELL, EVENT, Snapshot
 from ctrlr.features.live.derived import Derivation, LiveHistory
+from ctrlr.features.lookup import SideTable
 from ctrlr.io.tables.cells import word_cells
 from ctrlr.io.tables.columns import TextRules
 from ctrlr.runtime.arrays import Array
@@ -73,13 +75,14 @@ SPELLINGS = {
 _RESPELLED = {"3.0", "true", "True", "TRUE"}  # notations that canonical rules do not keep
 
 _LEARNED = "learned."  # before the names of a transform's arrays
+_TABLE_ARRAYS = {"keys": np.uint64, "text": np.uint8, "ends": np.int32}
 GONE = 0  # no encoder gives this index
 
 # An encoder stores these options only if they are set, since the first ones had none of them.
 _LATER_OPTIONS = {
     "weighted_tags": (), "whole": (), "quantiles": (), "counts": (), "position": None,
     "outcomes": (), "live": None, "recent": (), "group": None, "lists": None, "candidates": None,
-    "clicked": None,
+    "clicked": None, "labels": (), "delay": (), "value": None,
 }  # fmt: skip
 StoredEncodeOptions: Any = record_of(EncodeOptions, _LATER_OPTIONS, omit_defaults=True, label=str)
 
@@ -107,6 +110,12 @@ class StoredLive(Record):
     has_twins: bool
 
 
+class StoredArrivals(Record):
+    as_of: int
+    span: tuple[int, int]
+    samples: list[tuple[Count, list[str]]]  # each label, and the fields of its sample
+
+
 class StoredEncoder(Record, omit_defaults=True):
     version: Annotated[int, Meta(ge=1, le=VERSION)]
     columns: Annotated[list[str], Meta(max_length=limits.COLUMNS)]
@@ -121,6 +130,9 @@ class StoredEncoder(Record, omit_defaults=True):
     utc_offsets: list[Offset] = []
     clock_changes: list[tuple[Annotated[int, Meta(gt=-(1 << 40), lt=1 << 40)], Offset]] = []
     live: StoredLive | None = None
+    tables: list[tuple[str, list[str]]] = []  # each key, and the columns
+    added: list[str] = []
+    arrivals: StoredArrivals | None = None
 
 
 def validated(stored: Any, schema: type[AnyRecord], subject: str) -> AnyRecord:
@@ -154,6 +166,9 @@ class Encoder:
     # If one clock changed that offset: each second since 1970 when it did, and the new offset.
     clock_changes: list[tuple[int, int]] = field(default_factory=list)
     history: LiveHistory = field(default_factory=LiveHistory)
+    tables: tuple[SideTable, ...] = ()
+    added: tuple[str, ...] = ()  # those of `columns` that only the tables had
+    arrivals: Arrivals = field(default_factory=Arrivals)
 
     @functools.cached_property
     def fields(self) -> tuple[Field, ...]:
@@ -197,7 +212,8 @@ class Encoder:
     def copy(self) -> "Encoder":
         """One that can learn without changing this."""
         transform, history = self.transform and self.transform.copy(), copy.copy(self.history)
-        return dataclasses.replace(self, transform=transform, history=history)
+        arrivals = copy.copy(self.arrivals)
+        return dataclasses.replace(self, transform=transform, history=history, arrivals=arrivals)
 
     @property
     def parts(self) -> list[FieldPart]:
@@ -223,7 +239,8 @@ class Encoder:
     @property
     def is_fixed(self) -> bool:
         """Whether training leaves it as it is."""
-        return self.vocabulary is None and self.transform is None
+        learns = self.vocabulary is not None or self.transform or self.options.delay
+        return not learns
 
     @property
     def utc_offset(self) -> int | None:
@@ -320,6 +337,14 @@ class Encoder:
             for number, each in enumerate(snapshots):
                 names = (f"{_LEARNED}live{number}.{name}" for name in Snapshot._fields[1:])
                 arrays |= zip(names, each[1:], strict=True)
+        stored.tables = [(each.key, list(each.names)) for each in self.tables]
+        stored.added = list(self.added)
+        for number, table in enumerate(self.tables):
+            arrays |= {f"{_LEARNED}table{number}.{x}": getattr(table, x) for x in _TABLE_ARRAYS}
+        if samples := self.arrivals.samples:
+            fields = [(label, list(own.fields)) for label, own in samples.items()]
+            stored.arrivals = StoredArrivals(self.arrivals.as_of, self.arrivals.span, fields)
+            arrays |= {f"{_LEARNED}delays{label}": own.rows for label, own in samples.items()}
         if self.vocabulary is not None:
             arrays |= self.vocabulary.stored()
         return msgspec.to_builtins(stored), arrays
@@ -361,7 +386,32 @@ def _restored(stored: StoredEncoder, arrays: Mapping[str, Array]) -> Encoder:
         encoder.transform = _restored_transform(encoder.fields, stored.learned, arrays)
     if stored.live is not None:
         encoder.history = _restored_history(stored.live, arrays)
+    if stored.arrivals is not None:
+        encoder.arrivals = _restored_arrivals(stored.arrivals, arrays)
+    encoder.tables = tuple(_restored_table(n, *x, arrays) for n, x in enumerate(stored.tables))
+    encoder.added = tuple(stored.added)
     return encoder
+
+
+def _restored_arrivals(stored: StoredArrivals, arrays: Mapping[str, Array]) -> Arrivals:
+    samples = {}
+    for label, fields in stored.samples:
+        rows = arrays.get(f"{_LEARNED}delays{label}", np.empty(()))
+        sound = rows.dtype == np.int64 and rows.shape[1:] == (KEYS + len(fields),)
+        _require(sound, "its delays have the wrong shape")
+        samples[label] = DelaySample(fields, rows)
+    return Arrivals(stored.as_of, stored.span, samples)
+
+
+def _restored_table(
+    number: int, key: str, names: list[str], arrays: Mapping[str, Array]
+) -> SideTable:
+    found = [arrays.get(f"{_LEARNED}table{number}.{x}", np.empty(())) for x in _TABLE_ARRAYS]
+    (keys, text, ends), kinds = found, _TABLE_ARRAYS.values()
+    sound = all(x.ndim == 1 and x.dtype == kind for x, kind in zip(found, kinds, strict=True))
+    sound = sound and len(keys) > 0 and len(ends) == len(names) * (len(keys) + 1) + 1
+    _require(sound and (np.diff(ends, prepend=0, append=len(text)) >= 0).all(), "a table is cut")
+    return SideTable(key, tuple(names), keys, text, ends)
 
 
 def _restored_history(stored: StoredLive, arrays: Mapping[str, Array]) -> LiveHistory:

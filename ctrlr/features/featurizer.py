@@ -12,7 +12,7 @@ import numpy as np
 
 from ctrlr import limits
 from ctrlr.config.encode import column_key
-from ctrlr.data.block import LARGEST, Block, Labels, RowSpec, Targets
+from ctrlr.data.block import DELAY, FINAL, LABEL, LARGEST, WEIGHT, Block, Labels, RowSpec, Targets
 from ctrlr.errors import DataError, quoted, readable_size
 from ctrlr.features import indexing, tokenize
 from ctrlr.features.candidates import exploded
@@ -21,6 +21,7 @@ from ctrlr.features.fields import WEIGHTED_TAGS, FieldPart, Tokenizer
 from ctrlr.features.hashing import TokenTable, Vocabulary, value_keys
 from ctrlr.features.identity import Identifier
 from ctrlr.features.indexing import MOST_FIELDS, NO_DIGESTS, NO_SKETCH
+from ctrlr.features.lookup import joining
 from ctrlr.features.respelling import ENDS_IN_ZERO, IRREGULAR, count_tags, respelled
 from ctrlr.features.tokenize import Tokens, hash_plain_fields, room_needed
 from ctrlr.io.tables import numbers as labelling
@@ -43,6 +44,7 @@ from ctrlr.runtime.arrays import Array
 _WORDS = [true for _, true in values.TRUTHS]
 _NUMBER_STYLES = {"3": values.WHOLE, "3.0": values.POINT}
 _LONG = 1 << 4  # no version has four places
+_LONGEST_DELAY = 1e8
 _NO_ROOM = np.zeros((2, 1), np.int64)
 
 
@@ -79,6 +81,7 @@ class Checked(NamedTuple):
     offsets: list[int]  # of its times, in seconds
     marks: Array  # their `offset_marks`, while an encoder is fitted
     times: Array | None
+    others: Array | None  # `Targets.outcomes`, for each row of the batch
 
 
 class _Checker:
@@ -105,7 +108,7 @@ class Featurizer:
         self, encoder: Encoder, needs: RowSpec, positive_label: str | None, time_format: str | None
     ) -> None:
         self.encoder, self._needs, self._positive_label = encoder, needs, positive_label
-        options, parts = encoder.options, encoder.parts
+        options, parts, self.as_of = encoder.options, encoder.parts, needs.as_of
 
         def read_as(*tokenizers: Tokenizer) -> list[FieldPart]:
             return [part for each in tokenizers for part in parts if part.kind.tokenizer == each]
@@ -139,7 +142,8 @@ class Featurizer:
 
         outcomes = list(filter(None, (options.label, options.weight, options.impressions)))
         labelled = needs.labels is not Labels.IGNORED
-        identified = needs.identified or options.recent or options.lists
+        timed = options.recent or options.lists or options.delay or needs.as_of is not None
+        identified = needs.identified or timed
         self._identifier = Identifier(encoder) if identified else None
         group, stages = list(filter(None, [options.group])), []
         needs_group = bool(options.lists and not options.candidates)
@@ -147,12 +151,17 @@ class Featurizer:
             names = {column_key(name): name for name in self.columns}
             candidates = names.get(column_key(options.candidates), options.candidates)
             stages.append(functools.partial(exploded, candidates, outcomes[0], needs.whole_lines))
-        self.wanted = ColumnSpec(
+        outcomes += options.labels[1:]
+        later = [
+            *options.delays.values(),
+            *filter(None, [options.value]),
+        ]  # a test log may lack them
+        own = ColumnSpec(
             columns=[*outcomes * labelled, *self.columns, *needs.columns, *group * needs_group],
-            optional=[] if labelled else outcomes,
+            optional=later if labelled else outcomes + later,
             extra=[*(self._identifier.columns if self._identifier else ()), *group],
-            numbers=self.numbers + outcomes,
-            layout=encoder.columns,
+            numbers=self.numbers + outcomes + later,
+            layout=[name for name in encoder.columns if name not in encoder.added],
             outcomes=options.outcomes,
             advice={outcomes[0]: " A log without labels is for predict, or encode --no-labels."},
             rules=encoder.rules,
@@ -161,6 +170,7 @@ class Featurizer:
             impressions=options.impressions,
             stages=stages,
         )
+        self.wanted, self.sampled = joining(own, encoder.tables), [*own.columns, *later * labelled]
 
     def _take_notations(self) -> None:
         texts = self.parts[: len(self.texts)]
@@ -223,9 +233,16 @@ class Featurizer:
             checker.refuse(too_long, self._tags[0], lambda *_: cause)
         cells, fractions = respelled(batch.cells(self.texts), self.styles, self.plan.separates)
         room = self._tag_room(checker, cells) if self.counted_tags else _NO_ROOM
+        labelled, as_of = self._needs.labels is not Labels.IGNORED, self._needs.as_of
+        if labelled and as_of is not None and times is not None:
+            checker.bad |= times > as_of
+        more = labelled and self.encoder.options.outcomes_flag()
+        others = self._read_others(checker, times) if more else None
         outcomes = self._read_outcomes(checker)
         good = np.flatnonzero(~checker.bad)
-        return Checked(good, outcomes, cells, numbers, room, fractions, offsets, marks, times)
+        return Checked(
+            good, outcomes, cells, numbers, room, fractions, offsets, marks, times, others
+        )
 
     def block(
         self, batch: Batch, checked: Checked, table: TokenTable, sketch: Array = NO_SKETCH
@@ -257,6 +274,10 @@ class Featurizer:
             kept = {name: take(column, rows) for name, column in kept.items()}
         bad = np.delete(np.arange(batch.rows), checked.good)
         targets = Targets(labels, weights)
+        if checked.others is not None:
+            outcomes = checked.others[rows]
+            outcomes[:, :, WEIGHT] = targets.dense_weights[:, None]
+            targets = targets._replace(outcomes=outcomes).of_output(0)
         return Block(
             offsets=out.offsets,
             indices=out.indices[:entries],
@@ -367,6 +388,36 @@ class Featurizer:
             weights[~(weights < LARGEST)] = 0
         return labelling.Outcomes(rows, labels[rows], weights[rows].astype(np.float32))
 
+    def _read_others(self, checker: _Checker, times: Array | None) -> Array:
+        """Exports write -1 for no delay and no value, so a negative one is unknown."""
+        batch, options, as_of = checker.batch, self.encoder.options, self._needs.as_of
+        found = np.full((batch.rows, len(options.outputs), 3), FINAL, np.float32)
+
+        def amounts(name: str) -> Array:
+            numbers: Array = read_numbers(batch, [name])[0]
+            if (bad := np.abs(numbers) >= LARGEST).any():
+                absent = places_among(batch.columns[name], ["nan", "null", "na", *self._missing])
+                checker.refuse(bad & (absent < 0), name, explain_number)
+            return np.where((numbers >= 0) & (numbers < LARGEST), numbers, np.nan)
+
+        hidden = np.zeros(batch.rows, bool)
+        for place, name in enumerate(options.label_names):
+            labels = labelling.read_labels(batch, name, Labels.BINARY, self._positive_label)
+            explain = functools.partial(labelling.explain_label, kind=Labels.BINARY)
+            checker.refuse(np.isnan(labels), name, explain)
+            if (column := options.delays.get(place, "")) in batch.columns:
+                delays = np.where(labels > 0, amounts(column), np.nan)
+                checker.refuse(delays > _LONGEST_DELAY, column, _explain_delay)
+                if as_of is not None and times is not None:
+                    hidden |= (unknown := times + 1e6 * delays > as_of)
+                    labels[unknown], delays[unknown] = 0, np.nan
+                found[:, place, DELAY] = delays
+            found[:, place, LABEL] = labels
+        if options.value:
+            worth = amounts(options.value) if options.value in batch.columns else np.nan
+            found[:, -1, LABEL] = np.where(hidden, np.nan, worth)
+        return found
+
     def _read_outcomes(self, checker: _Checker) -> labelling.Outcomes:
         options, kind = self.encoder.options, self._needs.labels
         name = options.label or ""
@@ -404,6 +455,10 @@ class Featurizer:
 def _explain_feature(name: str, cell: str) -> str:
     advice = " If it stands for no value, name it with --missing."
     return explain_number(name, cell) + ("" if any(map(str.isdigit, cell)) else advice)
+
+
+def _explain_delay(name: str, cell: str) -> str:
+    return f"{quoted(cell)} in the column {quoted(name)} is no delay in seconds: it is years long."
 
 
 def _explain_tag_weight(name: str, cell: str) -> str:

@@ -1,5 +1,6 @@
 """What is read from raw logs: blocks with any learned features, an encoder, and features' names."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -9,23 +10,26 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from ctrlr import limits
-from ctrlr.config.common import DEFAULT_SEED
+from ctrlr.config.common import DEFAULT_SEED, ReadOptions
 from ctrlr.config.encode import DEFAULT_HASH_BITS, DataOptions, column_key
 from ctrlr.data.block import BadRows, Block, Labels, Learned, RowSpec, notes, require_labels
 from ctrlr.data.windows import regrouped, with_entries
 from ctrlr.errors import DataError, NoRowsError, UsageError, about, event_of, masked, quoted
+from ctrlr.features.delays import Weigher
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.featurizer import Checked, Featurizer
 from ctrlr.features.hashing import TokenCounter, Vocabulary, hash_cells, hashed_index, table_of
 from ctrlr.features.indexing import NO_SKETCH
 from ctrlr.features.learned.kernels import FIRST_POSITION, POSITIONS
 from ctrlr.features.learned.transform import Transform, keys_and_numbers
+from ctrlr.features.lookup import added_names, joining, refuse_other_keys, side_tables, with_newer
 from ctrlr.features.respelling import as_categories
 from ctrlr.io.formats.base import table_format
 from ctrlr.io.inputs import Input, Replay
 from ctrlr.io.reader import Mapped, TableReader, Tables
 from ctrlr.io.tables.batch import Batch, joined
-from ctrlr.io.tables.columns import ColumnSpec, find_columns
+from ctrlr.io.tables.columns import ColumnSpec, few, find_columns
+from ctrlr.io.tables.times import instant_of
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.threads import ordered_map
 
@@ -48,6 +52,14 @@ class LogSource:
         require_labels(reading, needs)
         if reading.weighted:
             raise UsageError("--weighted is for LibSVM. Name a log's weights with --weight.")
+        if reading.lookup and seed is None and needs.learned is Learned.FOR_SCORING:
+            encoder = with_tables(encoder, reading)
+        if reading.as_of and needs.labels is not Labels.IGNORED:
+            if not encoder.options.time:
+                raise UsageError("--as-of needs --time.")
+            form = options.encode.time_format or encoder.options.time_format
+            needs = dataclasses.replace(needs, as_of=instant_of(reading.as_of, form))
+        self._weighs = bool(encoder.options.delay) and needs.labels is not Labels.IGNORED
         self.encoder, self._needs, self._seed, self._options = encoder, needs, seed, options
         self.sketch = NO_SKETCH  # `blocks` fills one that is put here
         self._transform = encoder.transform
@@ -68,9 +80,15 @@ class LogSource:
                 )
             columns = (*needs.columns, *filter(None, [self._position]))
             needs = dataclasses.replace(needs, fields=True, columns=columns)
+        needs = dataclasses.replace(needs, origins=needs.origins or self._weighs)
         positive_label = reading.positive_label or encoder.positive_label
         self.featurizer = Featurizer(encoder, needs, positive_label, options.encode.time_format)
-        self._reader = TableReader(tables, options, self.featurizer.wanted, needs.quiet)
+        wanted = self.featurizer.wanted
+        if seed is not None and needs.labels is not Labels.IGNORED:
+            wanted = dataclasses.replace(
+                wanted, columns=[*wanted.columns, *wanted.optional], optional=()
+            )
+        self._reader = TableReader(tables, options, wanted, needs.quiet)
         self.name, self.bad_rows = self._reader.name, self._reader.bad_rows
 
     def fraction_read(self) -> float | None:
@@ -82,11 +100,20 @@ class LogSource:
         return self._reader.map(function, self.featurizer.infer_time_format)
 
     def blocks(self) -> Iterator[Block]:
+        if not (output := self._needs.output):
+            return self._all_stages()
+        return (
+            dataclasses.replace(x, targets=x.targets.of_output(output)) for x in self._all_stages()
+        )
+
+    def _all_stages(self) -> Iterator[Block]:
         blocks, transform = self._encoded(), self._transform
         if transform is not None and self._position:
             names = {} if self._seed is None else transform.positions
             blocks = self._positioned(blocks, self._position, names)
         blocks = self._tidying(blocks) if self._tidying else blocks
+        if self._weighs and self._needs.learned is not Learned.NEVER:
+            blocks = self._weighed(blocks)
         if transform is None or self._needs.learned is Learned.NEVER:
             return blocks
         if self._needs.learned is Learned.NOT_YET:
@@ -94,6 +121,29 @@ class LogSource:
         if self._seed is None:
             return self._transformed(blocks, transform)
         return self._learned(self._derived(blocks), transform, self._seed)
+
+    def _weighed(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        encoder, needs = self.encoder, self._needs
+        has_fields = (
+            self._transform or needs.fields or needs.origins or needs.observer.wants_origins
+        )
+
+        def finished(block: Block) -> Block:
+            return block if has_fields else dataclasses.replace(block, fields=None)
+
+        if needs.learned is Learned.FOR_VALIDATION:  # as in `_transformed`
+            yield finished((first := next(blocks)).gather(slice(0, 0)))
+            blocks = itertools.chain([first], blocks)
+        weigh = weigher_of(encoder, self.featurizer.as_of, self._seed is not None)
+        yield from map(finished, weigh(blocks, self._options.resources))
+        for label, pending in weigh.pending.items():
+            if pending >= 0.005 * weigh.rows > 0 and needs.learned is not Learned.FOR_VALIDATION:
+                by = few(weigh.fields_of(label))
+                notes(needs.quiet or (self._seed is None and label != needs.output)).info(
+                    f"{self.name}: about {pending / weigh.rows:.0%} of the labels in "
+                    f"{quoted(encoder.options.outputs[label])} are yet to come, so young rows "
+                    f"weigh less.{f' Delays depend on {by}.' * bool(by)}"
+                )
 
     def _derived(self, blocks: Iterator[Block]) -> Iterator[Block]:
         if (how := self.encoder.derivation) is None:
@@ -120,6 +170,7 @@ class LogSource:
             return featurizer.block(batch, checked, table, sketch), sketch, batch, checked
 
         self._reader.bad_rows, lists = self.bad_rows, 0
+        unmatched, joined_rows = collections.Counter[str](), 0
         for block, sketch, batch, checked in self._reader.map(encode, featurizer.infer_time_format):
             np.maximum(self.sketch, sketch, out=self.sketch)
             if featurizer.fitting:
@@ -131,11 +182,18 @@ class LogSource:
                 assert block.targets.groups is not None
                 block.targets.groups[:] += np.uint64(lists)
                 lists += int(batch.lists.max(initial=0))
-            rows += block.rows
+            rows, joined_rows = rows + block.rows, joined_rows + batch.rows
+            unmatched.update(batch.unmatched)
             if block.rows or len(block.skipped):
                 yield block
         if not rows:
-            raise NoRowsError("no row has an impression.", self.name)
+            cause = "has an impression" if self.featurizer.as_of is None else "is as old as --as-of"
+            raise NoRowsError(f"no row {cause}.", self.name)
+        for key, count in (+unmatched).items():
+            notes(self._needs.quiet or bool(self._needs.output)).warning(
+                f"{self.name}: the table for {quoted(key)} lacks the key of {count:,} of "
+                f"{joined_rows:,} rows, so its columns are empty there."
+            )
 
     def _positioned(
         self, blocks: Iterator[Block], column: str, names: dict[int, str]
@@ -216,6 +274,9 @@ def fit(
     if isinstance(tables, Sequence):
         tables = [rereadable(each, options, encoding.one_hot, start is None) for each in tables]
     encoder = _new_encoder(tables, options, needs.quiet) if start is None else start.copy()
+    if start is not None and options.read.lookup:
+        refuse_other_keys(start.tables, options.read)
+        encoder.tables = with_tables(encoder, options.read).tables
     source = LogSource(tables, options, needs, encoder, seed)
     source.featurizer.fitting = start is None
     if encoder.vocabulary is not None:
@@ -227,6 +288,17 @@ def fit(
             counter.add(tokens, count)
         encoder.vocabulary = counter.vocabulary(encoding.min_count)
     return source
+
+
+def with_tables(encoder: Encoder, read: ReadOptions) -> Encoder:
+    """With the newer side tables that --lookup names."""
+    newer = side_tables(read, encoder.options)
+    return dataclasses.replace(encoder, tables=with_newer(encoder.tables, newer))
+
+
+def weigher_of(encoder: Encoder, as_of: int | None, learns: bool = False) -> Weigher:
+    names = [each.name for each in encoder.column_fields]
+    return Weigher(encoder.arrivals, names, encoder.options.delays, as_of, learns)
 
 
 def rereadable(
@@ -246,7 +318,7 @@ def absent_columns(tables: Tables, options: DataOptions, encoder: Encoder) -> li
     """Those of the encoder's features, and its label, that the first file lacks."""
     wanted = Featurizer(encoder, RowSpec(Labels.IGNORED), None, None).wanted
     present = set(map(column_key, TableReader(tables, options, wanted, True).first_columns()[1]))
-    needed = dict.fromkeys([*wanted.columns, encoder.options.label or ""])
+    needed = dict.fromkeys([*wanted.columns, *encoder.options.label_names])
     return [name for name in needed if column_key(name) not in present]
 
 
@@ -259,9 +331,12 @@ def _new_encoder(tables: Tables, options: DataOptions, quiet: bool) -> Encoder:
     if encoding.impressions and positive_label:
         raise UsageError("With --impressions the label counts clicks, so drop --positive-label.")
     wanted = ColumnSpec([*filter(None, [encoding.group]), *encoding.named(), *encoding.left_out])
-    file, columns = TableReader(tables, options, wanted).first_columns(late=True)
-    names = tuple(name.strip() for name in columns)
-    find_columns(names, ColumnSpec([*wanted.columns, *filter(None, names)]), file)
+    sides = side_tables(options.read, encoding)
+    file, columns = TableReader(tables, options, joining(wanted, sides)).first_columns(late=True)
+    added = added_names(sides, columns)
+    names = tuple(name.strip() for name in (*columns, *added))
+    keys = [each.key for each in sides]
+    places = find_columns(names, ColumnSpec([*wanted.columns, *keys, *filter(None, names)]), file)
     encoding = encoding.with_outcomes_among(names)
     if "" in names:
         place = names.index("") + 1
@@ -270,6 +345,13 @@ def _new_encoder(tables: Tables, options: DataOptions, quiet: bool) -> Encoder:
         encoding = dataclasses.replace(encoding, hash_bits=encoding.hash_bits or DEFAULT_HASH_BITS)
     vocabulary = Vocabulary.of([]) if encoding.one_hot else None
     encoder = Encoder(encoding, names, positive_label, vocabulary, decimal=options.read.decimal)
+    # The model keeps only the columns that it reads.
+    read = [*(part.column for part in encoder.parts), *keys, encoding.group, encoding.position]
+    written = {column_key(name): names[places[name]] for name in filter(None, read)}
+    for side in sides:
+        if kept := {x: written[column_key(x)] for x in side.names if column_key(x) in written}:
+            encoder.tables += (dataclasses.replace(side.only(kept), key=names[places[side.key]]),)
+    encoder.added = tuple(added)
     if encoding.learned_flag():
         encoder.transform = Transform.new(encoding, encoder.fields)
     return encoder

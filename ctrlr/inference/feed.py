@@ -1,6 +1,7 @@
 """The events that a model in use has been told of, and the derived numbers of its requests."""
 
 import contextlib
+import dataclasses
 import math
 import threading
 import time
@@ -99,7 +100,11 @@ class Feed:
         if self._featurizer is not None:
             with contextlib.suppress(DataError):  # these may write their times in another way
                 return read(self._featurizer)
-        return read(Featurizer(self._encoder, _EVENTS, self._encoder.positive_label, None))
+        options = self._encoder.options  # only the first label is counted
+        others = {*options.outputs[1:], *options.delays.values()}
+        options = options.replace(labels=(), delay=(), value=None, drop=(*options.drop, *others))
+        encoder = dataclasses.replace(self._encoder, options=options)
+        return read(Featurizer(encoder, _EVENTS, encoder.positive_label, None))
 
     def _completed(self, data: Data) -> Data:
         """An event in memory needs only its time, its label and the columns that are followed."""
@@ -108,8 +113,11 @@ class Feed:
         table: Any = data
         options = self._encoder.options
         needed = [options.time, options.weight, options.candidates, *sum(options.recent, ())]
+        keys = {name: each.key for each in self._encoder.tables for name in each.names}
+        needed += [keys.get(name or "") for name in needed]
         taken = {column_key(name) for name in (*table.column_names, *needed) if name}
         spare = [part.column for part in self._encoder.parts] + [options.group or ""]
+        spare += [each.key for each in self._encoder.tables]
         for name in dict.fromkeys(filter(None, spare)):
             if taken.isdisjoint([column_key(name), column_key(name.partition(".")[0])]):
                 table = table.append_column(name, pa.nulls(len(table)))

@@ -37,6 +37,7 @@ class Predictor:
 
     model: TrainedModel
     feed: "Feed | None" = None  # for `score` and `rank`, in place of what the model has stored
+    all_outputs: bool = False  # whether a model with several gives a column for each
 
     def score(self, row: Mapping[str, Any]) -> Any:
         """One raw row's score: a float or, for softmax, an array with one for each class."""
@@ -46,14 +47,15 @@ class Predictor:
         finally:
             pool.idle.append(scorer)
 
-    def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Array:
+    def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Any:
         """The score of each candidate, whose columns are laid over those of the context."""
         if isinstance(candidates, Mapping | str) or not isinstance(candidates, Iterable):
             kind = type(candidates).__name__
             raise DataError(f"The candidates must be a list of dicts, but are a {kind}.")
         scorer = self._scorers.borrow()
         try:
-            return scorer.rank(context, list(candidates))
+            scores = scorer.rank(context, list(candidates))
+            return dict(zip(scorer.outputs, scores.T, strict=True)) if scorer.outputs else scores
         finally:
             self._scorers.idle.append(scorer)
 
@@ -73,7 +75,23 @@ class Predictor:
         return np.asarray(model.correction()(margins))
 
     def block_margins(self, block: Block, name: str, rows: Rows | None = None) -> Array:
-        """Rows whose feed is stale get those of the plain model. `rows` are the block's."""
+        """`rows` are the block's."""
+        model, encoder = self.model, self.model.encoder
+        if not (model.heads and encoder):
+            return self._own_margins(block, name, rows)
+        shared = encoder.for_member(block)
+
+        def own(output: int) -> Array:
+            if not output:
+                return self._own_margins(block, name, rows)
+            return Predictor(model.heads[output - 1]).block_margins(shared, name)
+
+        return (
+            model.all_margins(own) if self.all_outputs else model.output_margins(own, model.judged)
+        )
+
+    def _own_margins(self, block: Block, name: str, rows: Rows | None) -> Array:
+        """Rows whose feed is stale get those of the plain model."""
         plain, encoder = self.model.plain, self.model.encoder
         margins = self.margins(self.rows(block) if rows is None else rows, name)
         if plain and encoder and len(stale := encoder.stale_rows(block)):
@@ -83,6 +101,8 @@ class Predictor:
 
     def scores(self, margins: Array) -> Array:
         """Probabilities if the model has any, and else its margins or predicted values."""
+        if self.all_outputs and self.model.heads:
+            return self.model.all_scores(margins)
         return self.model.link.apply(margins)
 
     def rows(self, block: Block) -> Rows:

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrlr.data.block import LARGEST
+from ctrlr.data.feature_map import place_among
 from ctrlr.data.murmur import murmur
-from ctrlr.features.hashing import TokenTable, find_slot, number_in
+from ctrlr.features.hashing import TokenTable, find_slot, long_key, number_in
 from ctrlr.features.indexing import Entries, Indexer, RowBuffers, index_tokens
 from ctrlr.features.respelling import needs_look, put_cell
 from ctrlr.features.tokenize import Plan, clock_words, tokenize_row
@@ -93,7 +94,18 @@ def skip_item(text: Array, position: int) -> int:
     return position
 
 
+class JoinPlan(NamedTuple):
+    """The side tables, one after another."""
+
+    tables: Array  # rows of (its key's source, its first key, its last, its first fill, its last)
+    fills: Array  # rows of (column, the place in `ends` of the table's first cell for it)
+    keys: Array
+    text: Array
+    ends: Array
+
+
 class RequestPlan(NamedTuple):
+    joins: JoinPlan
     names: TokenTable  # the columns' names and their lowercase forms
     columns: Array  # the column of each of these
     sources: Array  # rows of (column, how it is read, its place among the plan's cells or numbers)
@@ -118,6 +130,7 @@ class RequestBuffers(NamedTuple):
     chosen: Array  # the sources, then the fields, of the context or of the candidates
     word: Array  # bytes
     integers: Array  # int64. The first has the time that was last read, as an instant.
+    unmatched: Array  # for each side table, the keys that it lacked. They only grow.
     times: Array  # that of the context, and then of each candidate
 
 
@@ -134,6 +147,7 @@ def encode_request(
     count = _find_cells(reading, space, start + 1)
     if count < 0:
         return GAVE_UP
+    _spread_dependence(reading, by_column)
     cells = TextCells(text, space.ends, space.firsts, STRIDE, 1, 0)
     cell = sources = fields = 0
     free = start + len(request)
@@ -151,6 +165,11 @@ def encode_request(
             cell += 1
         cell += 1
         tag_bytes, spare = 0, free
+        for table in range(len(reading.joins.tables)):
+            if (by_column[reading.sources[reading.joins.tables[table, 0], 0], 2] > 0) == (row > 0):
+                spare = _join(reading, plan.separates, space, table, spare)
+                if spare < 0:
+                    return GAVE_UP
         for source in space.chosen[:sources]:
             start, end = _read_source(reading, plan.separates, space, source, spare)
             if end < 0:
@@ -213,6 +232,57 @@ def _find_cells(reading: RequestPlan, space: RequestBuffers, position: int) -> i
                 return -1
         row += 1
     return count
+
+
+@inline
+def _spread_dependence(reading: RequestPlan, by_column: Array) -> None:
+    """If candidates have a table's key or one of its columns, each of them is joined to it."""
+    joins = reading.joins
+    for _ in range(len(joins.tables)):
+        for source, _, _, first, end in joins.tables:
+            key = reading.sources[source, 0]
+            for column in joins.fills[first:end, 0]:
+                by_column[key, 2] = max(by_column[key, 2], by_column[column, 2])
+            for column in joins.fills[first:end, 0]:
+                by_column[column, 2] = by_column[key, 2]
+
+
+@subroutine
+def _join(
+    reading: RequestPlan, separates: Array, space: RequestBuffers, table: int, spare: int
+) -> int:
+    """Write the table's cells as items from `spare` on, for the columns that the row leaves empty.
+    Returns their end, or −1 to give up."""
+    joins, text = reading.joins, space.text
+    source, first_key, end_key, first, last = joins.tables[table]
+    start, end = _read_source(reading, separates, space, source, spare)
+    if end < 0:
+        return -1
+    row, spare = (
+        place_among(joins.keys, first_key, end_key, long_key(text, start, end)),
+        max(spare, end),
+    )
+    space.unmatched[table] += row < 0
+    for column, cell in joins.fills[first:last]:
+        if space.by_column[column, 1]:
+            kind, number, _ = read_item(text, space.by_column[column, 1])
+            is_nan = kind == FLOAT and math.isnan(np.int64(number).view(np.float64))
+            if not (kind == NIL or is_nan or (kind == TEXT and not number)):
+                continue
+        place = cell + (end_key if row < 0 else row) - first_key
+        start, end = joins.ends[place], joins.ends[place + 1]
+        if end - start > LONGEST_TEXT:
+            return -1
+        text[spare], text[spare + 1], text[spare + 2] = (
+            0xDA,
+            (end - start) >> 8,
+            (end - start) & 0xFF,
+        )
+        space.by_column[column, 1], spare = (
+            spare,
+            put_bytes(joins.text, start, end, text, spare + 3),
+        )
+    return spare
 
 
 @inline

@@ -19,13 +19,15 @@ from ctrlr.features.featurizer import Featurizer
 from ctrlr.features.fields import BUCKET, CATEGORY, HOUR, QUANTILE, REAL, TAGS, WEEKDAY
 from ctrlr.features.hashing import Vocabulary, table_of
 from ctrlr.features.indexing import NO_DIGESTS, NO_SKETCH, Entries, Indexer, new_row_buffers
+from ctrlr.features.lookup import SideTable, joining
 from ctrlr.features.tokenize import room_needed
 from ctrlr.inference import request_kernel as compiled
-from ctrlr.inference.request_kernel import RequestBuffers, RequestPlan
+from ctrlr.inference.request_kernel import JoinPlan, RequestBuffers, RequestPlan
 from ctrlr.io.tables.batch import Batch, text_array
+from ctrlr.io.tables.columns import ColumnSpec
 from ctrlr.io.tables.numbers import MARKS
 from ctrlr.io.tables.times import NO_ZONE, TimePart, TimeReader
-from ctrlr.io.tables.values import GROWTH, is_list, list_items, value_text
+from ctrlr.io.tables.values import GROWTH, USUAL, is_list, list_items, value_text
 from ctrlr.runtime.arrays import Array
 from ctrlr.runtime.binding import bind
 
@@ -61,7 +63,10 @@ class RequestEncoder:
         needs = RowSpec(Labels.IGNORED, fields=with_fields, quiet=True, origins=True)
         self._featurizer = Featurizer(encoder, needs, None, None)
         self._plan = plan = self._featurizer.plan
-        self.columns = self._featurizer.columns
+        self._tables, own = encoder.tables, self._featurizer.columns
+        self.columns = list(dict.fromkeys([*own, *(each.key for each in self._tables)]))
+        joins = joining(ColumnSpec(own), self._tables)
+        self.required, self._joins = list(joins.columns), joins.stages
         self._keys = {column_key(name): name for name in self.columns}
         vocabulary, options = encoder.vocabulary, encoder.options
         self._below: dict[str, list[str]] = {}  # geo.city and geo.country, for geo
@@ -82,18 +87,24 @@ class RequestEncoder:
             (numbers[part.column], _READ_AS.get(part.kind, -1), source)
             for part, source in zip(parts, plan.sources.tolist(), strict=True)
         }
+        styles = np.append(self._featurizer.styles, [USUAL] * len(self._tables)).astype(np.int64)
+        key_sources = [
+            (numbers[each.key], compiled.AS_TEXT, place)
+            for place, each in enumerate(self._tables, len(self._featurizer.styles))
+        ]
         self.is_compiled = all(how >= 0 for _, how, _ in sources)
         self.is_compiled &= not self._featurizer.counted_tags
         times = TimeReader(options.time_format or encoder.time_format_seen, "")
         missing = {word.lower() for word in options.missing}
         self._reading = RequestPlan(
+            joins=_join_plan(self._tables, numbers, len(sources)),
             names=table_of(Vocabulary.of(list(names))),
             columns=np.array(list(names.values()), np.int64),
-            sources=np.array(sorted(sources), np.int64),
+            sources=np.array(sorted(sources) + key_sources, np.int64),
             part_columns=np.array([numbers[part.column] for part in parts], np.int64),
             missing=table_of(Vocabulary.of(list(missing - {""}))),
             takes_fractions=not any(re.search(r"\d[.e]", word) for word in missing),
-            styles=self._featurizer.styles,
+            styles=styles,
             decimal_mark=MARKS[self._decimal],
             time_steps=np.zeros((0, 5), np.int64) if times.steps is None else times.steps,
             microseconds=times.microseconds,
@@ -101,14 +112,18 @@ class RequestEncoder:
             clock_changes=np.array(encoder.clock_changes, np.int64).reshape(-1, 2),
         )
 
-    def bound(self, request_bytes: int, out: Entries, times: Array) -> Any:
+    def bound(self, request_bytes: int, out: Entries, times: Array, unmatched: Array) -> Any:
         """`encode_request` with buffers of its own, for requests up to that size."""
         reading, plan = self._reading, self._plan
-        sources, cells = len(reading.sources), compiled.STRIDE * (int(plan.sources.max()) + 1)
+        sources, cells = (
+            len(reading.sources),
+            compiled.STRIDE * (int(reading.sources[:, 2].max()) + 1),
+        )
         lengths = np.full(sources, compiled.LONGEST_TEXT)
         tags = reading.sources[reading.sources[:, 1] == compiled.AS_TAGS, 2]
         lengths[tags] = compiled.LONGEST_TAGS
         given = compiled.DIGITS * sources + request_bytes
+        given += 2 * (compiled.LONGEST_TEXT + 3) * len(reading.joins.fills)
         # Those of the context and those of one candidate, which may be the context's again.
         respelled = 2 * GROWTH * min(given, sources * compiled.LONGEST_TEXT)
         space = RequestBuffers(
@@ -121,6 +136,7 @@ class RequestEncoder:
             chosen=np.zeros(sources + len(plan.field_numbers) + 1, np.int64),
             word=np.zeros(compiled.LONGEST_TEXT + 16, np.uint8),
             integers=np.zeros(4 + len(TimePart), np.int64),
+            unmatched=unmatched,
             times=times,
         )
         scratch = new_row_buffers(*room_needed(plan, lengths, 1))
@@ -137,8 +153,8 @@ class RequestEncoder:
             cells, empty = self._flat(row, place := place_of(number, context))
             if implied or empty:
                 cells = {name: None for name in (*implied, *empty) if name not in shared} | cells
-            if len(cells.keys() | shared.keys()) < len(self.columns):
-                name = next(name for name in self.columns if name not in cells | shared)
+            if not (cells.keys() | shared.keys()).issuperset(self.required):
+                name = next(name for name in self.required if name not in cells | shared)
                 given = map(str, (*(context or ()), *row))
                 others = [each for each in given if column_key(each) not in self._keys]
                 cause = f"it has no column {quoted(name)}.{suggestion(name, others)}"
@@ -203,12 +219,33 @@ class RequestEncoder:
     def _batch(self, context: Cells | None, rows: Sequence[Cells]) -> tuple[Featurizer, Batch]:
         shared, flat = self.flattened(context, rows)
         whole = [{**(shared or {}), **row} for row in flat]
-        cells = {name: text_array([row[name] or "" for row in whole]) for name in self.columns}
+        cells = {name: text_array([row.get(name) or "" for row in whole]) for name in self.columns}
         batch = Batch("the request", len(rows), cells, int, has_lines=False, decimal=self._decimal)
+        for stage in self._joins:
+            batch = stage(batch)
         featurizer = copy.copy(self._featurizer)
         featurizer.times = copy.copy(featurizer.times)  # finding their format changes it
         featurizer.infer_time_format(batch)
         return featurizer, batch
+
+
+def _join_plan(tables: Sequence[SideTable], columns: Mapping[str, int], source: int) -> JoinPlan:
+    """`source` is that of the first table's key."""
+    rows, fills, ends, keys, cells, size = [], list[tuple[int, int]](), [], 0, 0, 0
+    for number, table in enumerate(tables, source):
+        first, count = len(fills), len(table.keys)
+        for place, name in enumerate(table.names):
+            fills += [(columns[name], cells + place * (count + 1))] if name in columns else []
+        rows.append((number, keys, keys + count, first, len(fills)))
+        ends.append(table.ends.astype(np.int64) + size)
+        keys, cells, size = keys + count, cells + len(table.ends), size + len(table.text)
+    return JoinPlan(
+        np.array(rows, np.int64).reshape(-1, 5),
+        np.array(fills, np.int64).reshape(-1, 2),
+        np.concatenate([np.empty(0, np.uint64), *(each.keys for each in tables)]),
+        np.concatenate([*(each.text for each in tables), np.zeros(8, np.uint8)]),
+        np.concatenate([np.empty(0, np.int64), *ends]),
+    )
 
 
 def without_flags(cause: str) -> str:

@@ -4,6 +4,7 @@ In the entries, row 0 is the context, which may be empty, and each further row i
 Every entry has its field, and each row's indices ascend.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from operator import methodcaller
@@ -211,11 +212,14 @@ class Scorer:
         self._model, self._encoder = model, encoder or _request_encoder(model)
         assert model.encoder is not None and isinstance(model.features, SortedMap)
         fields, one_hot = model.encoder.fields, model.encoder.vocabulary is not None
-        self.columns, self.multiclass = self._encoder.columns, bool(model.classes)
+        self.columns, self.multiclass = self._encoder.required, bool(model.classes)
+        self.outputs, self.table_keys = model.outputs, [each.key for each in model.encoder.tables]
+        self.unmatched = np.zeros(len(self.table_keys), np.int64)
         own = model.encoder.column_fields
         self.field_columns = ["&".join(part.column for part in field.parts) for field in own]
         self.feed, self._derived_fields = feed or StoredFeed(model.encoder), len(fields) - len(own)
         self._options, self.stale_rows = model.encoder.options, 0
+        self._heads = [Scorer(each, self._encoder, self.feed) for each in model.heads]
         self._plain = None
         if model.plain is not None:
             silent = Feed(model.encoder, Counters.new(size=FEWEST_KEYS))
@@ -245,7 +249,7 @@ class Scorer:
         self._encoder.block(None, [empty])
         self.rank(empty, [{}, {}])
         self.take_counts()
-        self.stale_rows = 0
+        self.stale_rows = self.unmatched[:] = 0
 
     def take_counts(self) -> Array:
         """For each field, its values and its unseen values since the last call."""
@@ -256,6 +260,8 @@ class Scorer:
     def score(self, row: Cells) -> Any:
         if self.multiclass:
             return self.rank(None, (row,))[0]
+        if self._heads:
+            return self.listed(None, (row,))[0]
         if self._derived_fields:
             return self.rank(None, (row,)).item()
         # Nearly always nothing needs to grow or be read again, and each call in between counts.
@@ -275,29 +281,46 @@ class Scorer:
 
     def rank(self, context: Cells | None, rows: Sequence[Cells]) -> Array:
         """Without a context, errors speak of rows and not of candidates."""
-        scores = self._scores(self._margins(context, rows) if rows else self._out[:0], context)
+        if not self._heads:
+            return self._link(self._own_margins(context, rows))
+        scorers = self, *self._heads
+        margins = self._model.all_margins(lambda n: scorers[n]._own_margins(context, rows))
+        return self._model.all_scores(margins)
+
+    def _own_margins(self, context: Cells | None, rows: Sequence[Cells]) -> Array:
+        margins = self._checked(self._margins(context, rows) if rows else self._out[:0], context)
         if self._plain and (stale := np.isnan(self._space.numbers[: len(rows), -1])).any():
-            scores[stale] = self._plain.rank(context, rows)[stale]
+            margins[stale] = self._plain._own_margins(context, rows)[stale]
             self.stale_rows += int(stale.sum())
-        return scores
+        return margins
 
     def plain_scores(self, rows: Sequence[Cells]) -> list[Any] | None:
         """None unless compiled code can read the rows, where none has a bearing on another."""
-        if self._derived_fields or not self._encode_compiled(None, rows):
+        if self._derived_fields or self._heads or not self._encode_compiled(None, rows):
             return None
-        scores: list[Any] = self._scores(self._encoded_margins(len(rows)), None).tolist()
-        return scores
+        return self.as_list(self._link(self._checked(self._encoded_margins(len(rows)), None)))
 
-    def _scores(self, margins: Array, context: Cells | None) -> Array:
+    def _checked(self, margins: Array, context: Cells | None) -> Array:
         if not math.isfinite(margins.sum()):
             raise _overflow(int(np.isfinite(margins).all(axis=1).argmin()), context)
-        return self._link(self._corrected(margins if self.multiclass else margins[:, 0]))
+        return np.asarray(self._corrected(margins if self.multiclass else margins[:, 0]))
 
     def listed(self, context: Cells | None, rows: Sequence[Cells]) -> list[Any]:
-        if context is None and len(rows) == 1 and not self.multiclass:
+        if context is None and len(rows) == 1 and not (self.multiclass or self._heads):
             return [self.score(rows[0])]
-        scores: list[Any] = self.rank(context, rows).tolist()
-        return scores
+        return self.as_list(self.rank(context, rows))
+
+    def as_list(self, scores: Array) -> list[Any]:
+        """With several outputs, each row has a dict."""
+        rows: list[Any] = scores.tolist()
+        return (
+            list(map(dict, map(zip, itertools.repeat(self.outputs), rows))) if self._heads else rows
+        )
+
+    def order_of(self, scores: Array) -> Array:
+        """The best first: by any expected value, and else by the first label."""
+        keys = scores[:, -bool(self._options.value)] if self._heads else scores
+        return np.argsort(-keys, kind="stable")
 
     def _margins(self, context: Cells | None, rows: Sequence[Cells]) -> Array:
         """[rows, outputs], until the next call."""
@@ -394,7 +417,7 @@ class Scorer:
         is_compiled = self._encoder.is_compiled
         direct = is_compiled and spec.ranks and self._learned is None
         self._usual_bytes = self._bytes if direct else 0
-        buffers = self._bytes, self._found, self._times
+        buffers = self._bytes, self._found, self._times, self.unmatched
         self._encode: Any = self._encoder.bound(*buffers) if is_compiled else None
         scratch = np.zeros(size, np.uint32)
         self._make_rows = bind(make_rows, (self._lookup, final, scratch, rows, self._longest), 0)

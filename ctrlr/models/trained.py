@@ -25,6 +25,8 @@ from ctrlr.models.parameters import FrozenParameters, Parameters
 from ctrlr.optim.base import OptimizerSpec, optimizer_of
 from ctrlr.runtime.arrays import Array
 
+_FOLLOWS, _FEWEST_TO_FOLLOW = 0.995, 3
+
 
 @dataclass
 class History:
@@ -78,6 +80,24 @@ class Usage(NamedTuple):
     idle: Array  # the runs since it last occurred
 
 
+class Joint(NamedTuple):
+    """How a model's labels go together, and with its value."""
+
+    together: tuple[tuple[int, ...], ...] = ()  # for each two labels, the rows that had both
+    valued: int = 0  # the label that has the value
+    unit: float = 1.0  # the odds of the value's head are its mean in these
+
+    def leaders(self, label: int) -> list[int]:
+        """The labels that this one hardly ever comes without."""
+        own = self.together[label] if self.together else ()
+        return [
+            other
+            for other, both in enumerate(own)
+            if both >= _FOLLOWS * own[label] >= _FEWEST_TO_FOLLOW
+            and (self.together[other][other], label) > (own[label], other)
+        ]
+
+
 @dataclass
 class TrainedModel:
     parameters: Parameters
@@ -94,6 +114,9 @@ class TrainedModel:
     caps: dict[int, float] = field(default_factory=dict)  # by index: the largest |x| that counts
     unseen: dict[str, float] = field(default_factory=dict)  # by field: what an unseen value adds
     plain: "TrainedModel | None" = None  # without live features, for when the feed is stale
+    heads: tuple["TrainedModel", ...] = ()  # for each output but the first
+    joint: Joint = field(default_factory=Joint)
+    judged: int = 0  # the output that labelled rows are read and scored for. It is not stored.
 
     @property
     def options(self) -> TrainOptions:
@@ -137,7 +160,33 @@ class TrainedModel:
 
     @property
     def event(self) -> str:
-        return event_of(self.encoder.options.label if self.encoder else None)
+        return event_of(self.encoder.options.outputs[self.judged] if self.encoder else None)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """Their names, if it has several."""
+        return self.encoder.options.outputs if self.encoder and self.heads else ()
+
+    @property
+    def label_count(self) -> int:
+        return len(self.encoder.options.label_names) if self.encoder else 1
+
+    def output_margins(self, own: Callable[[int], Array], output: int) -> Array:
+        """From each head's `own` margins. Those of the value are the log of what is expected."""
+        if output == self.label_count:
+            log_chance = -np.logaddexp(0, -self.output_margins(own, self.joint.valued))
+            return np.asarray(log_chance + own(output) + math.log(self.joint.unit))
+        ceilings = (self.output_margins(own, each) for each in self.joint.leaders(output))
+        return functools.reduce(np.minimum, ceilings, own(output))
+
+    def all_margins(self, own: Callable[[int], Array]) -> Array:
+        """As [rows, outputs]."""
+        own = functools.cache(own)
+        return np.column_stack([self.output_margins(own, n) for n in range(len(self.outputs))])
+
+    def all_scores(self, margins: Array) -> Array:
+        labels, value = np.hsplit(margins, [self.label_count])
+        return np.hstack([SIGMOID.apply(np.ascontiguousarray(labels)), np.exp(value)])
 
     @property
     def gives_probabilities(self) -> bool:
@@ -174,11 +223,18 @@ class TrainedModel:
 
     def needs(self, labelled: bool = True, columns: tuple[str, ...] = ()) -> RowSpec:
         """Of the rows that it scores."""
-        return replace(needs_of(self.options, labelled, columns), origins=bool(self.unseen))
+        needs, origins = (
+            needs_of(self.options, labelled, columns),
+            any(x.unseen for x in self.members()),
+        )
+        return replace(needs, origins=origins, output=self.judged * labelled)
 
     def members(self) -> list["TrainedModel"]:
         """It, and the models within it. Those have its encoder, but for the trees."""
-        return [self, *filter(None, [self.plain])]
+        return [
+            self,
+            *(x for each in filter(None, [self.plain, *self.heads]) for x in each.members()),
+        ]
 
     def with_members(self, change: Callable[["TrainedModel"], "TrainedModel"]) -> "TrainedModel":
         """With each model directly within it changed, and given its encoder."""
@@ -187,7 +243,9 @@ class TrainedModel:
             encoder = self.encoder and self.encoder.without_trees()
             return replace(change(member), encoder=encoder).with_members(lambda each: each)
 
-        return replace(self, plain=self.plain and changed(self.plain))
+        return replace(
+            self, plain=self.plain and changed(self.plain), heads=tuple(map(changed, self.heads))
+        )
 
     def copy(self) -> "TrainedModel":
         """One that can be trained without changing this."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from ctrlr.config.common import Resources
 from ctrlr.data.block import Block, Labels, RowSpec
 from ctrlr.data.feature_map import FIRST_FEATURE, UNSEEN
 from ctrlr.data.profile import (
@@ -22,6 +23,7 @@ from ctrlr.data.windows import rows_of
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.featurizer import Featurizer
 from ctrlr.features.hashing import hash_cells, table_of
+from ctrlr.features.logs import weigher_of
 from ctrlr.io.tables.batch import Batch, CellGrid
 from ctrlr.io.tables.cells import TextCells, read_only, word_cells
 from ctrlr.io.tables.numbers import read_numbers
@@ -62,9 +64,12 @@ def labelled_rows(sample: RowSample, model: TrainedModel) -> Block:
     assert model.encoder is not None
     batch, encoder = _batch_of(sample), model.encoder
     label = model.positive_label or encoder.positive_label
-    featurizer = Featurizer(encoder, RowSpec(fields=True), label, sample.time_format)
+    as_of = encoder.arrivals.as_of if encoder.options.delay else None
+    featurizer = Featurizer(encoder, RowSpec(fields=True, as_of=as_of), label, sample.time_format)
     featurizer.infer_time_format(batch)
-    return featurizer.block(batch, featurizer.check(batch), table_of(encoder.vocabulary))
+    block = featurizer.block(batch, featurizer.check(batch), table_of(encoder.vocabulary))
+    [block] = [block] if as_of is None else weigher_of(encoder, as_of)([block], Resources())
+    return block
 
 
 def _featurizer(batch: Batch, encoder: Encoder, time_format: str | None) -> Featurizer:

@@ -50,7 +50,7 @@ class StatsCollector(Observer):
             numbers, self._records = record_numbers(block.rows, block.skipped, self._records)
             good = np.unique(checked.outcomes.rows[~bits_at(self.copies, numbers)])
         if not sample.rows_seen:
-            columns = featurizer.wanted.columns if self._options else featurizer.columns
+            columns = featurizer.sampled if self._options else featurizer.columns
             sample.columns, sample.decimal = tuple(dict.fromkeys(columns)), batch.decimal
         sample.time_format = sample.time_format or featurizer.times.format
         sample.see(len(good), lambda rows: batch.spans(sample.columns, good[rows]))

@@ -16,7 +16,7 @@ from ctrlr.losses.base import loss_of
 from ctrlr.metrics.calibration import Calibration
 from ctrlr.models.base import model_of
 from ctrlr.models.parameters import FrozenParameters, Parameters
-from ctrlr.models.trained import Checkpoint, History, TrainedModel, Usage
+from ctrlr.models.trained import Checkpoint, History, Joint, TrainedModel, Usage
 from ctrlr.optim.base import Rates, optimizer_of
 from ctrlr.persistence import schema
 from ctrlr.persistence.container import read_container, write_container
@@ -78,6 +78,10 @@ def _stored(model: TrainedModel) -> tuple[schema.StoredModel, dict[str, Array]]:
     if model.plain is not None:
         document.plain, own = _stored(model.plain)
         arrays |= _prefixed(_PLAIN, own)
+    for number, head in enumerate(model.heads, 1):
+        stored, own = _stored(head)
+        document.heads, document.joint = (*document.heads, stored), model.joint
+        arrays |= _prefixed(f"head{number}.", own)
     return document, arrays
 
 
@@ -101,7 +105,14 @@ def load_model(path: str | os.PathLike[str], mapped: bool = False) -> TrainedMod
     try:
         stored = msgspec.convert(document, schema.StoredModel)
         _require(not stored.unseen or bool(stored.encoder), "unseen values")
-        return _restored(stored, arrays).with_members(lambda each: each)
+        model = _restored(stored, arrays)
+        outputs = len(model.encoder.options.outputs) if model.encoder else 1
+        sizes = {model.label_count, *map(len, (model.joint.together, *model.joint.together))}
+        _require(
+            len(model.heads) == outputs - 1 and model.joint.valued < model.label_count, "labels"
+        )
+        _require(not model.heads or len(sizes) == 1, "labels")
+        return model.with_members(lambda each: each)
     except (CtrlrError, KeyError, ValueError, msgspec.ValidationError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         advice = f". {_UPGRADE}" * ("unknown field" in cause)
@@ -116,6 +127,7 @@ def _restored(stored: schema.StoredModel, arrays: dict[str, Array]) -> TrainedMo
     _require(set(stored.history.picked) <= set(options.as_dict()), "history")
     _require(not (stored.unseen and stored.classes), "unseen values")
     plain = _restored(stored.plain, _taken(arrays, _PLAIN)) if stored.plain else None
+    heads = [_restored(x, _taken(arrays, f"head{n}.")) for n, x in enumerate(stored.heads, 1)]
     _require(all(index < 1 << 64 for index, _ in stored.caps), "caps")
     _require(all(each.sampled or not each.columns for each in stored.profile), "profile")
     encoder_arrays, best = _taken(arrays, _ENCODER), _taken(arrays, _BEST)
@@ -133,6 +145,7 @@ def _restored(stored: schema.StoredModel, arrays: dict[str, Array]) -> TrainedMo
     model = TrainedModel(parameters, features, History(**asdict(stored.history)), usage=usage)
     model.positive_label, model.negatives_kept = stored.positive_label, stored.negatives_kept
     model.caps, model.unseen, model.plain = dict(stored.caps), stored.unseen, plain
+    model.heads, model.joint = tuple(heads), Joint(*stored.joint or ())
     if stored.serving is not None:
         model.test_rows = stored.serving.test_rows
     if stored.calibration is not None:

@@ -103,4 +103,8 @@ class StoredModel(Record, omit_defaults=True):
     caps: tuple[tuple[Index, Rate], ...] = ()
     profile: tuple[StoredPeriod, ...] = ()
     unseen: dict[str, Annotated[float, Meta(ge=-1e3, le=1e3)]] = field(default_factory=dict)
-    plain: "StoredModel | None" = None  # it has no encoder of its own
+    plain: "StoredModel | None" = None  # it has no encoder of its own, and nor have the heads
+    heads: "tuple[StoredModel, ...]" = ()
+    joint: (
+        tuple[tuple[tuple[Count, ...], ...], Count, Annotated[float, Meta(gt=0, lt=1e80)]] | None
+    ) = None

@@ -330,7 +330,7 @@ class _SampleSearch:
 
     def _counted_columns(self, encode: EncodeOptions) -> tuple[str, ...]:
         """Those of the most promising pairs, as many as can all be paired."""
-        if encode.counts or encode.position or encode.counts_conflict():
+        if encode.counts or encode.position or encode.counts_conflict() or 0 in encode.delays:
             return ()
         ranked = dict.fromkeys(field for pair in self._crosses.pairs for field in pair)
         chosen = sorted(list(ranked)[:MOST_PAIRED])

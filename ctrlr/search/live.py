@@ -205,6 +205,7 @@ def tell_worth_of_a_feed(model: TrainedModel, data: Data, options: DataOptions) 
     if (
         not (encoder and encoder.options.time and model.loss.log_odds)
         or encoder.options.live
+        or 0 in encoder.options.delays
         or encoder.options.counts_conflict()
     ):
         return

@@ -7,6 +7,7 @@ import gc
 import hashlib
 import logging
 import multiprocessing
+import operator
 import shutil
 import signal
 import time
@@ -15,7 +16,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-import numpy as np
 
 from ctrlr import limits
 from ctrlr.errors import DataError, ModelError, readable_size
@@ -127,8 +127,8 @@ def _alone(body: bytes, scorer: Scorer) -> Message:
         if scorer.multiclass:
             raise Refusal(400, "top needs one score for each row, and this model has classes.")
         scores = scorer.rank(context, rows)
-        best = np.argsort(-scores, kind="stable")[: min(request.top, len(rows))]
-        return {"scores": scores[best].tolist(), "indices": best.tolist()}
+        best = scorer.order_of(scores)[: min(request.top, len(rows))]
+        return {"scores": scorer.as_list(scores[best]), "indices": best.tolist()}
     except DataError as error:
         raise Refusal(422, str(error)) from None
     except RecursionError:
@@ -213,6 +213,8 @@ class App:
             scores["model"] = digest
             if classes:
                 scores["classes"] = classes
+            elif scorer.outputs:
+                recorder.scores += map(operator.itemgetter(scorer.outputs[0]), scores["scores"])
             else:
                 recorder.scores += scores["scores"]
             answer.set_result(_encode(scores))

@@ -64,7 +64,11 @@ class Recorder:
         self._new.update({("seconds", ""): sum(self.seconds), ("scores", "sum"): sum(self.scores)})
         self._new["scores", "count"] += len(self.scores)
         self._new["scores", "stale"] += model.scorer.stale_rows
-        model.scorer.stale_rows = 0
+        for key, count in zip(
+            model.scorer.table_keys, model.scorer.unmatched.tolist(), strict=True
+        ):
+            self._new["unmatched", key] += count
+        model.scorer.stale_rows = model.scorer.unmatched[:] = 0
         self.seconds.clear()
         self.scores.clear()
         counts = model.scorer.take_counts().tolist()
@@ -118,6 +122,10 @@ class _Sums(Collector):
             mean = of_model["scores", "sum"] / count
             yield prometheus.GaugeMetricFamily("ctrlr_mean_score", "Of this model.", mean)
 
+        if unmatched := _labelled(totals, "unmatched"):
+            yield _counter(
+                "ctrlr_missing_keys", "Keys that a side table lacks.", "column", unmatched
+            )
         if self._feed:
             gauge, (is_stale, idle) = prometheus.GaugeMetricFamily, self._feed
             yield gauge("ctrlr_feed_stale", "1 while scores do without live features.", is_stale)

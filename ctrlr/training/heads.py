@@ -1,7 +1,8 @@
-"""Further models that learn the same rows, which wait in a spool so that the log is read once."""
+"""A model's members learn the same rows, which wait in a spool so that the log is read once."""
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -9,11 +10,12 @@ import numpy as np
 
 from ctrlr.config.common import Resources
 from ctrlr.config.train import TrainOptions
-from ctrlr.data.block import Block
+from ctrlr.data.block import LABEL, WEIGHT, Block, Targets
 from ctrlr.data.sampling import HeldSource, StagedSource
 from ctrlr.data.windows import Spool
 from ctrlr.features.dataset import Dataset
-from ctrlr.models.trained import TrainedModel
+from ctrlr.models.trained import Joint, TrainedModel
+from ctrlr.runtime.progress import Observers
 from ctrlr.training.pipeline import TrainingData, assemble
 
 
@@ -47,20 +49,63 @@ class KeptData:
             yield cls(watched, spools, resources)
 
     def again(
-        self, view: Callable[[Block], Block], options: TrainOptions, start: TrainedModel | None
-    ) -> contextlib.AbstractContextManager[TrainingData]:
-        rows, held_out, *_ = [
-            replace(each, source=HeldSource(each.source.name, map(view, map(_unpacked, spool))))
-            for each, spool in zip(self.datasets, self.spools, strict=True)
-        ] + [None]
-        assert rows is not None
-        return assemble(rows, held_out, options, self.resources, start=start, ahead=True)
+        self,
+        view: Callable[[Block], Block],
+        options: TrainOptions,
+        start: TrainedModel | None,
+        seen_by: Observers,
+    ) -> contextlib.AbstractContextManager[TrainingData] | None:
+        """None if the view leaves no row to learn."""
+        opened: list[Dataset | None] = []
+        for dataset, spool in zip(self.datasets, self.spools, strict=True):
+            blocks = (x for x in map(view, map(_unpacked, spool)) if x.rows)
+            first = list(itertools.islice(blocks, 1))
+            source = HeldSource(dataset.source.name, itertools.chain(first, blocks))
+            opened.append(replace(dataset, source=source) if first else None)
+        rows, held_out, *_ = *opened, None
+        if rows is None:
+            return None
+        return assemble(rows, held_out, options, self.resources, seen_by, start, ahead=True)
+
+    def joint(self, earlier: Joint, labels: int) -> Joint:
+        """The value's label and unit are those of the first run."""
+        together, sums = (
+            np.array(earlier.together or np.zeros((labels, labels)), np.int64),
+            np.zeros((3, labels)),
+        )
+        for block in self.spools[0]:
+            outcomes = block.targets.outcomes
+            assert outcomes is not None
+            came = (outcomes[:, :labels, LABEL] > 0).astype(np.float64)
+            new = came * (outcomes[:, :labels, WEIGHT] > 0)
+            together += np.rint(new.T @ came).astype(np.int64)
+            worth = np.nan_to_num(outcomes[:, -1, LABEL]).astype(np.float64)
+            sums += np.array([worth > 0, worth, worth * worth]) @ came
+        if not earlier.together:
+            valued = int(np.argmax(sums[0] ** 2 / np.maximum(together.diagonal(), 1)))
+            earlier = Joint((), valued, float(sums[2, valued] / (sums[1, valued] or 1)) or 1.0)
+        return earlier._replace(together=tuple(map(tuple, together.tolist())))
+
+
+def for_output(model: TrainedModel, output: int, block: Block) -> Block:
+    """A value is learned as odds (Covington et al. 2016): each conversion is a non-click, and a
+    click that weighs its value. In units of E v² / E v, that is as noisy as a count."""
+    if output < model.label_count:
+        return replace(block, targets=block.targets.of_output(output)) if output else block
+    own, worth = (block.targets.of_output(each) for each in (model.joint.valued, output))
+    rows = np.flatnonzero(own.clicked & (own.dense_weights > 0) & (worth.labels >= 0))
+    shares = np.column_stack([worth.labels[rows] / model.joint.unit, np.ones(len(rows))])
+    weights = (shares * own.dense_weights[rows, None]).astype(np.float32).reshape(-1)
+    return replace(
+        block.gather(rows.repeat(2)), targets=Targets(np.tile([1.0, 0], len(rows)), weights)
+    )
 
 
 def _packed(block: Block) -> Block:
     """An encoder's indices fit in half the room."""
     values = None if block.values is None or (block.values == 1).all() else block.values
-    return replace(block, indices=block.indices.astype(np.uint32), values=values, columns={})
+    indices, targets = block.indices.astype(np.uint32), block.targets._replace(times=None, ids=None)
+    return replace(block, indices=indices, values=values, targets=targets, columns={})
 
 
 def _unpacked(block: Block) -> Block:

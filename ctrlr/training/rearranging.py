@@ -85,6 +85,8 @@ def _records_of(block: Block) -> Any:
     """What a block lacks is an empty list in each row."""
 
     def plain(array: Array) -> Any:
+        if array.ndim > 1:
+            return pa.FixedSizeListArray.from_arrays(plain(array.reshape(-1)), array[0].size)
         kind = pa.from_numpy_dtype(array.dtype)
         return pa.Array.from_buffers(kind, len(array), [None, pa.py_buffer(array)])
 
@@ -116,6 +118,8 @@ def _or_else(array: Array | None, filler: np.generic, rows: int) -> Array:
 
 def _block_of(records: Any) -> Block:
     def plain(column: Any) -> Array:
+        if pa.types.is_fixed_size_list(column.type):
+            return plain(column.flatten()).reshape(len(column), -1, 3)
         return np.array(column.to_tensor()) if len(column) else np.empty(0)
 
     offsets, weights = plain(records["indices"].offsets), plain(records["weights"])

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ctrlr.config.common import ReadOptions
 from ctrlr.config.encode import EncodeOptions, column_key
 from ctrlr.config.options import flag_of, suggestion
 from ctrlr.config.train import FitOptions, SchemaOptions, TrainOptions
@@ -18,6 +19,7 @@ from ctrlr.features.dataset import Data, inputs_in, is_raw
 from ctrlr.features.encoder import GONE, Encoder, field_places, with_fields_of
 from ctrlr.features.fields import COLUMN_KINDS
 from ctrlr.features.learned.transform import Transform
+from ctrlr.features.lookup import refuse_other_keys
 from ctrlr.models.base import model_of
 from ctrlr.models.loop import VECTOR_START
 from ctrlr.models.network import dense_size, layers_in
@@ -87,6 +89,18 @@ def _continue_with(
     )
     model.parameters.options = options
     model.optimizer.on_resume(options, model.parameters.table)
+
+
+def with_newer_tables(model: TrainedModel, read: ReadOptions) -> TrainedModel:
+    """Its weights stay as they are."""
+    from ctrlr.features.logs import with_tables
+
+    if not read.lookup:
+        raise UsageError("Name the newer table with --lookup COLUMN=TABLE.")
+    refuse_other_keys(model.encoder.tables if model.encoder else (), read)
+    assert model.encoder is not None
+    newer = dataclasses.replace(model, encoder=with_tables(model.encoder, read), test_rows=())
+    return newer.with_members(lambda each: each)
 
 
 def asks_for_change(model: TrainedModel, options: FitOptions) -> bool:

@@ -38,6 +38,12 @@ def to_learn(
     history, relabelled = model.history, options.data.read.positive_label != model.positive_label
     if not isinstance(data, Sequence) or not history.inputs or relabelled:
         return data, False
+    late, as_of = model.encoder and model.encoder.options.delay, options.data.read.as_of
+    if model.encoder and late and as_of:
+        from ctrlr.io.tables.times import instant_of
+
+        if instant_of(as_of, model.encoder.options.time_format) > model.encoder.arrivals.as_of:
+            return data, False  # the same rows tell more by now
     known, fingerprints = collections.defaultdict(list), set(history.inputs)
     for content in map(Content._make, history.contents):
         known[content.start].append(content)
@@ -48,6 +54,8 @@ def to_learn(
             each = inputs[place] = Replay(each, options.data.resources.temp_dir)
         if (rest := remainder(each, alike) if alike else each) is None:
             log.warning("%s: the model has already learned from this input.", each.name)
+        elif late:  # its rows are known by their times
+            new.append(each)
         elif rest is not each and not options.cluster.wanted:
             log.info("%s has grown since it was learned. Only its new rows are new.", each.name)
             new.append(rest)
@@ -59,6 +67,8 @@ def to_learn(
                     each.name,
                 )
             new.append(each)
+    if new and late:
+        return inputs, False
     if new:  # a solver forgets whatever it is not given
         return (new if model.optimizer.online else inputs), False
     wanted = "epochs" in asked.train.given or asks_for_change(model, options)
@@ -75,7 +85,9 @@ def to_learn(
 def _further_epoch(model: TrainedModel, wanted: bool) -> bool:
     """Whether one is wanted, and can be made."""
     transform = model.encoder and model.encoder.transform
-    if transform and (transform.counts.counters or len(transform.trees)):
+    if model.encoder and model.encoder.options.delay:
+        log.info("With --delay, a row counts again only for what a later --as-of tells.")
+    elif transform and (transform.counts.counters or len(transform.trees)):
         log.info("No row is learned twice: the model's counts or trees hold its label by now.")
     elif not model.optimizer.single_pass:
         if wanted:

@@ -25,9 +25,9 @@ from ctrlr.errors import DataError, UsageError
 from ctrlr.evaluation.evaluate import evaluate_model
 from ctrlr.evaluation.scores import accumulator_for
 from ctrlr.inference.predictor import Predictor
-from ctrlr.io.inputs import Input, Replay, name_of
+from ctrlr.io.inputs import Input, Replay, name_of, replayable
 from ctrlr.io.tables.batch import take
-from ctrlr.io.tables.times import TimeReader
+from ctrlr.io.tables.times import TimeReader, instant_of
 from ctrlr.metrics.results import Metrics
 from ctrlr.models.trained import TrainedModel
 from ctrlr.persistence.model_file import load_model, save_model
@@ -40,6 +40,7 @@ from ctrlr.workflows.train import train
 _DAY = 86_400
 _MONDAY = datetime.datetime(1969, 12, 29)  # periods count from here, so that weeks start on one
 _TO_1970 = 3 * _DAY
+_WEEK = 7 * _DAY * 10**6
 _STALENESS = (1, 7)  # the periods that a model has missed
 _LOSSES = ("log_loss", "mse", "auc")  # the first that a model has is the one that it is judged by
 
@@ -62,16 +63,29 @@ def backtest(
         if start is not None:
             saved.append(os.path.join(folder, "start.ctrlr"))
             save_model(start, saved[0])
-        periods: Iterable[Input] = inputs
+        is_late = (start.encoder.options if start and start.encoder else options.data.encode).delay
+        periods: Iterable[tuple[Input, int]] = ((each, 0) for each in inputs)
         if how.period is not None:
             reader = _timed_reader(inputs, options.data, start)
             periods = _cut_by_time(reader, max(1, round(seconds_in(how.period))), folder, progress)
-        for number, period in enumerate(periods):
-            path = os.path.join(folder, f"{number}.ctrlr")
+        elif is_late or options.data.read.as_of:
+            periods = _with_ends(replayable(inputs, options.data.resources), options.data, start)
+        week: list[tuple[Input, int]] = []  # the periods whose labels may have grown
+        for number, (period, end) in enumerate(periods):
+            path, learning = os.path.join(folder, f"{number}.ctrlr"), options
+            while week and (not is_late or week[0][1] < end - _WEEK):
+                if (old := week.pop(0)[0]).is_excerpt and old.path:
+                    os.unlink(old.path)
+            week.append((period, end))
+            if is_late:
+                learning = _as_of(options, end)
+            learned = [each for each, _ in week]
             if saved:
-                scored.append(_score_and_learn(period, options, saved, path, progress))
+                scored.append(
+                    _score_and_learn(learned, options.data, learning, saved, path, progress)
+                )
             else:
-                train([period], options, output=path, progress=progress)
+                train(learned, learning, output=path, progress=progress)
             saved.insert(0, path)
             if len(saved) > max(_STALENESS) + 1:
                 os.unlink(saved.pop())
@@ -83,6 +97,22 @@ def backtest(
         return _summary(scored, model.options.metric), model
 
 
+def _as_of(options: FitOptions, end: int) -> FitOptions:
+    read = options.data.read
+    known = min(end, instant_of(read.as_of, options.data.encode.time_format) if read.as_of else end)
+    read = read.replace(as_of=f"{np.datetime64(known, 'us')}Z")
+    return options.replace(data=options.data.replace(read=read))
+
+
+def _with_ends(
+    inputs: Sequence[Input], options: DataOptions, start: TrainedModel | None
+) -> Iterator[tuple[Input, int]]:
+    """Each file that has a row by --as-of, with the time of its last."""
+    for each in inputs:
+        if ends := [x.keys[:, 0].max() for x in _timed_reader([each], options, start).rows()]:
+            yield each, int(max(ends))
+
+
 def _timed_reader(
     inputs: Sequence[Input], options: DataOptions, start: TrainedModel | None
 ) -> KeyedReader:
@@ -90,7 +120,7 @@ def _timed_reader(
     stored = start.encoder.options if start and start.encoder else given
     time, time_format = given.time or stored.time, given.time_format or stored.time_format
     if time is None:
-        raise UsageError("--period needs the column of times: add --time.")
+        raise UsageError("--period and --as-of need the column of times: add --time.")
     reader = KeyedReader(inputs, options, SplitOptions(time=time, time_format=time_format))
     reader.times = TimeReader(time_format, time)  # instants, not an order
     return reader
@@ -98,24 +128,22 @@ def _timed_reader(
 
 def _cut_by_time(
     reader: KeyedReader, seconds: int, folder: str, progress: Progress
-) -> Iterator[Input]:
-    """In the order of time, each named by its start in UTC. Rows keep their order within one.
-
-    A period's file is in `folder`, until the next is asked for.
-    """
+) -> Iterator[tuple[Input, int]]:
+    """In the order of time, each named by its start in UTC, and with its last instant. Rows keep
+    their order within one."""
     spill = os.path.join(folder, "rows.arrow")
     pieces = _spilled(reader, seconds, spill, progress)
-    path = os.path.join(folder, "period" + reader.first.extension)
     with pa.OSFile(spill) as file:
         batches = pa.ipc.open_file(file)
         for number in sorted(pieces):
+            path = os.path.join(folder, f"period{number}{reader.first.extension}")
             with open(path, "wb") as out:
                 reader.first.write(out, map(batches.get_batch, pieces[number]))
             start = _MONDAY + datetime.timedelta(seconds=number * seconds)
             period = Input(path)
             period.is_excerpt = True
             period.name = f"{start:%Y-%m-%d %H:%M}" if seconds % _DAY else f"{start:%Y-%m-%d}"
-            yield period
+            yield period, ((number + 1) * seconds - _TO_1970) * 10**6 - 1
 
 
 def _spilled(
@@ -136,7 +164,8 @@ def _spilled(
             writer.write_batch(take(rows.records, own))
             written += 1
         progress("reading", reader.count, reader.fraction_read())
-    assert writer is not None
+    if writer is None:
+        raise DataError("no row is as old as --as-of.", reader.name)
     writer.close()
     return pieces
 
@@ -149,13 +178,20 @@ def _for_later_periods(options: FitOptions) -> FitOptions:
 
 
 def _score_and_learn(
-    period: Input, options: FitOptions, saved: Sequence[str], output: str, progress: Progress
+    learned: list[Input],
+    judging: DataOptions,
+    options: FitOptions,
+    saved: Sequence[str],
+    output: str,
+    progress: Progress,
 ) -> Metrics:
+    """The last of these periods is scored."""
+    period = learned[-1]
     models = {age: load_model(saved[age]) for age in (0, *_STALENESS) if age < len(saved)}
     encoders = [model.encoder for model in models.values()]
     # If the old models would read the rows as training does, they score its very blocks.
     as_it_is = not (options.schema.changed() or may_know(models[0], period))
-    as_it_is &= models[0].options.metric not in GROUP_METRICS
+    as_it_is &= models[0].options.metric not in GROUP_METRICS and not models[0].heads
     shared = as_it_is and all(
         each is None
         or (
@@ -173,10 +209,19 @@ def _score_and_learn(
         if shared:
             scorers[age] = _Scorer(model, period.name)
         else:
-            found[age] = evaluate_model(model, [period], EvalOptions(), options.data).metrics
+            found[age] = evaluate_model(model, [period], EvalOptions(), judging).metrics
 
     load = functools.partial(load_model, saved[0])
-    train([period], options, None, load(), output, [*scorers.values()], progress, reload=load)
+    train(
+        [*learned[:-1], period],
+        options,
+        None,
+        load(),
+        output,
+        [*scorers.values()],
+        progress,
+        reload=load,
+    )
     found |= {age: scorer.metrics() for age, scorer in scorers.items()}
     fresh = found.pop(0)
     keys = [

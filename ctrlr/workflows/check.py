@@ -1,6 +1,7 @@
 """`check`: a new log, held against the profile of those that a model learned from."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ctrlr.config.common import ClusterOptions
 from ctrlr.config.encode import DataOptions, column_key
@@ -17,7 +18,7 @@ from ctrlr.models.base import needs_of
 from ctrlr.models.trained import TrainedModel
 from ctrlr.monitoring.drift import CheckResult, Finding, find_changes
 from ctrlr.monitoring.profile import sampled_rows, summarized, unseen_shares
-from ctrlr.monitoring.statistics import StatsCollector
+from ctrlr.monitoring.statistics import LabelTotals, StatsCollector
 from ctrlr.runtime.progress import Progress, silent
 from ctrlr.training.tidying import usual_copies
 
@@ -48,8 +49,8 @@ def check_log(
     if model.encoder is not None and is_raw(inputs[0], data_options):
         inputs = [rereadable(each, data_options) for each in inputs]
         absent = absent_columns(inputs, data_options, model.encoder)
-        missing = [name for name in absent if name != model.encoder.options.label]
-        labelled = labelled and absent == missing
+        labelled = labelled and model.encoder.options.label not in absent
+        missing = [x for x in absent if labelled or x not in model.encoder.options.label_names]
     elif sidecar := find_sidecar(inputs[0]):
         labelled = sidecar.data.labelled
     if missing:
@@ -67,7 +68,9 @@ def check_log(
     data = open_for_scoring(given, data_options, needs, model.encoder)
     if labelled:
         data = sampled(data, data_options, needs, seed=0)  # for --negatives-kept
-    if place.wanted and copies is None:
+    heads = {n: LabelTotals() for n in range(1, model.label_count) if labelled}
+    is_plain = not (model.encoder and model.encoder.options.outcomes_flag()) and not read.lookup
+    if place.wanted and copies is None and is_plain:
         from ctrlr.distributed.scoring import collect_on_cluster
         from ctrlr.distributed.shards import Reading
 
@@ -77,19 +80,33 @@ def check_log(
         rows = 0
         for block in data.source.blocks():
             stats.totals.add(block.targets.labels, block.targets.weights)
+            for output, totals in heads.items():
+                totals.add(*block.targets.of_output(output)[:2])
             progress("checking", rows := rows + block.rows, data.source.fraction_read())
     period = stats.totals.period(model, files, data.negatives_kept if labelled else 1, labelled)
     sample = stats.sample
     if model.encoder is not None and sample.rows_seen:
         unseen = unseen_shares(model, sampled_rows(sample, model.encoder))
         period = summarized(period, sample, model.encoder).with_unseen(unseen)
-    return _judged(period, model, options, labelled)
+    others = [
+        each
+        for n, totals in heads.items()
+        if (head := replace(model.heads[n - 1], judged=n)).profile
+        for each in find_changes(totals.period(head, files, 1), head, options)
+        if each.check == "label" and each.fails
+    ]
+    return _judged(period, model, options, labelled, others)
 
 
 def _judged(
-    period: LogProfile, model: TrainedModel, options: CheckOptions, labelled: bool
+    period: LogProfile,
+    model: TrainedModel,
+    options: CheckOptions,
+    labelled: bool,
+    others: list[Finding],
 ) -> CheckResult:
-    found, unchecked = find_changes(period, model, options), []
+    """`others` are the findings of further labels."""
+    found, unchecked = others + find_changes(period, model, options), []
     if not labelled:
         unchecked.append("It has no labels, so they were not checked.")
         if model.weights_are_counts:

@@ -118,8 +118,10 @@ def _open(
             raise DataError(cause, each.name)
     flag = "--cross auto" if options.encode.searches_crosses else options.encode.learned_flag()
     flag = "--live" if options.encode.live else flag
-    if flag or (encoder and encoder.transform):
-        subject = flag or "A model with learned features"
+    flag = flag or (encoder.options if encoder else options.encode).outcomes_flag()
+    flag = "--lookup" if options.read.lookup else flag
+    if flag or (encoder and (encoder.transform or encoder.tables)):
+        subject = flag or "A model with learned features or side tables"
         raise UsageError(f"{subject} does not go with encode. Train and score on the raw log.")
     if encoder is None:
         return fit(inputs, options, needs)

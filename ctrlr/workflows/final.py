@@ -38,7 +38,10 @@ def final_model(
     learns_on = optimizer.online and own.batch_size != "all" and not own.expire_after
 
     def ready(model: TrainedModel) -> TrainedModel:
-        model.parameters.options, model.profile = own.replace(epochs=epochs), ()
+        for each in model.members():
+            own_epochs = own.epochs and each.history.best_epoch if optimizer.online else own.epochs
+            each.parameters.options = each.options.replace(epochs=own_epochs)
+        model.profile = ()
         return model
 
     def reload() -> TrainedModel:

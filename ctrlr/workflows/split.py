@@ -36,7 +36,7 @@ from ctrlr.io.reader import TableReader
 from ctrlr.io.sorting import KeyedRows, Pile, Ranks, Sorter
 from ctrlr.io.tables.batch import Batch, take
 from ctrlr.io.tables.columns import ColumnSpec, places_of
-from ctrlr.io.tables.times import BAD, TimeReader
+from ctrlr.io.tables.times import BAD, TimeReader, instant_of
 from ctrlr.runtime import stores
 from ctrlr.runtime.arrays import Array, bits_at
 from ctrlr.runtime.files import OutputFolder, writing
@@ -69,6 +69,8 @@ class KeyedReader(TableReader):
         self._column = column = "" if splitting.random else splitting.time or ""
         super().__init__(inputs, options, ColumnSpec([column] if column else []))
         self.count = self._records = 0
+        as_of = options.read.as_of
+        self._as_of = instant_of(as_of, splitting.time_format) if as_of else None
         self.copies: Array | None = None  # a bit for each record, set for those to leave out
         self.times = TimeReader(splitting.time_format, column, order_only=True) if column else None
 
@@ -164,8 +166,11 @@ class KeyedReader(TableReader):
     def _keyed(self, batch: Batch, instants: Array | None) -> tuple[Batch, KeyedRows]:
         places, self._records = record_numbers(batch.rows, batch.skipped, self._records)
         records = batch.records
-        if self.copies is not None:
-            kept = np.flatnonzero(~bits_at(self.copies, places))
+        gone = np.zeros(batch.rows, bool) if self.copies is None else bits_at(self.copies, places)
+        if self._as_of and instants is not None:
+            gone = gone | (instants > self._as_of)
+        if gone.any():
+            kept = np.flatnonzero(~gone)
             records, instants = take(records, kept), None if instants is None else instants[kept]
         numbers = np.arange(self.count, self.count + len(records), dtype=np.int64)
         self.count += len(records)
@@ -221,6 +226,9 @@ def split(
     resources, guard = data_options.resources, guard.reading(paths_of(inputs))
     sidecar = _shared_sidecar(inputs)
 
+    if data_options.read.as_of and (options.random or not options.time):
+        raise UsageError("--as-of needs a split by --time.")
+
     def attempt(early: float, stack: contextlib.ExitStack) -> SplitSummary:
         reader, parts = KeyedReader(inputs, data_options, options), {}
         reader.copies = copies
@@ -270,7 +278,9 @@ class _Cutter:
         self._times = stack.enter_context(contextlib.closing(Ranks(resources.temp_dir)))
         self._sorters = [stack.enter_context(contextlib.closing(Sorter(resources))) for _ in PARTS]
         pieces = reader.rows()
-        self._pieces = itertools.chain([next(pieces)], pieces)
+        if (first := next(pieces, None)) is None:
+            raise DataError("no row is as old as --as-of.", reader.name)
+        self._pieces = itertools.chain([first], pieces)
         self.sizes: dict[str, int] = {}
 
     def groups(self, early: float) -> list[Groups]:

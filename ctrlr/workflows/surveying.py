@@ -77,7 +77,7 @@ def on_tidy_parts(
             # With these, training sees other rows or features than a survey does.
             encode = reading.encode
             unlike = encode.counts_conflict() or encode.live or encode.group or encode.candidates
-            unlike = unlike or search_flag(fit)
+            unlike = unlike or encode.outcomes_flag() or search_flag(fit)
             if not (unlike or splitting.shuffle) and judge(survey).is_tidy:
                 try:
                     return attempt(splitting, None, PartsWatch(judge, needs))

@@ -14,10 +14,11 @@ from threadpoolctl import threadpool_limits
 from ctrlr import limits
 from ctrlr.config.encode import DataOptions
 from ctrlr.config.files import format_config, is_unedited, signed
+from ctrlr.config.options import assigned
 from ctrlr.config.train import FitOptions, TrainOptions, TuneOptions
 from ctrlr.data.block import Block
 from ctrlr.data.profile import with_period
-from ctrlr.errors import UsageError
+from ctrlr.errors import DataError, UsageError
 from ctrlr.features.dataset import Data, inputs_in
 from ctrlr.io.inputs import Input, Matrix, name_of, paths_of, replayable
 from ctrlr.models.base import model_of
@@ -31,12 +32,13 @@ from ctrlr.rules import resolved, search_flag
 from ctrlr.runtime.files import atomic_output, is_stream, temporary_file
 from ctrlr.runtime.outputs import Guard, OutputKind, head_of, is_foreign
 from ctrlr.runtime.progress import Observer, Observers, Progress, silent
+from ctrlr.runtime.threads import ordered_map
 from ctrlr.search.defaults import finishing, lasting_picks, log_picked, new_model
 from ctrlr.search.evaluate import Trial
 from ctrlr.training import resume, retries
 from ctrlr.training.checkpoints import Checkpoints, checkpoint_path, discard_checkpoint
 from ctrlr.training.fit import RemoteData, fit
-from ctrlr.training.heads import KeptData
+from ctrlr.training.heads import KeptData, for_output
 from ctrlr.training.pipeline import TrainingData, assemble, open_data, watched_metric
 from ctrlr.training.prune import prune
 from ctrlr.training.tidying import tidily
@@ -70,6 +72,8 @@ def train(
     if resumed is not None:
         data, again = retries.to_learn(resumed, data, options, asked)
         if data is None:
+            if options.data.read.lookup:
+                resumed = resume.with_newer_tables(resumed, options.data.read)
             if output is not None:
                 save_model(resumed, output)
             return resumed
@@ -167,14 +171,43 @@ def _fit_members(
     encoder = model.encoder
     assert encoder is not None
 
-    def fitted(start: TrainedModel | None, view: Callable[[Block], Block]) -> TrainedModel:
-        with kept.again(view, start.options if start else options, start) as rows:
-            member = start or new_model(options, rows)
+    def fitted(job: tuple[int, bool]) -> TrainedModel:
+        def view(block: Block) -> Block:
+            return for_output(model, output, block if live else encoder.for_member(block, False))
+
+        (output, live), start = job, starts.get(job)
+        own = start.options if start else options
+        if output == model.label_count:
+            own = own.replace(metric="log_loss")
+        stats = StatsCollector()
+        if (opened := kept.again(view, own, start, Observers([stats]))) is None:
+            if start is None:
+                raise DataError("no conversion has a --value.", kept.datasets[0].source.name)
+            return start
+        with opened as rows:
+            member = start or new_model(own, rows)
             member.encoder, member.caps = encoder.without_trees(), rows.caps
             member.positive_label = model.positive_label
-            return fit(member, rows, Observers(finishing(member, rows), progress))
+            fit(member, rows, Observers(finishing(member, rows), progress))
+        if live and output < model.label_count:  # `check` holds each label to its rate
+            period = stats.totals.period(member, 1, 1)
+            member.profile = with_period(member.profile, period) if member.options.profile else ()
+            resume.settle_calibration(member, period.mean_label or 0)
+        return member
 
-    model.plain = fitted(model.plain, functools.partial(encoder.for_member, live=False))
+    if outputs := len(encoder.options.outputs) - 1:
+        model.joint = kept.joint(model.joint, model.label_count)
+    starts = {(n, True): each for n, each in enumerate((model, *model.heads))}
+    starts |= {(n, False): each.plain for (n, _), each in starts.items() if each.plain}
+    jobs = [(n, True) for n in range(1, 1 + outputs)]
+    jobs += [(n, False) for n in range(1 + outputs) if encoder.options.recent]
+    threads = min(kept.resources.thread_count, len(jobs))
+    kept.resources = kept.resources.replace(memory=kept.resources.memory // threads)
+    with threadpool_limits(1):  # solvers set and restore BLAS's threads, which are the process's
+        done = dict(zip(jobs, ordered_map(fitted, jobs, threads), strict=True))
+    model.heads = tuple(done[n, True] for n in range(1, 1 + outputs))
+    for output, each in enumerate((model, *model.heads)):
+        each.plain = done.get((output, False))
 
 
 @contextlib.contextmanager
@@ -196,8 +229,9 @@ def _read(
     digests = bool(options.run.checkpoint_every or (start and start.checkpoint))
     with contextlib.ExitStack() as stack:
         kept = None
-        if opened.encoder is not None and opened.encoder.options.recent:
-            view = functools.partial(opened.encoder.for_member, live=False)
+        encoder = opened.encoder
+        if encoder and ((has_heads := len(encoder.options.outputs) > 1) or encoder.options.recent):
+            view = functools.partial(encoder.for_member, live=has_heads)
             both = filter(None, [opened, held_out])
             kept = stack.enter_context(KeptData.of(resources, view, *both))
             opened, held_out = kept.datasets[0], held_out and kept.datasets[1]
@@ -214,8 +248,11 @@ def _finalize(model: TrainedModel, stats: StatsCollector, data: Data, options: F
         from ctrlr.monitoring import profile  # LibSVM needs none of its imports
         from ctrlr.training.unseen import fit_unseen
 
-        for member in model.members() if model.loss.log_odds else ():
-            fit_unseen(member, profile.labelled_rows(stats.sample, member), stats.in_order)
+        if model.loss.log_odds:
+            sample = profile.labelled_rows(stats.sample, model)
+            for output, head in enumerate((model, *model.heads)[: model.label_count]):
+                for member in filter(None, [head, head.plain]):
+                    fit_unseen(member, for_output(model, output, sample), stats.in_order)
     if not model.options.profile:
         model.profile = ()
     elif stats.profiles and not isinstance(data, Matrix):  # one may be a mini-batch
@@ -239,7 +276,8 @@ def _check_paths(
 ) -> Guard:
     """Returns the guard for files that go beside the model."""
     both = inputs_in(data), inputs_in(valid)
-    guard = guard.reading(paths_of([*both[0], *both[1]]))
+    tables = [path for _, path in assigned(options.read.lookup)]
+    guard = guard.reading([*paths_of([*both[0], *both[1]]), *tables])
     if output is not None:
         guard.check(output, MODEL_FILE)
     if all(any(each.path is None for each in inputs) for inputs in both):

@@ -94,6 +94,7 @@ class Batch:
     notes: list[str] = field(default_factory=list)  # warnings, each of which is shown once
     absent: Sequence[str] = ()  # columns that are empty here because no row has their key
     records: Any = None  # a pyarrow RecordBatch of the whole rows, if they are to be written again
+    unmatched: Mapping[str, int] = field(default_factory=dict)  # rows that side tables lack, by key
     lists: Array | None = None  # from 1 on, where each row was an item of a list
 
     def error(self, row: int, cause: str) -> DataError:

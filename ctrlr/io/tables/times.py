@@ -7,6 +7,7 @@ The form is settled once, from the first cells, and every later cell must keep t
 depends on the machine's time zone or locale: a time without an offset is taken as UTC.
 """
 
+import contextlib
 import enum
 import logging
 import re
@@ -270,6 +271,15 @@ _DATES = {
     "month-first": "[%a{-}]%b{-}%d{-}{year}" + _ANY_TIME,
     "year-first": "%y{-}%m{-}%d" + _ANY_TIME,
 }
+
+
+def instant_of(text: str, time_format: str | None) -> int:
+    """That of --as-of, which may also be written as the log's times are."""
+    for form in dict.fromkeys((time_format, None)):
+        with contextlib.suppress(DataError, UsageError):
+            if (instant := int(TimeReader(form, "").instants(word_cells([text]))[0])) > BAD:
+                return instant
+    raise UsageError(f"--as-of: {quoted(text)} is not a time such as 2025-01-20T06:00:00Z.")
 
 
 class TimeReader:

@@ -18,7 +18,7 @@ from ctrlr.runtime.progress import Progress, silent
 from ctrlr.workflows.init.lists import find_lists, with_a_row_each
 from ctrlr.workflows.init.outcomes import find_outcomes
 from ctrlr.workflows.init.proposal import Draft, Proposal
-from ctrlr.workflows.init.roles import LABEL_NAMES, choose_order, choose_outcome
+from ctrlr.workflows.init.roles import LABEL_NAMES, choose_delays, choose_order, choose_outcome
 from ctrlr.workflows.init.sample import (
     ColumnProfile,
     RowKeys,
@@ -88,7 +88,11 @@ def without_copies(draft: Draft, target: Target) -> Target:
         # An outcome would make rows agree, and a row's number would tell copies apart.
         sides = (column.codes[raised], column.codes[~raised])
         spread = all(np.bincount(side).max(initial=0) <= len(side) / 2 for side in sides)
-        if spread and len(column.values) < column.rows and column not in draft.columns_for("label"):
+        if (
+            spread
+            and len(column.values) < column.rows
+            and column not in draft.columns_for("label", "labels")
+        ):
             groups = groups * GOLDEN + column.codes.astype(np.uint64)
     _, rows, codes = np.unique(groups, return_index=True, return_inverse=True)
     if not _FEWEST_ROWS < len(rows) < draft.rows:
@@ -263,9 +267,12 @@ def _for_a_log(draft: Draft, options: InitOptions, encode: EncodeOptions) -> Dra
     choose_order(draft, encode, options.split, target)
     if encode.time_format and not any(choice.option == "time" for choice in draft.choices):
         raise UsageError("No column holds times in that --time-format. Name one with --time.")
+    choose_delays(draft, target)
     choose_kinds(draft, encode, without_copies(draft, target))
 
-    if len(draft.columns_for("label", "impressions", "weight", *_LEFT_OUT)) == len(draft.columns):
+    if len(
+        draft.columns_for("label", "labels", "delay", "value", "impressions", "weight", *_LEFT_OUT)
+    ) == len(draft.columns):
         dropped = [each for each in draft.choices if each.option in _LEFT_OUT]
         why = "".join(f" {each.value[0]!r}: {each.reason}." for each in dropped[:5])
         advice = "Keep one with --categorical or --numeric."

@@ -74,6 +74,7 @@ class Draft(Proposal):
         if self.headerless:
             self.add("encode", "columns", sample.made_up_names, "the log has no header")
         self.ranks: Array | None = None  # of the rows in time, once a column has told them
+        self.instants: Array | None = None
         given = given.with_outcomes_among(list(sample.columns))
         crossed = [name for name in given.named() if name not in dict(given.roles())]
         self.crossed = set(map(self.column, crossed))
@@ -101,11 +102,12 @@ class Draft(Proposal):
         for column in self.columns:
             column.keep(rows)
 
-    def take(self, column: ColumnProfile, option: str, reason: str) -> None:
+    def take(self, column: ColumnProfile, option: str, reason: str, value: str = "") -> None:
         """Give it the role that this option names."""
         self._roles[column] = option
         takes_many = getattr(EncodeOptions, option) == ()
-        self.add("encode", option, (column.name,) if takes_many else column.name, reason)
+        value = value or column.name
+        self.add("encode", option, (value,) if takes_many else value, reason)
 
 
 def _assignment(choices: Sequence[Choice]) -> Iterator[str]:

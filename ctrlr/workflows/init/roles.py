@@ -1,11 +1,12 @@
 """Which columns are the label, the impressions, the weights and the time."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ctrlr.config.encode import DataOptions, EncodeOptions
+from ctrlr.config.encode import DataOptions, EncodeOptions, column_key
 from ctrlr.config.preparing import SplitOptions
 from ctrlr.data.block import Labels
 from ctrlr.errors import DataError, quoted
@@ -14,6 +15,8 @@ from ctrlr.io.tables.times import BAD, TimeReader
 from ctrlr.runtime.arrays import Array
 from ctrlr.workflows.init.proposal import Draft
 from ctrlr.workflows.init.sample import PAST_WORDS, ColumnProfile, Target, correlation
+
+log = logging.getLogger(__name__)
 
 _CLICK = ("click", "clicks", "clicked", "clk", "isclick", "clickthrough", "klicks", "clics")
 _GENERIC = ("label", "target", "y")
@@ -37,6 +40,7 @@ _TRAITS = (
 _QUALIFIERS = ("non", "no", "not", "before", "ever", "fraud", "invalid", "bot", *PAST_WORDS)
 _OF_ROWS = ("sample", "sampling", "row", "example", "instance", "importance")
 _READABLE_SHARE = 0.95
+_SHORT_DELAY = 0.001  # of the log's span
 
 _INSTANTS = frozenset(["timestamp", "time", "ts", "datetime", "epoch"])
 _TIMES = _INSTANTS | frozenset(
@@ -63,9 +67,57 @@ _TIME_SHARE = 0.99
 _FEWEST_ROWS_A_GROUP = 20
 
 
+def joined_events(draft: Draft) -> dict[ColumnProfile, ColumnProfile]:
+    """Each label that has its delays beside it, as `join` writes them."""
+    named = {column_key(each.name): each for each in draft.columns}
+    pairs = ((each, named.get(f"{key}_delay")) for key, each in named.items())
+    return {label: delays for label, delays in pairs if delays and _is_binary(label)}
+
+
+def choose_delays(draft: Draft, target: Target) -> None:
+    """Those of the labels are used, unless they are too short to matter. Other events, and all
+    that is named after one, are outcomes."""
+    labels, times = draft.columns_for("label", "labels"), draft.instants
+    is_timed = times is not None and bool(draft.columns_for("time"))
+    for label, delays in joined_events(draft).items():
+        longest, absent = _amounts(delays).max() * 1e6, label.labels()[label.codes] == 0
+        matters = times is not None and longest > _SHORT_DELAY * np.ptp(times)
+        if label in labels and is_timed and matters and delays in draft.open_columns():
+            draft.take(delays, "delay", "these labels come late", f"{label.name}={delays.name}")
+        for each in draft.open_columns():
+            is_named = column_key(each.name).startswith(column_key(label.name) + "_")
+            if each in (label, delays) or (is_named and each.blank[each.codes[absent]].all()):
+                draft.take(each, "outcomes", "it was joined to the impression afterwards")
+    if (
+        times is not None
+        and target.clicks
+        and not draft.columns_for("delay")
+        and draft.ranks is not None
+    ):
+        early, last = (
+            target.values[x]
+            for x in (draft.ranks < draft.rows / 2, draft.ranks >= 0.95 * draft.rows)
+        )
+        expected = early.mean() * len(last)
+        if last.sum() < min(0.65 * expected, expected - 4 * expected**0.5):
+            log.warning(
+                f"the rate of {quoted(labels[0].name)} falls from {early.mean():.2%} to "
+                f"{last.mean():.2%} at the end of the log. If those labels have not come yet, the "
+                "model will predict too few. Give their delays with --delay: see `ctrlr join`."
+            )
+
+
 def choose_outcome(draft: Draft, options: DataOptions, kind: Labels) -> Target:
     encode, positive = options.encode, options.read.positive_label
-    label = draft.column(encode.label) if encode.label else _find_label(draft, options, kind)
+    events = [each for each in joined_events(draft) if each in draft.open_columns()]
+    if encode.label:
+        label = draft.column(encode.label)
+    elif events and kind is Labels.BINARY:
+        label = events[0]
+        for each in events:
+            draft.take(each, "labels" if events[1:] else "label", "an event that was joined")
+    else:
+        label = _find_label(draft, options, kind)
     shown = draft.column(encode.impressions) if encode.impressions else None
     if kind is Labels.BINARY and shown is None and positive is None:
         shown = _find_impressions(draft, label)
@@ -239,6 +291,7 @@ def choose_order(
             _take_time(draft, clock, "gives the hour of the day")
         else:
             _take_time(draft, times, "gives the hour of the day and the weekday")
+        draft.instants = times.instants
         draft.ranks = np.argsort(np.argsort(times.instants, kind="stable"))
         if not splitting.random:
             keys = times.instants

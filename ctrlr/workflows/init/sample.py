@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
 import re
@@ -15,11 +16,13 @@ import numpy as np
 from ctrlr.config.encode import DataOptions, column_key
 from ctrlr.data.block import Labels
 from ctrlr.errors import DataError, NoRowsError
+from ctrlr.features.lookup import added_names, joining, side_tables
 from ctrlr.io import arrow as pa
 from ctrlr.io.formats.base import BatchJob
+from ctrlr.io.inputs import name_of
 from ctrlr.io.reader import TableReader, Tables
 from ctrlr.io.tables.batch import Batch, places_among, repeated_text, take
-from ctrlr.io.tables.columns import ColumnSpec
+from ctrlr.io.tables.columns import ColumnSpec, find_columns
 from ctrlr.io.tables.numbers import read_labels, read_numbers
 from ctrlr.io.tables.records import detect_dialect
 from ctrlr.monitoring.statistics import explained_share
@@ -74,18 +77,18 @@ def draw_sample(
     tables: Tables, options: DataOptions, likely: Sequence[str] = (), progress: Progress = silent
 ) -> LogSample:
     """`likely` are names by which to know a header that also has numbers for names."""
-    made_up: tuple[str, ...] = ()
-    names = _header(tables, options, likely)
-    if not names:
-        width = max(detect_dialect(each, options.read).width for each in tables[:_FILES])
-        made_up = tuple(f"c{number + 1}" for number in range(width))
-        options = options.replace(read=options.read.replace(columns=made_up))
-        names = _header(tables, options, ())
+    options, names, made_up = with_names(tables, options, likely)
     files = 1.0
     if isinstance(tables, Sequence) and len(tables) > _FILES:
         files = len(tables) / _FILES
         tables = [tables[place] for place in _evenly(len(tables), _FILES)]
     wanted = ColumnSpec([name for name in names if name], layout=names)
+    sides = side_tables(options.read, options.encode)
+    names = (*names, *added_names(sides, names))
+    wanted = dataclasses.replace(wanted, columns=[name for name in names if name])
+    for side in sides:  # as it is written in the log
+        find_columns(names, ColumnSpec([side.key]), name_of(tables))
+    wanted = joining(wanted, sides)
     reader = _ThinningReader(tables, options, wanted, progress)
     batches = list(reader.map(lambda batch: batch))
     parsed = sum(batch.rows for batch in batches)
@@ -102,6 +105,18 @@ def draw_sample(
             cells = repeated_text("", parsed)
         columns[name] = take(cells, chosen)
     return LogSample(reader.name, columns, parsed * files / reader.share, made_up)
+
+
+def with_names(
+    tables: Tables, options: DataOptions, likely: Sequence[str]
+) -> tuple[DataOptions, tuple[str, ...], tuple[str, ...]]:
+    """The options to read it by, its columns, and those again if they had to be made up."""
+    if names := _header(tables, options, likely):
+        return options, names, ()
+    width = max(detect_dialect(each, options.read).width for each in tables[:_FILES])
+    made_up = tuple(f"c{number + 1}" for number in range(width))
+    options = options.replace(read=options.read.replace(columns=made_up))
+    return options, _header(tables, options, ()), made_up
 
 
 def _evenly(count: int, wanted: int) -> Any:
