@@ -173,7 +173,9 @@ class _Joiner:
         on, time = tuple(names[places[each]] for each in on), names[places[time]]
         own = [*filter(None, names)] if cells is None else [names[places[x]] for x in cells]
         columns, times = [f"c{n}" for n in range(len(own))], TimeReader(how.time_format, time)
-        wanted = ColumnSpec([*dict.fromkeys([*on, time, *own])], layout=names)
+        wanted = ColumnSpec(
+            [*dict.fromkeys([*on, time, *own])], layout=names, short_rows=cells is not None
+        )
         reader = TableReader(inputs, options, wanted)
         failures: list[BaseException] = []
 

@@ -22,7 +22,7 @@ def write_events(output: str, guard: Guard, options: SynthOptions) -> dict[str, 
     """Returns the rows of each file."""
     if options.rows > _MOST_ROWS:
         raise UsageError(f"--format events writes {_MOST_ROWS:,} rows at most.")
-    logs = {f"{name}.csv": pa.table(columns) for name, columns in _logs(options).items()}
+    logs = {f"{name}.csv": pa.table(columns) for name, columns in event_logs(options).items()}
     with atomic_folder(output, None) as folder:
         for name, table in logs.items():
             guard.check(folder.target(name), _EVENTS)
@@ -34,8 +34,9 @@ def write_events(output: str, guard: Guard, options: SynthOptions) -> dict[str, 
     return {name: len(table) for name, table in logs.items()}
 
 
-def _logs(options: SynthOptions) -> dict[str, dict[str, Array]]:
-    """Ads run for about a day. A campaign's sales take from two hours to a week, on average."""
+def event_logs(options: SynthOptions, days: int = _DAYS) -> dict[str, dict[str, Array]]:
+    """Ads run for about a day. A campaign's sales take from two hours to a week, on average.
+    Events are those known after that many days."""
     truth, random = (
         np.random.default_rng([x, n]) for n, x in enumerate((options.truth_seed, options.seed))
     )
@@ -59,7 +60,7 @@ def _logs(options: SynthOptions) -> dict[str, dict[str, Array]]:
     clicked_at = seconds + random.integers(1, 30, rows)
     sold_at = clicked_at[sales] + random.exponential(means[values["campaign"][sales]]).astype(int)
     clicks = np.sort(np.append(clicks, clicks[::20]))  # some are logged twice
-    clicks, known = clicks[clicked_at[clicks] < _DAYS * _DAY], sold_at < _DAYS * _DAY
+    clicks, known = clicks[clicked_at[clicks] < days * _DAY], sold_at < days * _DAY
     request = 10**9 + random.permutation(rows)
 
     def named(columns: dict[str, Array]) -> dict[str, Array]:

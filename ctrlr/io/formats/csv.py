@@ -162,7 +162,10 @@ class Csv(Format):
 
     def _parser(self, places: Places, skip_empty_rows: bool) -> ChunkParser:
         most_faults = self.options.read.skip_bad_rows + 1
-        return ChunkParser(self.source.name, self._dialect, places, skip_empty_rows, most_faults)
+        # A further cell shows that the last wanted one is not cut off.
+        least = max(places.values()) + 2 if self.wanted.short_rows else self._dialect.width
+        how = skip_empty_rows, most_faults, least
+        return ChunkParser(self.source.name, self._dialect, places, *how)
 
     def _chunk_jobs(self, parse: Parse) -> Iterator[BatchJob]:
         dialect, line = self._dialect, self._dialect.data_line

@@ -45,6 +45,7 @@ class ColumnSpec:
     tag_separator: str = ","  # for rules without `json_lists`
     decimal: str | None = None  # the mark in training, for a file that leaves doubt
     impressions: str | None = None  # the column that counts them, in a report that may have totals
+    short_rows: bool = False  # whether a row may lack cells at its end, past all that are wanted
     stages: Sequence[Callable[[Any], Any]] = ()  # that each batch goes through once it is parsed
 
     @property

@@ -263,7 +263,9 @@ class ChunkParser:
         places: Mapping[str, int],
         skip_empty_rows: bool,
         most_faults: int,
+        least_width: int,
     ) -> None:
+        self._least_width = least_width
         self.headers = HeaderFinder(dialect.names, places)
         self._file, self._dialect, self._places = file, dialect, self.headers.columns
         self._skip_empty_rows, self._most_faults = skip_empty_rows, most_faults
@@ -337,6 +339,10 @@ class ChunkParser:
                 continue
             if width == MISQUOTED and self._dialect.delimiter == "\t":
                 record, width = _with_plain_quotes(record), record.count(b"\t") + 1
+            if self._least_width <= width < (full := self._dialect.width):
+                cells = bytes(record).rstrip(b"\r\n")
+                padding = self._dialect.delimiter.encode() * int(full - width)
+                record, width = cells + padding + bytes(record)[len(cells) :], full
             if cause := self._fault_of(record, int(width)):
                 kept[place], causes[place] = False, cause
             else:
