@@ -216,8 +216,11 @@ def fit(
 
     `data` is paths, a table, or a matrix with its `labels` and perhaps `weights`. So is `valid`,
     where a matrix comes as `(matrix, labels)` or `(matrix, labels, weights)`. A model given as
-    `resume` is left as it is.
+    `resume` is left as it is. For paths and tables, `labels` names columns, as --labels does.
     """
+    are_names = all(isinstance(each, str) for each in _listed(labels))
+    if are_names and (is_table(data) or _are_paths(data)):
+        options, labels = options | {"labels": labels}, None
     refuse_unknown(options, TrainOptions, DataOptions, RunOptions, SchemaOptions, CheckOptions)
     fitting = FitOptions.parse(options)
     if fitting.run.checkpoint_every is not None:
@@ -363,13 +366,19 @@ def _data_of(
     data: Any, labels: Any = None, weights: Any = None, *, name: str = "the matrix"
 ) -> Data:
     """Only a matrix has labels and weights that come apart from it."""
-    listed = data if isinstance(data, list | tuple) else [data]
-    are_paths = all(isinstance(each, str | os.PathLike) for each in listed)
-    if not (are_paths or is_table(data)):
+    if not (_are_paths(data) or is_table(data)):
         return Matrix(data, labels, weights, name)
     if labels is not None or weights is not None:
         raise UsageError(
             "Files and tables hold their own labels and weights: a table's columns are named "
             "by label= and weight=. To use a table as a matrix of numbers, pass .to_numpy()."
         )
-    return find_inputs(listed) if are_paths else as_table(data)
+    return find_inputs(_listed(data)) if _are_paths(data) else as_table(data)
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _are_paths(data: Any) -> bool:
+    return all(isinstance(each, str | os.PathLike) for each in _listed(data))

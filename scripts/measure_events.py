@@ -106,7 +106,7 @@ def criteo(_: Path, path: str) -> None:
     amount, late, time = "SalesAmountInEuro", "time_delay_for_conversion", "click_timestamp"
     log = pd.read_csv(path, index_col=0).drop(columns="product_price").reset_index(drop=True)
     options = {"time": time, "numeric": ["nb_clicks_1week"]}
-    for day in (21, 35, 49, 63, 77):
+    for day in (14, 17, 20, 23, 26):
         as_of = int(log[time].min()) + day * _DAY
         test = log[log[time].between(as_of + 1, as_of + 7 * _DAY)].drop(columns=late)
         _tell(day, _fits(log, as_of, "Sale", late, outcomes=[amount], **options), test)

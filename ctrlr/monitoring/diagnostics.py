@@ -146,7 +146,9 @@ class Diagnostics(Observer):
 
     def on_read(self, data: Any, /) -> None:
         self._held_out = data and data.validation
-        if not self.stats.totals.sums[1, 0]:
+        encoder = data and data.dataset.encoder
+        # Rows that come again for their late labels may bring none.
+        if not (self.stats.totals.sums[1, 0] or (encoder and encoder.options.delay)):
             raise DataError(
                 "every row has a weight of 0, so there is nothing to learn.", self._name
             )
@@ -158,6 +160,8 @@ class Diagnostics(Observer):
     def after_training(self, model: TrainedModel) -> None:
         """While the held-out rows are still there."""
         self.check_held_out(model, self._held_out)
+        if not self.stats.totals.sums[1, 0]:
+            return
         warn(_outliers(model, self.stats), about=self._name, most=3)
         warn(_convergence(model), worse := list(_divergence(model, self.stats.totals)))
         if not worse:
