@@ -38,9 +38,9 @@ _NEEDS = (
 )  # fmt: skip
 _SEARCH = ("auto",)
 _LIVE, _LABELS = "Live features and lists", "Several labels, and late ones"
+_ID = "[ _.-]?(u?u?id|key)"
 _REQUEST = re.compile(
-    "(req(uest)?|imp(ression)?|auction|search|srch|query|q|slate|list|display|page ?view)"
-    "[ _.-]?(u?u?id|key)?"
+    f"(req(uest)?|imp(ression)?|auction|slate|page ?view)({_ID})?|(search|srch|q|list|display){_ID}"
 )
 _RATE = number(above=0, most=1, metavar="R")
 

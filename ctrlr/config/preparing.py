@@ -44,8 +44,8 @@ class JoinOptions(Options):
     carry: tuple[str, ...] = option(
         (), assignments("NAME=COLUMN"), "Also take this cell of the event, as NAME_COLUMN."
     )
-    event_on: tuple[str, ...] = option((), COLUMNS, "For events that lack the columns of --on.")
-    event_time: str | None = option(None, COLUMN, "For events that lack the column of --time.")
+    event_on: tuple[str, ...] = option((), COLUMNS, "In place of --on, for events that have these.")
+    event_time: str | None = option(None, COLUMN, "In place of --time, for events that have it.")
 
     def check(self) -> None:
         for name in ("on", "time", "event"):

@@ -25,6 +25,7 @@ from ctrlr.runtime.arrays import GOLDEN, Array
 
 _TIME, _SECONDS, _AGE, KEYS = range(4)  # in a row of a sample
 _KEPT, _KEPT_FIELDS, _MOST_FIELDS = 30_000, 6, 3
+_MARKS, _MINUTE = 1 << 20, 60 * 10**6
 _STEPS, _OCTAVES = 8, 27  # bins in an octave of seconds, and those of four years
 _EDGES = 2 ** (np.arange(_STEPS * _OCTAVES) / _STEPS)
 _SHIFTS = np.arange(-16, 17)  # of a value's delays, in half octaves
@@ -45,8 +46,27 @@ class Arrivals:
     """What a model has seen of its labels."""
 
     as_of: int = NEVER
-    span: tuple[int, int] = (-NEVER, NEVER)  # of its rows' times
+    spans: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # of its rows' times
     samples: dict[int, DelaySample] = dataclasses.field(default_factory=dict)  # by label
+    # Those of the newest labels that it has learned, ascending. One may be reported late.
+    marks: Array = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
+
+    def covers(self, times: Array) -> Array:
+        starts, ends = np.array(self.spans or [(0, -1)]).T
+        return np.asarray(
+            (times >= starts[0]) & (times <= ends[starts.searchsorted(times, "right") - 1])
+        )
+
+    def had_come(self, times: Array, seconds: Array) -> Array:
+        """Whether labels of these times and delays are from its rows, and no later than it."""
+        arrived = np.rint(1e6 * np.nan_to_num(seconds).clip(0).astype(float)) + times
+        return np.asarray(self.covers(times) & (arrived <= self.as_of))
+
+    def has(self, marks: Array) -> Array:
+        """Those that are older than all that it could keep are taken as known."""
+        places = self.marks.searchsorted(marks)
+        is_kept = self.marks.take(places, mode="clip") == marks if len(self.marks) else places < 0
+        return np.asarray(is_kept | ((places == 0) & (len(self.marks) >= _MARKS)))
 
 
 def _bins(seconds: Array) -> Array:
@@ -181,10 +201,20 @@ def _thinned(rows: Array) -> Array:
     return rows[np.arange(min(len(rows), _KEPT)) * len(rows) // min(len(rows) or 1, _KEPT)]
 
 
-def _marks(rows: Array) -> Array:
-    return np.asarray(
-        rows[:, _TIME].astype(np.uint64) * GOLDEN + rows[:, _SECONDS].astype(np.uint64)
-    )
+def _marks(label: int, times: Array, seconds: Array) -> Array:
+    """Each label's minute, and below that a hash. Models freeze it."""
+    bits = np.nan_to_num(seconds, nan=FINAL).astype(np.float32).view(np.uint32)
+    hashes = (times.astype(np.uint64) * GOLDEN + bits + np.uint64(label << 32)) * GOLDEN
+    return np.asarray(times.clip(0) // _MINUTE << 32 | (hashes >> np.uint64(32)).astype(np.int64))
+
+
+def _merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted(spans):
+        if merged and first <= merged[-1][1]:
+            first, last = merged[-1][0], max(last, merged.pop()[1])
+        merged.append((first, last))
+    return merged
 
 
 class Weigher:
@@ -203,10 +233,10 @@ class Weigher:
         self._earlier, self._as_of = dataclasses.replace(arrivals), as_of
         self._came = {label: [np.empty((0, KEYS + len(fields)), np.int64)] for label in labels}
         self._strides, self._counts = dict.fromkeys(self._came, 1), dict.fromkeys(self._came, 0)
-        self._met = {x: np.zeros(len(own.rows), bool) for x, own in arrivals.samples.items()}
+        self._marks, self._met = [arrivals.marks], np.zeros(2, int)  # should be known, and are
         self._latest, self._span = np.array([NEVER]), (-NEVER, NEVER)
         self._models: dict[int, tuple[DelayModel, list[int], float]] = {}
-        self.rows, self.is_again = 0, False
+        self.rows, self.rows_again, self.is_again = 0, 0, False
         self.pending = dict.fromkeys(self._came, 0.0)  # the rows' worth of labels still to come
 
     def __call__(self, blocks: Iterable[Block], resources: Resources) -> Iterator[Block]:
@@ -243,8 +273,13 @@ class Weigher:
                 [times[rows], delays, self._counts[label] + np.arange(len(rows)), keys]
             )
             self._counts[label] += len(rows)
-            if label in self._met:
-                self._met[label] |= np.isin(_marks(self._earlier.samples[label].rows), _marks(came))
+            positive = (outcomes[:, label, LABEL] > 0) & timed
+            marks = _marks(label, times[positive], seconds[positive])
+            due = marks[self._earlier.had_come(times[positive], seconds[positive])]
+            self._met += len(due), np.count_nonzero(self._earlier.has(due))
+            self._marks.append(marks)
+            if sum(map(len, self._marks)) > 2 * _MARKS:
+                self._marks = [np.unique(np.concatenate(self._marks))[-_MARKS:]]
             parts.append(came[came[:, _AGE] % self._strides[label] == 0])
             while self._counts[label] > 2 * _KEPT * self._strides[label]:
                 self._strides[label] *= 2
@@ -257,10 +292,9 @@ class Weigher:
             for x, own in earlier.samples.items()
         }
         # Other rows of the same days, as from another region, are new.
-        met = np.concatenate([self._met[x][own] for x, own in within.items()] + [np.empty(0)])
-        self.is_again = (
-            first <= earlier.span[1] and last >= earlier.span[0] and 5 * met.sum() >= len(met)
-        )
+        minutes, (due, met) = earlier.marks >> 32, self._met
+        stored = int(np.count_nonzero((minutes > first // _MINUTE) & (minutes < last // _MINUTE)))
+        self.is_again = 5 * met >= min(stored, due or stored)
         samples = {}
         for label, parts in self._came.items():
             rows, names = np.concatenate(parts), self._fields
@@ -286,18 +320,17 @@ class Weigher:
             samples[label] = DelaySample(names, _with_fields(sample, names))
         if self._learns:
             self._arrivals.as_of, self._arrivals.samples = max(as_of, earlier.as_of), samples
-            self._arrivals.span = int(min(first, earlier.span[0])), int(max(last, earlier.span[1]))
+            spans = [(int(first), int(last))] * bool(first <= last)
+            self._arrivals.spans = _merged(earlier.spans + spans)
+            self._arrivals.marks = np.unique(np.concatenate(self._marks))[-_MARKS:]
 
     def _weighed(self, block: Block) -> Block:
         times, outcomes, earlier = block.targets.times, block.targets.outcomes, self._earlier
         if times is None or outcomes is None or self._as_of is None:
             return block
         keys = keys_and_numbers(block, len(self._fields))[0].view(np.int64)
-        again = (
-            (times >= earlier.span[0])
-            & (times <= earlier.span[1])
-            & (self._learns and self.is_again)
-        )
+        again = earlier.covers(times) & (self._learns and self.is_again)
+        self.rows_again += int(np.count_nonzero(again))
         for label, own in enumerate(outcomes.transpose(1, 0, 2)):
             weights, came = 1.0 - again, own[:, LABEL] > 0
             if label in self._models:
@@ -310,8 +343,13 @@ class Weigher:
                 gained = known.copy()
                 gained[again] -= model.known(chosen[again], (earlier.as_of - times[again]) / 1e6)
                 weights = gained.clip(0) * (1 - rate) / (1 - rate * known)
-            arrived = np.rint(1e6 * np.nan_to_num(own[:, DELAY]).clip(0).astype(float)) + times
-            own[:, WEIGHT] *= np.where(came, ~again | (arrived > earlier.as_of), weights)
+            learned = again & came
+            if label in self._came and learned.any():
+                late_ones = times[learned], own[learned, DELAY]
+                learned[learned] = earlier.had_come(*late_ones) & earlier.has(
+                    _marks(label, *late_ones)
+                )
+            own[:, WEIGHT] *= np.where(came, ~learned, weights)
         return dataclasses.replace(block, targets=block.targets.of_output(0))
 
 

@@ -112,7 +112,7 @@ class StoredLive(Record):
 
 class StoredArrivals(Record):
     as_of: int
-    span: tuple[int, int]
+    spans: list[tuple[Instant, Instant]]
     samples: list[tuple[Count, list[str]]]  # each label, and the fields of its sample
 
 
@@ -343,7 +343,8 @@ class Encoder:
             arrays |= {f"{_LEARNED}table{number}.{x}": getattr(table, x) for x in _TABLE_ARRAYS}
         if samples := self.arrivals.samples:
             fields = [(label, list(own.fields)) for label, own in samples.items()]
-            stored.arrivals = StoredArrivals(self.arrivals.as_of, self.arrivals.span, fields)
+            stored.arrivals = StoredArrivals(self.arrivals.as_of, self.arrivals.spans, fields)
+            arrays[f"{_LEARNED}delay_marks"] = self.arrivals.marks
             arrays |= {f"{_LEARNED}delays{label}": own.rows for label, own in samples.items()}
         if self.vocabulary is not None:
             arrays |= self.vocabulary.stored()
@@ -400,7 +401,9 @@ def _restored_arrivals(stored: StoredArrivals, arrays: Mapping[str, Array]) -> A
         sound = rows.dtype == np.int64 and rows.shape[1:] == (KEYS + len(fields),)
         _require(sound, "its delays have the wrong shape")
         samples[label] = DelaySample(fields, rows)
-    return Arrivals(stored.as_of, stored.span, samples)
+    marks = arrays.get(f"{_LEARNED}delay_marks", np.empty(()))
+    _require(marks.ndim == 1 and marks.dtype == np.int64, "its delays have the wrong shape")
+    return Arrivals(stored.as_of, stored.spans, samples, marks)
 
 
 def _restored_table(

@@ -136,6 +136,11 @@ class LogSource:
             blocks = itertools.chain([first], blocks)
         weigh = weigher_of(encoder, self.featurizer.as_of, self._seed is not None)
         yield from map(finished, weigh(blocks, self._options.resources))
+        if weigh.rows_again:
+            notes(needs.quiet).info(
+                f"{self.name}: {weigh.rows_again:,} of {weigh.rows:,} rows were learned before, so "
+                "they count only for what has become known since."
+            )
         for label, pending in weigh.pending.items():
             if pending >= 0.005 * weigh.rows > 0 and needs.learned is not Learned.FOR_VALIDATION:
                 by = few(weigh.fields_of(label))
@@ -156,6 +161,11 @@ class LogSource:
             how = how._replace(live=how.live._replace(patience=math.inf))
         replay = LogReplay(how, self.encoder.history, learns, learned is Learned.FOR_VALIDATION)
         yield from replay(blocks, self._options.resources)
+        if replay.misdated and how.live_count:
+            notes(self._needs.quiet).warning(
+                f"{self.name}: {replay.misdated:,} rows are dated hours after all others, so the "
+                "live counters leave them out."
+            )
         if replay.stale_rows and how.live.patience < math.inf:
             notes(self._needs.quiet).info(
                 f"{replay.stale_rows:,} rows of {self.name} have no recent event before them, so "

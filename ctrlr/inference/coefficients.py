@@ -109,6 +109,8 @@ def frozen(model: TrainedModel) -> TrainedModel:
     encoder = model.encoder
     if encoder is not None and encoder.vocabulary is not None:
         encoder = replace(encoder, vocabulary=encoder.vocabulary.with_table())
+    if encoder is not None and len(marks := encoder.arrivals.marks):
+        encoder = replace(encoder, arrivals=replace(encoder.arrivals, marks=marks[:0]))
     stripped = replace(model, checkpoint=None, profile=(), usage=None)
     made = replace(stripped, parameters=parameters, features=features, encoder=encoder)
     return made.with_members(frozen)

@@ -142,7 +142,6 @@ class StoredFeed(Feed):
 
     def prepare(self, times: Array) -> None:
         if self.start is not None and self.how is not None:
-            times[times < self.start.clock] = NEVER  # the counts would tell such a row its future
             drained = self.state.header[QUEUED] < len(self.start.queue)
             if drained and times[times > NEVER].min(initial=-NEVER) < self._settled:
                 self.state.restore(self.start)
@@ -186,19 +185,21 @@ def bound_deriver(
         np.zeros(len(how.live.tags), np.int64),
         np.zeros(3),
     )
-    put = bind(_put_derived, (how, feed.state, found, out, space), 0)
+    put = bind(_put_derived, (how, feed.state, found, out, space), 0, 0)
 
     def derive(count: int) -> bool:
         with feed.lock if feed.is_live else contextlib.nullcontext():
             feed.prepare(times[1 : count + 1])
-            return bool(put(count))
+            return bool(put(count, _now() + counters.DAY))  # a time without a zone may be ahead
 
     return out, space, derive
 
 
 @kernel
 def _put_derived(
-    fixed: Bound[tuple[Derivation, Counters, Entries, Entries, DerivedSpace]], count: int
+    fixed: Bound[tuple[Derivation, Counters, Entries, Entries, DerivedSpace]],
+    count: int,
+    newest: int,
 ) -> bool:
     how, state, found, out, space = bound_arguments(fixed)
     numbers, keys, own = space.numbers, space.field_keys, space.field_numbers
@@ -214,7 +215,8 @@ def _put_derived(
             numbers[row, 1 + place] = own[i64(math.isnan(own[0, field])), field]
         now = space.times[row + 1]
         if how.live_count and now > NEVER and (not row or now != space.times[row]):
-            is_fresh = counters.catch_up(state, how.live, now, space.overall)
+            is_fresh = counters.is_plausible(state, how.live, now, newest)
+            is_fresh = is_fresh and counters.catch_up(state, how.live, now, space.overall)
             state.header[FELL_BACK] = not is_fresh
         if is_fresh and now > NEVER:
             for field in range(how.first_field):

@@ -160,4 +160,6 @@ class ScoredStream:
             self.unseen += len(rows.slots) - int(np.count_nonzero(rows.slots))
             yield result
         counts = self.entries, self.unseen, self.is_matrix
+        if self.predictor.model.judged:  # the first label's pass has told
+            return
         warn(unseen_values(self.predictor.model, self.stats, *counts), about=self.data.source.name)

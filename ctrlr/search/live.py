@@ -51,16 +51,15 @@ def settled(
     encode = options.data.encode
     if not (encode.label and are_logs(data, valid, options.data)):
         return encode
-    if (
-        encode.lists is None
-        and (encode.group or encode.candidates)
-        and not encode.counts_conflict()
-    ):
-        encode = encode.replace(lists=_are_lists(data, options.data) or None)
+    are_requests = False
+    if (encode.group or encode.candidates) and not encode.counts_conflict():
+        are_requests, are_lists = _kind_of_groups(data, options.data)
+        encode = encode.replace(lists=are_lists or None) if encode.lists is None else encode
     if encode.lists:  # numbers keep their size, to be set against the others of the list
         encode = encode.replace(quantiles=tuple(dict.fromkeys(encode.quantiles + encode.numeric)))
     named = map(column_key, (*encode.named(), *encode.left_out))
-    if encode.group and encode.group_is_request and column_key(encode.group) not in named:
+    if encode.group and are_requests and column_key(encode.group) not in named:
+        log.info("%s names one request, so it is no feature.", quoted(encode.group))
         encode = encode.replace(drop=(*encode.drop, encode.group))
     if encode.live and not encode.recent:
         options = options.replace(data=options.data.replace(encode=encode))
@@ -73,15 +72,20 @@ def settled(
     return encode
 
 
-def _are_lists(data: Data, options: DataOptions) -> bool:
-    """A user's rows of one hour are none: their number would tell of the future."""
-    if options.encode.candidates or options.encode.group_is_request:
-        return True
+def _kind_of_groups(data: Data, options: DataOptions) -> tuple[bool, bool]:
+    """Whether no value comes again later, and whether they are lists. A user's rows of one hour
+    are none: their number would tell of the future."""
+    encode = options.encode
     first = next(regrouped(plain_blocks(data, options, RowSpec()))).targets
-    if first.times is None or first.groups is None or not (first.times % _MINUTE).any():
-        return False
+    if encode.candidates or first.times is None or first.groups is None:
+        return encode.group_is_request, encode.group_is_request or bool(encode.candidates)
+    _, starts, places = np.unique(first.groups, return_index=True, return_inverse=True)
+    recurs = np.mean(np.abs(first.times - first.times[starts[places]]) > 60 * _MINUTE) > 0.05
+    if encode.group_is_request and not recurs:
+        return True, True
     sizes = np.unique(first.groups + first.times.view(np.uint64) * GOLDEN, return_counts=True)[1]
-    return bool(np.count_nonzero(sizes == 1) < sizes.sum() / 2)
+    is_exact = (first.times % _MINUTE).any()
+    return False, bool(is_exact and np.count_nonzero(sizes == 1) < sizes.sum() / 2)
 
 
 class _Screen:

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrlr import limits
+from ctrlr.config.encode import column_key
 from ctrlr.errors import CtrlrError
 from ctrlr.features.encoder import Encoder
 from ctrlr.features.live import counters
-from ctrlr.features.live.counters import QUEUED, TAGS, TIME, Counters
+from ctrlr.features.live.counters import KIND, QUEUED, TIME, Counters
 from ctrlr.inference.feed import Feed
+from ctrlr.runtime.arrays import crc32
 
 _NAME = "counters-1"  # another layout takes another name
 
@@ -51,17 +52,15 @@ class SharedState:
         how, state = encoder.derivation, self.counters
         assert how is not None
         stored = (Feed(encoder).snapshot(), *encoder.history.snapshots)[-1]
+        kind = 1 + crc32(column_key(encoder.options.label or "").encode())
         with self:
-            tags = state.header[TAGS : TAGS + limits.FOLLOWED]
             counters.advance_to(state, stored.clock - how.live.delay)
-            is_as_new = state.counted_until / 1e6 >= stored.cells[-1, counters.LAST] - 1e-3
-            if not np.isin(tags, how.live.tags).any():
+            if state.header[KIND] != kind:
                 state.restore(stored)
-                state.seen[:] = 0
-            elif is_as_new:
-                state.restore(stored, tags)
+                state.seen[:], state.header[KIND] = 0, kind
+            elif state.counted_until / 1e6 >= stored.cells[-1, counters.LAST] - 1e-3:
+                state.merge(stored)
             else:
                 waiting = state.queue[: state.header[QUEUED]]
                 later = waiting[waiting[:, TIME] > stored.clock]
                 state.restore(stored._replace(queue=np.concatenate([stored.queue, later])))
-            tags[:] = np.pad(how.live.tags, (0, len(tags) - len(how.live.tags)))

@@ -9,14 +9,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctrlr.config.common import Resources
+from ctrlr.config.encode import EncodeOptions
 from ctrlr.config.train import TrainOptions
 from ctrlr.data.block import LABEL, WEIGHT, Block, Targets
 from ctrlr.data.sampling import HeldSource, StagedSource
 from ctrlr.data.windows import Spool
+from ctrlr.errors import DataError, quoted
 from ctrlr.features.dataset import Dataset
 from ctrlr.models.trained import Joint, TrainedModel
 from ctrlr.runtime.progress import Observers
 from ctrlr.training.pipeline import TrainingData, assemble
+
+_UNKNOWN = 0.25  # of the values. With more, an empty cell may well mean 0.
 
 
 @dataclass
@@ -67,11 +71,12 @@ class KeptData:
             return None
         return assemble(rows, held_out, options, self.resources, seen_by, start, ahead=True)
 
-    def joint(self, earlier: Joint, labels: int) -> Joint:
+    def joint(self, earlier: Joint, options: EncodeOptions) -> Joint:
         """The value's label and unit are those of the first run."""
+        labels = len(options.label_names)
         together, sums = (
             np.array(earlier.together or np.zeros((labels, labels)), np.int64),
-            np.zeros((3, labels)),
+            np.zeros((4, labels)),
         )
         for block in self.spools[0]:
             outcomes = block.targets.outcomes
@@ -80,9 +85,21 @@ class KeptData:
             new = came * (outcomes[:, :labels, WEIGHT] > 0)
             together += np.rint(new.T @ came).astype(np.int64)
             worth = np.nan_to_num(outcomes[:, -1, LABEL]).astype(np.float64)
-            sums += np.array([worth > 0, worth, worth * worth]) @ came
+            sums += (
+                np.array([worth > 0, worth, worth * worth, np.isnan(outcomes[:, -1, LABEL])]) @ came
+            )
         if not earlier.together:
             valued = int(np.argmax(sums[0] ** 2 / np.maximum(together.diagonal(), 1)))
+            if (
+                options.value
+                and (share := sums[3, valued] / max(together[valued, valued], 1)) > _UNKNOWN
+            ):
+                raise DataError(
+                    f"{quoted(options.value)} is empty in {share:.0%} of the rows with "
+                    f"{quoted(options.label_names[valued])}. If those are worth nothing, fill in "
+                    "0, or add the label that has the values to --labels.",
+                    self.datasets[0].source.name,
+                )
             earlier = Joint((), valued, float(sums[2, valued] / (sums[1, valued] or 1)) or 1.0)
         return earlier._replace(together=tuple(map(tuple, together.tolist())))
 

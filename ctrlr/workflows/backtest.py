@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -101,7 +102,8 @@ def _as_of(options: FitOptions, end: int) -> FitOptions:
     read = options.data.read
     known = min(end, instant_of(read.as_of, options.data.encode.time_format) if read.as_of else end)
     read = read.replace(as_of=f"{np.datetime64(known, 'us')}Z")
-    return options.replace(data=options.data.replace(read=read))
+    check = options.check.replace(max_row_ratio=math.inf)  # the week grows at first
+    return options.replace(data=options.data.replace(read=read), check=check)
 
 
 def _with_ends(

@@ -71,6 +71,8 @@ def join(
     sources: dict[str, list[Input]] = {}
     for name, path in assigned(how.event):
         sources.setdefault(name, []).extend(find_inputs([path]))
+    if [x.path for x in (*inputs, *itertools.chain(*sources.values()))].count(None) > 1:
+        raise UsageError("Standard input (-) can be read only once.")
     guard.reading(paths_of([*inputs, *itertools.chain(*sources.values())])).check(
         output, JOINED_FILE
     )
@@ -126,8 +128,8 @@ class _Joiner:
             events[name] = self._load(f"event{number}", own, carried, shown.times.format)
             self._add_columns(name, f"first_event{number}", carried, shown.name)
         if as_of is None:
-            tables = (each.table for each in (shown, *events.values()))
-            as_of = max(filter(None, (self._one(f"SELECT max(time) FROM {x}")[0] for x in tables)))
+            tables = (f"(SELECT max(time) FROM {each.table})" for each in (shown, *events.values()))
+            as_of = self._one(f"SELECT greatest({', '.join(tables)})")[0]
         later = self._one("DELETE FROM shown WHERE time > ?", as_of)[0]
         repeats = self._drop_repeats(shown)
         rows, start = self._one("SELECT count(*), min(time) FROM shown")
@@ -138,17 +140,15 @@ class _Joiner:
         return found | {"as_of": shown.times.show(as_of), "events": matches}
 
     def _add_columns(self, name: str, table: str, carried: Sequence[str], file: str) -> None:
-        added = {
-            name: f"({table}.number IS NOT NULL)::TINYINT",
-            f"{name}_delay": f"{table}.delay / 1e6",
-            **{f"{name}_{x}": f"nullif({table}.c{n}, '')" for n, x in enumerate(carried)},
-        }
-        for each in added:
-            if column_key(each) in map(column_key, self._columns):
-                raise DataError(
-                    f"it has a column {quoted(each)}. Name the --event otherwise.", file
-                )
-        self._columns |= added
+        for column, expression in (
+            (name, f"({table}.number IS NOT NULL)::TINYINT"),
+            (f"{name}_delay", f"{table}.delay / 1e6"),
+            *((f"{name}_{x}", f"nullif({table}.c{n}, '')") for n, x in enumerate(carried)),
+        ):
+            if column_key(column) in map(column_key, self._columns):
+                cause = f"the log would have two columns {quoted(column)}. Rename one."
+                raise DataError(cause, file)
+            self._columns[column] = expression
         self._events.append(table)
 
     def _load(
@@ -167,8 +167,14 @@ class _Joiner:
             names = (*on, time, *cells)
         known = set(map(column_key, names))
         if cells is not None:
-            on = on if known.issuperset(map(column_key, on)) else how.event_on or on
-            time = time if column_key(time) in known else how.event_time or time
+            on = (
+                how.event_on
+                if how.event_on and known.issuperset(map(column_key, how.event_on))
+                else on
+            )
+            time = (
+                how.event_time if how.event_time and column_key(how.event_time) in known else time
+            )
         places = find_columns(names, ColumnSpec([*on, time, *(cells or ())]), name)
         on, time = tuple(names[places[each]] for each in on), names[places[time]]
         own = [*filter(None, names)] if cells is None else [names[places[x]] for x in cells]
@@ -182,10 +188,14 @@ class _Joiner:
         def settle(batch: Batch) -> bool:
             nonlocal times
             try:
+                if form and times.format and not (times.instants(batch.cells([time])) > BAD).any():
+                    times = TimeReader(None, time)  # --time-format was for the impressions
                 times.infer_time_format(batch.cells([time]))
             except DataError as error:
                 if form is None:
-                    raise DataError(error.cause, batch.file) from None
+                    raise DataError(
+                        error.cause.replace("Leave out --time, or give", "Give"), batch.file
+                    ) from None
                 times = TimeReader(form, time)
             return times.format is not None
 
@@ -248,13 +258,17 @@ class _Joiner:
             FROM alike WINDOW own AS (PARTITION BY key ORDER BY time, number)
             QUALIFY row_number() OVER own > 1"""
         )
-        differing, together, example = self._one(
-            "SELECT count(*), count(*) FILTER (at_once), min(key) FROM repeats WHERE differs"
+        differing, together, example, most = self._one(
+            """SELECT sum(rows)::BIGINT, sum(at_once), arg_max(key, (rows, key)), max(rows) FROM (
+                SELECT key, count(*) AS rows, count(*) FILTER (at_once) AS at_once
+                FROM repeats WHERE differs GROUP BY key)"""
         )
         if differing:
             rows = self._one("SELECT count(*) FROM shown")[0]
             cause = f"{differing:,} rows share their {few(self._how.on)} with an earlier row, but "
             cause += f"not their other cells, as at {_shown(example)}."
+            if most >= _FEWEST_CLASHES:
+                raise DataError(f"{cause} If that stands for no key, leave it empty.", shown.name)
             if max(together / 0.01, differing / 0.2) > rows and differing >= _FEWEST_CLASHES:
                 raise DataError(
                     f"{cause} Add the column that tells them apart to --on.", shown.name

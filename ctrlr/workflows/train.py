@@ -182,7 +182,9 @@ def _fit_members(
         stats = StatsCollector()
         if (opened := kept.again(view, own, start, Observers([stats]))) is None:
             if start is None:
-                raise DataError("no conversion has a --value.", kept.datasets[0].source.name)
+                raise DataError(
+                    "no conversion has a --value. Give more rows.", kept.datasets[0].source.name
+                )
             return start
         with opened as rows:
             member = start or new_model(own, rows)
@@ -196,7 +198,7 @@ def _fit_members(
         return member
 
     if outputs := len(encoder.options.outputs) - 1:
-        model.joint = kept.joint(model.joint, model.label_count)
+        model.joint = kept.joint(model.joint, encoder.options)
     starts = {(n, True): each for n, each in enumerate((model, *model.heads))}
     starts |= {(n, False): each.plain for (n, _), each in starts.items() if each.plain}
     jobs = [(n, True) for n in range(1, 1 + outputs)]

@@ -63,7 +63,10 @@ def test_it_equals_a_naive_join(ctrlr, seed):
 
 def test_events_may_have_other_names_carry_a_cell_or_be_none(ctrlr, write):
     write("shown.csv", f"id,slot,time\n1,a,{START}\n1,b,{START}\n,,{START}\n,,{START}\n")
-    write("sales.csv", "req,at,pos,sum\n1,2025-01-06T00:00:09.5Z,b,8\n1,2025-01-06T00:01:00Z,b,9\n")
+    write(
+        "sales.csv",
+        "req,at,pos,sum,time\n1,2025-01-06T00:00:09.5Z,b,8,\n1,2025-01-06T00:01:00Z,b,9,\n",
+    )
     write("none.csv", "id,slot,time\n")
     flags = "--event-on", "req,pos", "--event-time", "at", "--carry", "sale=sum", "--time", "time"
     events = "--event", "sale=sales.csv", "--event", "like=none.csv"
@@ -109,6 +112,11 @@ def test_a_key_that_names_several_impressions_is_refused(ctrlr, write):
     write("clicks.csv", f"id,time\n1,{START}\n")
     line = "join", "shown.csv", *KEYS, "--event", "click=clicks.csv", "-o", "log.csv"
     assert "tells them apart" in ctrlr(*line, status=1).err
+    write(
+        "shown.csv",
+        "id,time,ad\n" + "".join(f"{n if n % 9 else 'NULL'},{START + n},{n}\n" for n in range(300)),
+    )
+    assert "'NULL'. If that stands for no key" in ctrlr(*line, status=1).err
 
 
 def test_ipinyous_conversions(ctrlr, real_data):

@@ -75,6 +75,27 @@ def test_rows_that_come_again_count_once(events, late):
     assert level(other, log) < 0.8  # other rows of the same days are new
 
 
+def test_sales_that_are_reported_late_and_days_that_are_filled_in_are_learned(events):
+    log, start = events[0], SALE | {"lookup": {"ad": events[1]}}
+    for night in range(END - 8 * DAY, END + 1, 2 * DAY):
+        week = log[log.time.between(night - 7 * DAY, night)].copy()
+        week.loc[week.time + week.sale_delay > night - DAY, ["sale", "sale_delay"]] = 0, np.nan
+        start = {"resume": (model := api.fit(week, as_of=night, **start))}
+    assert level(model, log) > 0.8
+    days = (log.time - log.time.min()) // (4 * DAY)
+    ends = api.fit(log[days == 2], resume=api.fit(log[days == 0], **SALE))
+    whole = api.fit(log[days == 1], resume=ends)
+    assert (
+        whole.evaluate(log[days == 1])["log_loss"]
+        < ends.evaluate(log[days == 1])["log_loss"] - 0.005
+    )
+
+
+def test_a_value_that_most_conversions_lack_is_ambiguous(events):
+    with pytest.raises(api.DataError, match="'amount' is empty in"):
+        api.fit(events[0], label="click", value="amount", outcomes=["sale*", "click_*", "time"])
+
+
 def test_each_label_is_as_if_alone_and_a_sale_stays_below_its_click(events, late, both):
     test = events[0][events[0].time > END].drop(columns="sale_delay")
     click, sale, worth = both.predict(test).T

@@ -107,3 +107,11 @@ def test_two_tables_may_share_a_name_and_none_gives_the_label(write):
     )
     assert model.inspect()["encoding"]["fields"] == ["ad", "user", "land", "user_land"]
     assert model.evaluate(log)["positives"] == 1
+
+
+def test_a_tables_columns_are_never_guessed_to_be_weights_or_labels(ctrlr, write, log):
+    log[["ad", "site", "click"]].to_csv("log.csv", index=False)
+    write("t.csv", "ad,weight,clicks\n" + "".join(f"{n},{n / 9},{n % 2}\n" for n in range(44)))
+    ctrlr("init", "log.csv", "--lookup", "ad=t.csv", "-o", "c.toml")
+    ctrlr("train", "log.csv", "--config", "c.toml", "-o", "m")
+    assert api.load("m").inspect()["encoding"]["fields"][-1] == "clicks"

@@ -102,6 +102,12 @@ def test_a_users_history_is_no_list(parts):
     np.testing.assert_array_equal(model.predict(test)[:100], model.predict(test[:100]))
 
 
+@pytest.mark.parametrize("name", ["query", "search_id"])
+def test_a_group_whose_values_recur_stays_a_feature(parts, name):
+    log = parts[0][::5].rename(columns={"user": name}).drop(columns="request")
+    assert name in api.fit(log, **FLAGS | {"group": name}).inspect()["encoding"]["fields"]
+
+
 def test_counters_go_on_through_a_resume(model, parts):
     cut = parts[0].time.iloc[6000]
     first, second = parts[0][parts[0].time < cut], parts[0][parts[0].time >= cut]

@@ -51,10 +51,20 @@ def test_bad_events_and_far_dates_change_nothing(model, parts):
             live.observe([*events, events[0] | change])
     bare = {name: events[0][name] for name in ("user", "item", "click")}
     assert live.observe([bare | {"time": context["time"] + 20 * 86_400}]) == 1
+    live.rank(context | {"time": context["time"] + 20 * 86_400 + 70}, candidates)
     live.save("saved")
     for each in (live, again := api.load("saved").live()):
         assert_allclose(each.rank(context, candidates), before)
     assert again.observe(events) == 5
+
+
+def test_a_misdated_training_row_does_not_block_the_feed_and_old_rows_see_no_future(parts):
+    log = parts[0].copy()
+    log.loc[5, "time"] += 20 * 86_400
+    model = api.fit(log, **LIVE)
+    assert model.live().observe(parts[1][:10]) == 10
+    context, candidates, events = [*requests(log[:500])][-1]
+    assert_allclose(model.live().rank(context, candidates), model.predict(events), atol=1e-6)
 
 
 def test_a_server_scores_as_the_replay_does_across_a_kill_and_a_swap(model, parts, tmp_path):
@@ -72,6 +82,8 @@ def test_a_server_scores_as_the_replay_does_across_a_kill_and_a_swap(model, part
         server.process.kill()
     with Server(tmp_path, "first", "--state", "state") as server:
         replay(server, steps[40:80])
+        api.fit(parts[0], **LIVE | {"recent": "user"}).save("unrelated")
+        server.switch_to("unrelated")
         server.switch_to("second")
         replay(server, steps[80:-2])
         scores += server.score({"rows": steps[-2][2] + steps[-1][2]})["scores"]

@@ -19,11 +19,12 @@ from ctrlr.runtime.jit import f64, i64, inline, kernel, subroutine, u64
 
 NEVER = -(1 << 61)
 TAG_MASK = 0xFFFF  # the bits of a key that tell its column or pair
-FAR_AHEAD = 30 * 86_400 * 10**6  # a few rows that are so far past all others have a wrong date
+DAY = 86_400 * 10**6
+FAR_AHEAD = 30 * DAY  # a few rows that are so far past all others have a wrong date
 FEW_EVENTS = 100
 # In the header. The floor is the time before which events are in the counts already. A server notes
-# when the last event came, whether the last request did without, and the tags that it counts.
-QUEUED, CLOCK, FLOOR, ARRIVED, FELL_BACK, TAGS = range(6)
+# when the last event came, whether the last request did without, and what kind of event it counts.
+QUEUED, CLOCK, FLOOR, ARRIVED, FELL_BACK, KIND = range(6)
 _HEADER = 16
 # In a cell: two times in seconds, and then the impressions and clicks for each half-life.
 FIRST, LAST, _SUMS, CELL = 0, 1, 2, 8
@@ -86,22 +87,21 @@ class Counters(NamedTuple):
         return round(self.cells[-1, LAST] * 1e6) if self.cells[-1, _SUMS] else NEVER
 
     def snapshot(self, leap: float = math.inf) -> Snapshot:
-        """Its clock leaves out a few waiting events that are more than `leap` past the rest."""
+        """Its clock leaves out the waiting events that come after such a `leap`."""
         used, queue = np.flatnonzero(self.keys), self.queue[: self.header[QUEUED]].copy()
         known = max(self.counted_until, self.header[FLOOR])
-        clock = last_before(np.append(queue[:, TIME].clip(known), known), leap)
+        times = np.sort(np.append(queue[:, TIME].clip(known), known))
+        clock = int(times[np.append(np.diff(times) > leap, True).argmax()])
         return Snapshot(clock, self.keys[used], self.cells[np.append(used, -1)], queue)
 
-    def restore(self, stored: Snapshot, known: Array | None = None) -> None:
-        """Take all of it, or the cells of the counters whose tags are not `known`."""
-        keys, cells, queue = (each.copy() for each in stored[1:])
-        if known is None:
-            self.keys[:], self.cells[-1] = 0, cells[-1]
-            self.header[[QUEUED, CLOCK, FLOOR]] = 0, stored.clock, stored.clock
-        else:
-            keys[np.isin(keys & TAG_MASK, known)] = 0
-            queue = queue[:0]  # they would count twice among all events
-        _restore(self, keys, cells, queue)
+    def restore(self, stored: Snapshot) -> None:
+        self.keys[:], self.cells[-1] = 0, stored.cells[-1]
+        self.header[[QUEUED, CLOCK, FLOOR]] = 0, stored.clock, stored.clock
+        _take(self, *(each.copy() for each in stored[1:]))
+
+    def merge(self, older: Snapshot) -> None:
+        """Take the cells that it lacks or has from earlier. Waiting events would count twice."""
+        _take(self, older.keys.copy(), older.cells.copy(), older.queue[:0].copy())
 
 
 def last_before(times: Array, leap: float) -> int:
@@ -112,10 +112,10 @@ def last_before(times: Array, leap: float) -> int:
 
 
 @kernel
-def _restore(state: Counters, keys: Array, cells: Array, queue: Array) -> None:
+def _take(state: Counters, keys: Array, cells: Array, queue: Array) -> None:
     for number, key in enumerate(keys):
-        if key:
-            cell = state.cells[_cell_for(state, key, cells[number, LAST])]
+        cell = state.cells[_cell_for(state, key, cells[number, LAST])]
+        if not cell[_SUMS] or cell[LAST] < cells[number, LAST]:
             for place in range(CELL):
                 cell[place] = cells[number, place]
     for event in queue:
@@ -294,6 +294,15 @@ def advance(state: Counters, until: int) -> None:
 
 
 advance_to = kernel(advance)
+
+
+@inline
+def is_plausible(state: Counters, plan: LivePlan, time: int, newest: int) -> bool:
+    """For a request. The counts would tell an older one its future. One from a wrong clock, with
+    an event of that clock, would age them all."""
+    leaps = time - state.cells[-1, LAST] * 1e6 > 2 * DAY
+    is_alone = leaps and state.header[QUEUED] < FEW_EVENTS
+    return bool(state.header[FLOOR] - plan.delay < time <= newest and not is_alone)
 
 
 @inline

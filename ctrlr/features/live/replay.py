@@ -17,7 +17,6 @@ from ctrlr.data.windows import Spool, with_entries
 from ctrlr.features.learned.transform import keys_and_numbers
 from ctrlr.features.live import counters
 from ctrlr.features.live.counters import (
-    FAR_AHEAD,
     FEW_EVENTS,
     FLOOR,
     KEYS,
@@ -37,6 +36,8 @@ from ctrlr.runtime.jit import kernel
 # then the bits of the compared numbers.
 TURN, _LIST, NUMBER, IDENTITY, EVENT = range(5)
 _ROWS_FOR_TWINS, _TWIN_SHARE = 1 << 18, 0.05
+_HOUR = 3600 * 10**6
+_LEAP, _STRAY_SHARE = 4 * _HOUR, 0.01
 _AHEAD = 4  # records
 _LEAST_PATIENCE, _USUAL_GAPS = 600.0, 0.999
 
@@ -103,7 +104,8 @@ class LogReplay:
     ) -> None:
         self.stale_rows = 0
         self._how, self._history, self._learns, self._extends = how, history, learns, extends
-        self._earliest, self._latest = -NEVER, np.empty(0, np.int64)
+        self._earliest, self.misdated = -NEVER, 0
+        self._hours: list[Array] = []  # rows of (an hour's last time, its rows)
         self._gaps, self._previous = np.zeros(64, np.int64), NEVER
 
     def __call__(self, blocks: Iterable[Block], resources: Resources) -> Iterator[Block]:
@@ -136,15 +138,28 @@ class LogReplay:
             pieces.close()
 
     def _note_times(self, times: Array) -> None:
-        times = times[times > NEVER]
+        times = np.sort(times[times > NEVER])
         self._earliest = int(times.min(initial=self._earliest))
-        self._latest = np.sort(np.append(self._latest, times))[-FEW_EVENTS:]
+        ends = np.flatnonzero(np.diff(times // _HOUR, append=NEVER))
+        self._hours.append(np.column_stack([times[ends], np.diff(ends, prepend=-1)]))
+
+    def _last_time(self) -> int:
+        """Stored counters leave out a few rows that are hours past all others: if those are
+        misdated, every real event until then would seem to be counted already."""
+        hours = np.concatenate(self._hours)
+        if not len(hours):
+            return NEVER
+        times, rows = hours[hours[:, 0].argsort()].T
+        later = rows.sum() - rows.cumsum()
+        leaps = (np.diff(times) > _LEAP) & (later[:-1] <= _STRAY_SHARE * rows.sum())
+        place = np.append(leaps & (self._learns or self._extends), True).argmax()
+        self.misdated = int(later[place])
+        return int(times[place])
 
     def _replayed(self, piles: Iterable[Array]) -> Iterator[tuple[Array, Array]]:
         """The places of some rows in the log, and their derived numbers."""
         how, history, overall = self._how, self._history, np.empty(3)
-        leap = FAR_AHEAD if len(self._latest) == FEW_EVENTS else math.inf
-        last = counters.last_before(self._latest, leap) if len(self._latest) else NEVER
+        last = self._last_time()
         coming = [each for each in history.snapshots if each.clock > self._earliest]
         passed: Sequence[Snapshot] = history.snapshots[: len(history.snapshots) - len(coming)]
         state = Counters.new(passed[-1] if passed else None)

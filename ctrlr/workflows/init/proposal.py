@@ -70,7 +70,7 @@ class Draft(Proposal):
         self.rows, self.total_rows = self.columns[0].rows, sample.total_rows
         rows = "the" if self.rows == self.total_rows else "a sample of"
         super().__init__(f"Guessed from {rows} {self.rows:,} rows of {sample.name}.")
-        self.headerless = bool(sample.made_up_names)
+        self.headerless, self._added = bool(sample.made_up_names), sample.added
         if self.headerless:
             self.add("encode", "columns", sample.made_up_names, "the log has no header")
         self.ranks: Array | None = None  # of the rows in time, once a column has told them
@@ -89,6 +89,10 @@ class Draft(Proposal):
 
     def open_columns(self) -> list[ColumnProfile]:
         return [each for each in self.columns_for(None) if each not in self._categorical]
+
+    def own_columns(self) -> list[ColumnProfile]:
+        """The open ones of the log itself. A side table gives only features."""
+        return [each for each in self.open_columns() if each.name not in self._added]
 
     def columns_for(self, *roles: str | None) -> list[ColumnProfile]:
         """None is the role of a category."""

@@ -82,9 +82,9 @@ def choose_delays(draft: Draft, target: Target) -> None:
     for label, delays in joined_events(draft).items():
         longest, absent = _amounts(delays).max() * 1e6, label.labels()[label.codes] == 0
         matters = times is not None and longest > _SHORT_DELAY * np.ptp(times)
-        if label in labels and is_timed and matters and delays in draft.open_columns():
+        if label in labels and is_timed and matters and delays in draft.own_columns():
             draft.take(delays, "delay", "these labels come late", f"{label.name}={delays.name}")
-        for each in draft.open_columns():
+        for each in draft.own_columns():
             is_named = column_key(each.name).startswith(column_key(label.name) + "_")
             if each in (label, delays) or (is_named and each.blank[each.codes[absent]].all()):
                 draft.take(each, "outcomes", "it was joined to the impression afterwards")
@@ -109,7 +109,7 @@ def choose_delays(draft: Draft, target: Target) -> None:
 
 def choose_outcome(draft: Draft, options: DataOptions, kind: Labels) -> Target:
     encode, positive = options.encode, options.read.positive_label
-    events = [each for each in joined_events(draft) if each in draft.open_columns()]
+    events = [each for each in joined_events(draft) if each in draft.own_columns()]
     if encode.label:
         label = draft.column(encode.label)
     elif events and kind is Labels.BINARY:
@@ -172,7 +172,7 @@ def _click_value(column: ColumnProfile) -> str | None:
 
 
 def _find_label(draft: Draft, options: DataOptions, kind: Labels) -> ColumnProfile:
-    columns, positive = draft.open_columns(), options.read.positive_label
+    columns, positive = draft.own_columns(), options.read.positive_label
 
     def chosen(column: ColumnProfile, reason: str) -> ColumnProfile:
         draft.take(column, "label", reason)
@@ -246,7 +246,7 @@ def _find_impressions(draft: Draft, label: ColumnProfile) -> ColumnProfile | Non
     if label.numbers is None or not (counted or "clicks" in label.words):
         return None
     for names in (_IMPRESSIONS, _VIEWS * counted):
-        for column in draft.open_columns():
+        for column in draft.own_columns():
             if _meaning(column) in names and np.mean(_amounts(label) > _amounts(column)) < 0.05:
                 reason = "each row stands for this many impressions, and the label counts clicks"
                 draft.take(column, "impressions", reason)
@@ -256,7 +256,7 @@ def _find_impressions(draft: Draft, label: ColumnProfile) -> ColumnProfile | Non
 
 def _find_weight(draft: Draft) -> None:
     """A bare `weight` that is never small is more likely that of a person or a parcel."""
-    for column in draft.open_columns():
+    for column in draft.own_columns():
         *before, last = column.words or ("",)
         numbers = column.numbers if last in _WEIGHTS and set(before) <= set(_OF_ROWS) else None
         if numbers is None or not ((numbers >= 0).all() and numbers.any()):
@@ -313,7 +313,7 @@ def _take_time(draft: Draft, times: _Times, reason: str) -> None:
 
 def _telling_clock(draft: Draft, dates: _Times, target: Target) -> _Times | None:
     """A time of day in a column of its own, if its hour tells more than the date's weekday."""
-    for column in draft.open_columns():
+    for column in draft.own_columns():
         if len(column.values) <= 24 or column.share(column.matches(_CLOCK)) < _TIME_SHARE:
             continue
         if clock := next(filter(None, (_read(column, form) for form in _CLOCKS)), None):
@@ -326,7 +326,7 @@ def _telling_clock(draft: Draft, dates: _Times, target: Target) -> _Times | None
 
 def _find_times(draft: Draft, time_format: str | None) -> _Times | None:
     found, errors = [], []
-    for column in draft.open_columns():
+    for column in draft.own_columns():
         try:
             times = _as_times(draft, column, time_format)
         except DataError as error:
@@ -427,7 +427,7 @@ def _disorder(draft: Draft, target: Target) -> str | None:
         return None
     if target.impressions is not None:
         return "a report's rows are in no order of time"
-    for column in draft.open_columns():
+    for column in draft.own_columns():
         if _is_grouped(column) and not (column.named_as_request or column.matches(_DATE).all()):
             return f"the rows are sorted by {quoted(column.name)}"
     return None

@@ -71,6 +71,7 @@ class LogSample:
     columns: Mapping[str, Any]  # pyarrow arrays of text
     total_rows: float  # an estimate, where not every row was parsed
     made_up_names: tuple[str, ...] = ()  # for a file without a header
+    added: Sequence[str] = ()  # by side tables
 
 
 def draw_sample(
@@ -84,7 +85,7 @@ def draw_sample(
         tables = [tables[place] for place in _evenly(len(tables), _FILES)]
     wanted = ColumnSpec([name for name in names if name], layout=names)
     sides = side_tables(options.read, options.encode)
-    names = (*names, *added_names(sides, names))
+    names = (*names, *(added := added_names(sides, names)))
     wanted = dataclasses.replace(wanted, columns=[name for name in names if name])
     for side in sides:  # as it is written in the log
         find_columns(names, ColumnSpec([side.key]), name_of(tables))
@@ -104,7 +105,7 @@ def draw_sample(
                 raise
             cells = repeated_text("", parsed)
         columns[name] = take(cells, chosen)
-    return LogSample(reader.name, columns, parsed * files / reader.share, made_up)
+    return LogSample(reader.name, columns, parsed * files / reader.share, made_up, added)
 
 
 def with_names(
