@@ -371,6 +371,8 @@ def unseen_values(
             model, sampled_rows(stats.sample, model.encoder)
         ).items():
             past = past_of(model.profile, column)
+            if column in (each.key for each in model.encoder.tables):
+                continue  # its table tells of new ones, or the lack of them is counted
             if share > (max(_LARGELY, most_unseen(past, 0.1)) if past else _NEARLY_ALL):
                 unusual.append(f"{quoted(column)} ({share:.0%})")
         if unusual:

@@ -110,9 +110,10 @@ def choose_delays(draft: Draft, target: Target) -> None:
 def choose_outcome(draft: Draft, options: DataOptions, kind: Labels) -> Target:
     encode, positive = options.encode, options.read.positive_label
     events = [each for each in joined_events(draft) if each in draft.own_columns()]
+    named = {each for each in draft.own_columns() if _meaning(each) in LABEL_NAMES}
     if encode.label:
         label = draft.column(encode.label)
-    elif events and kind is Labels.BINARY:
+    elif events and kind is Labels.BINARY and named <= set(events):
         label = events[0]
         for each in events:
             draft.take(each, "labels" if events[1:] else "label", "an event that was joined")
