@@ -300,7 +300,9 @@ class _Joiner:
         )
         # Events that are older than all impressions are no sign, unless there are no others.
         telling = rows - older or rows
-        if rows and rows - strays <= _NEARLY_NONE * telling:
+        if not rows:
+            log.warning("%s: it has no event by then, so its label is 0 throughout.", events.name)
+        elif rows - strays <= _NEARLY_NONE * telling:
             self._refuse_keys(events, shown, rows - strays, telling)
         elif rows - strays >= _FEWEST_EVENTS and matched <= _NEARLY_NONE * (early + late):
             usual = self._one("SELECT median(delay) / 3.6e9 FROM pairs")[0]

@@ -44,8 +44,8 @@ def test_scoring_and_serving_need_nothing_more(ctrlr):
 from pathlib import Path
 from ctrlr.serving import snapshots
 assert run(['predict', 'm', {str(DEMO)!r}, '-o', 'scores', '--quiet']) == 0
-snapshots.publish(Path(), 'm')
-scorer = snapshots.load(Path()).scorer
+snapshots.publish(Path(), Path(), 'm')
+scorer = snapshots.load(Path(), Path()).scorer
 row = dict.fromkeys(scorer.columns, 3) | {{'timestamp': '2025-02-01T10:00:00Z'}}
 assert scorer.score(row) == ctrlr.load('m').score(row)
 """

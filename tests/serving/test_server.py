@@ -248,9 +248,9 @@ def test_requests_that_come_together_each_get_their_own_answer(models):
     others = [{"rows": [ROW | {"ad": True}]}, {"rows": ROWS}, {"rows": [ROW | {"bid": "?"}]}, {}]
     for other, status in zip([plain[0], *others], [200, 200, 200, 422, 400], strict=True):
         *found, last = scores_for([json.dumps(each).encode() for each in (*plain, other)], scorer)
-        assert found == [[pytest.approx(model.score(row))] for row in ROWS]
+        assert found == [{"scores": [pytest.approx(model.score(row))]} for row in ROWS]
         if status == 200:
-            assert last == pytest.approx(model.rank({}, other["rows"]))
+            assert last["scores"] == pytest.approx(model.rank({}, other["rows"]))
         else:
             assert last.status == status
 
