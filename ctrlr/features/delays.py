@@ -287,10 +287,6 @@ class Weigher:
 
     def _fit(self, as_of: int) -> None:
         (first, last), earlier = self._span, self._earlier
-        within = {
-            x: (own.rows[:, _TIME] >= first) & (own.rows[:, _TIME] <= last)
-            for x, own in earlier.samples.items()
-        }
         # Other rows of the same days, as from another region, are new.
         minutes, (due, met) = earlier.marks >> 32, self._met
         stored = int(np.count_nonzero((minutes > first // _MINUTE) & (minutes < last // _MINUTE)))
@@ -300,16 +296,20 @@ class Weigher:
             rows, names = np.concatenate(parts), self._fields
             rows[:, _AGE] = (as_of - rows[:, _TIME]) // 1000
             rows = rows[rows[:, _AGE] >= rows[:, _SECONDS]]
-            new = len(rows)
             if label in earlier.samples and len(earlier.samples[label].rows) >= FEW_EVENTS:
                 names = [x for x in earlier.samples[label].fields if x in names]
                 rows = _with_fields(DelaySample(self._fields, rows), names)
+            own = rows
             if label in earlier.samples and set(names) <= set(earlier.samples[label].fields):
                 old = _with_fields(earlier.samples[label], names)
-                rows = np.concatenate([rows, old[~(within[label] & self.is_again)]])
+                if self.is_again and self._learns:
+                    old = old[(old[:, _TIME] < first) | (old[:, _TIME] > last)]
+                elif self.is_again:  # these may be only a few of the rows that it has learned
+                    rows = rows[~earlier.covers(rows[:, _TIME])]
+                rows = np.concatenate([rows, old])
             sample = DelaySample(names, _thinned(rows))
             if len(sample.rows) >= _FEWEST:
-                model, own = DelayModel(sample.rows), rows[:new]
+                model = DelayModel(sample.rows)
                 known = model.known(own[:, KEYS:], own[:, _AGE] / 1e3).clip(0.05)
                 rate = min((1 / known).sum() * self._strides[label] / max(self.rows, 1), 0.9)
                 self._models[label] = model, list(map(self._fields.index, names)), rate

@@ -64,6 +64,12 @@ def test_it_predicts_the_final_rate_and_knows_nothing_later(events, late):
     assert late.evaluate(young.drop(columns="sale_delay"))["predicted_over_actual"] > 1.5
 
 
+def test_a_few_of_the_learned_rows_are_weighed_by_all_that_is_known(events, late):
+    log = known_by(events[0], END)
+    whole, few = (late.evaluate(rows, as_of=END) for rows in (log, log[::100]))
+    assert few["weight"] / few["rows"] == approx(whole["weight"] / whole["rows"], abs=0.01)
+
+
 def test_rows_that_come_again_count_once(events, late):
     log, start = events[0], SALE | {"lookup": {"ad": events[1]}}
     for night in range(END - 8 * DAY, END + 1, 2 * DAY):
