@@ -59,10 +59,8 @@ class Model:
         `data` is a matrix, a table or paths. With `margin` the scores are logits. A bad row that
         `skip_bad_rows` lets pass scores NaN.
         """
-        (_, reading), predictor = (
-            _with_reading(Options, options),
-            Predictor(self._stored, all_outputs=True),
-        )
+        _, reading = _with_reading(Options, options)
+        predictor = Predictor(self._stored, all_outputs=True)
         parts = []
         for block, margins in predictor.stream(_data_of(data), reading, labelled=False):
             scores = margins if margin else predictor.scores(margins)

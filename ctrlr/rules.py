@@ -105,10 +105,8 @@ def _conflicts_of_a_run(
     all_at_once = batches if optimizer.online else rule
     checkpoints = run.checkpoint_every and "--checkpoint-every"
     workers, here = cluster.wanted and cluster.flag, "Train on one machine, or drop it."
-    live, by_group = (
-        encode.live and "--live",
-        train.metric in GROUP_METRICS and _flags(train, "metric"),
-    )
+    live = encode.live and "--live"
+    by_group = train.metric in GROUP_METRICS and _flags(train, "metric")
     lists = (encode.candidates and "--candidates") or (encode.group and "--group")
     outcomes, heads = encode.outcomes_flag(), len(encode.outputs) > 1 and encode.outcomes_flag()
     tables = (options.data.read.lookup or (encoder and encoder.tables)) and "--lookup"

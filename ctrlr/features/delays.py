@@ -20,7 +20,7 @@ from ctrlr.config.common import Resources
 from ctrlr.data.block import DELAY, FINAL, LABEL, WEIGHT, Block
 from ctrlr.data.windows import Spool
 from ctrlr.features.learned.transform import keys_and_numbers
-from ctrlr.features.live.counters import FAR_AHEAD, FEW_EVENTS, NEVER, last_before
+from ctrlr.features.live.counters import FAR_AHEAD, FEW_EVENTS, NEVER
 from ctrlr.runtime.arrays import GOLDEN, Array
 
 _TIME, _SECONDS, _AGE, KEYS = range(4)  # in a row of a sample
@@ -244,8 +244,7 @@ class Weigher:
             for block in spool.keeping(blocks):
                 self._note(block)
             if self._as_of is None:
-                leap = FAR_AHEAD if len(self._latest) >= FEW_EVENTS else math.inf
-                self._as_of = last_before(self._latest, leap)
+                self._as_of = self._latest_time()
             self._fit(self._as_of)
             yield from map(self._weighed, spool)
 
@@ -253,6 +252,11 @@ class Weigher:
         """Those on which its delays depend."""
         model, places, _ = self._models.get(label, (None, [], 0))
         return [self._fields[places[each]] for each in (model.fields if model else ())]
+
+    def _latest_time(self) -> int:
+        """Of a row or a label, but for a few that are far ahead of many others."""
+        leaps = (np.diff(self._latest) > FAR_AHEAD) & (len(self._latest) >= FEW_EVENTS)
+        return int(self._latest[np.append(leaps, True).argmax()])
 
     def _note(self, block: Block) -> None:
         times, outcomes = block.targets.times, block.targets.outcomes
@@ -277,7 +281,7 @@ class Weigher:
             marks = _marks(label, times[positive], seconds[positive])
             due = marks[self._earlier.had_come(times[positive], seconds[positive])]
             self._met += len(due), np.count_nonzero(self._earlier.has(due))
-            self._marks.append(marks)
+            self._marks += [marks] * self._learns
             if sum(map(len, self._marks)) > 2 * _MARKS:
                 self._marks = [np.unique(np.concatenate(self._marks))[-_MARKS:]]
             parts.append(came[came[:, _AGE] % self._strides[label] == 0])

@@ -152,10 +152,8 @@ class Featurizer:
             candidates = names.get(column_key(options.candidates), options.candidates)
             stages.append(functools.partial(exploded, candidates, outcomes[0], needs.whole_lines))
         outcomes += options.labels[1:]
-        later = [
-            *options.delays.values(),
-            *filter(None, [options.value]),
-        ]  # a test log may lack them
+        # A test log may lack these.
+        later = [*options.delays.values(), *filter(None, [options.value])]
         own = ColumnSpec(
             columns=[*outcomes * labelled, *self.columns, *needs.columns, *group * needs_group],
             optional=later if labelled else outcomes + later,

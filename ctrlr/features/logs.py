@@ -100,14 +100,18 @@ class LogSource:
         return self._reader.map(function, self.featurizer.infer_time_format)
 
     def blocks(self) -> Iterator[Block]:
-        if not (output := self._needs.output):
-            return self._all_stages()
-        return (
-            dataclasses.replace(x, targets=x.targets.of_output(output)) for x in self._all_stages()
-        )
+        blocks, needs = self._encoded(), self._needs
+        if needs.learned is Learned.FOR_VALIDATION and (self._transform or self._weighs):
+            # These rows are opened first, to fail early, but need what all training has shown.
+            empty = (first := next(blocks)).gather(slice(0, 0))
+            yield empty if needs.fields else dataclasses.replace(empty, fields=None)
+            blocks = itertools.chain([first], blocks)
+        for block in self._staged(blocks):
+            targets = block.targets.of_output(needs.output) if needs.output else block.targets
+            yield dataclasses.replace(block, targets=targets)
 
-    def _all_stages(self) -> Iterator[Block]:
-        blocks, transform = self._encoded(), self._transform
+    def _staged(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        transform = self._transform
         if transform is not None and self._position:
             names = {} if self._seed is None else transform.positions
             blocks = self._positioned(blocks, self._position, names)
@@ -127,15 +131,9 @@ class LogSource:
         has_fields = (
             self._transform or needs.fields or needs.origins or needs.observer.wants_origins
         )
-
-        def finished(block: Block) -> Block:
-            return block if has_fields else dataclasses.replace(block, fields=None)
-
-        if needs.learned is Learned.FOR_VALIDATION:  # as in `_transformed`
-            yield finished((first := next(blocks)).gather(slice(0, 0)))
-            blocks = itertools.chain([first], blocks)
         weigh = weigher_of(encoder, self.featurizer.as_of, self._seed is not None)
-        yield from map(finished, weigh(blocks, self._options.resources))
+        for block in weigh(blocks, self._options.resources):
+            yield block if has_fields else dataclasses.replace(block, fields=None)
         if weigh.rows_again:
             notes(needs.quiet).info(
                 f"{self.name}: {weigh.rows_again:,} of {weigh.rows:,} rows were learned before, so "
@@ -225,16 +223,9 @@ class LogSource:
 
     def _transformed(self, blocks: Iterator[Block], transform: Transform) -> Iterator[Block]:
         """Rows to be scored, or to judge a run of training."""
-        with_fields, held_out = self._needs.fields, self._needs.learned is Learned.FOR_VALIDATION
         apply = functools.partial(
-            transform.apply, with_fields=with_fields, has_positions=bool(self._position)
+            transform.apply, with_fields=self._needs.fields, has_positions=bool(self._position)
         )
-        if held_out:
-            # These rows are opened first, to fail early, but need the counts of all training.
-            first = next(blocks)
-            empty = first.gather(slice(0, 0))
-            yield empty if with_fields else dataclasses.replace(empty, fields=None)
-            blocks = itertools.chain([first], blocks)
         yield from ordered_map(apply, self._derived(blocks), self._options.threads)
 
     def _learned(self, blocks: Iterator[Block], transform: Transform, seed: int) -> Iterator[Block]:

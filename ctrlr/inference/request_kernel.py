@@ -258,10 +258,8 @@ def _join(
     start, end = _read_source(reading, separates, space, source, spare)
     if end < 0:
         return -1
-    row, spare = (
-        place_among(joins.keys, first_key, end_key, long_key(text, start, end)),
-        max(spare, end),
-    )
+    row = place_among(joins.keys, first_key, end_key, long_key(text, start, end))
+    spare = max(spare, end)
     space.unmatched[table] += row < 0
     for column, cell in joins.fills[first:last]:
         if space.by_column[column, 1]:
@@ -273,15 +271,11 @@ def _join(
         start, end = joins.ends[place], joins.ends[place + 1]
         if end - start > LONGEST_TEXT:
             return -1
-        text[spare], text[spare + 1], text[spare + 2] = (
-            0xDA,
-            (end - start) >> 8,
-            (end - start) & 0xFF,
-        )
-        space.by_column[column, 1], spare = (
-            spare,
-            put_bytes(joins.text, start, end, text, spare + 3),
-        )
+        text[spare] = 0xDA
+        text[spare + 1] = (end - start) >> 8
+        text[spare + 2] = (end - start) & 0xFF
+        space.by_column[column, 1] = spare
+        spare = put_bytes(joins.text, start, end, text, spare + 3)
     return spare
 
 

@@ -115,10 +115,8 @@ class RequestEncoder:
     def bound(self, request_bytes: int, out: Entries, times: Array, unmatched: Array) -> Any:
         """`encode_request` with buffers of its own, for requests up to that size."""
         reading, plan = self._reading, self._plan
-        sources, cells = (
-            len(reading.sources),
-            compiled.STRIDE * (int(reading.sources[:, 2].max()) + 1),
-        )
+        sources = len(reading.sources)
+        cells = compiled.STRIDE * (int(reading.sources[:, 2].max()) + 1)
         lengths = np.full(sources, compiled.LONGEST_TEXT)
         tags = reading.sources[reading.sources[:, 1] == compiled.AS_TAGS, 2]
         lengths[tags] = compiled.LONGEST_TAGS

@@ -223,10 +223,8 @@ class TrainedModel:
 
     def needs(self, labelled: bool = True, columns: tuple[str, ...] = ()) -> RowSpec:
         """Of the rows that it scores."""
-        needs, origins = (
-            needs_of(self.options, labelled, columns),
-            any(x.unseen for x in self.members()),
-        )
+        needs = needs_of(self.options, labelled, columns)
+        origins = any(x.unseen for x in self.members())
         return replace(needs, origins=origins, output=self.judged * labelled)
 
     def members(self) -> list["TrainedModel"]:

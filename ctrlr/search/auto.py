@@ -200,10 +200,8 @@ def try_out(
         learned = [transform.learn(block, by_field, options.seed) for block in regrouped([rows])]
         held, count = transform.apply(held, by_field, has_positions=True), len(fields)
     dataset = Dataset(HeldSource(sample.name, learned), None, sample.negatives_kept, count)
-    held_out, resources = (
-        Dataset(HeldSource(sample.name, [held])),
-        IN_MEMORY.replace(threads=threads),
-    )
+    held_out = Dataset(HeldSource(sample.name, [held]))
+    resources = IN_MEMORY.replace(threads=threads)
     with assemble(dataset, held_out, options, resources) as data:
         data.load()
         model = new_model(options, data)

@@ -222,10 +222,8 @@ def tell_worth_of_a_feed(model: TrainedModel, data: Data, options: DataOptions) 
         return
     screen = _Screen(encoder, block, "1m", block.rows)
     final = encoder.transform.apply(block, True, True) if encoder.transform else block
-    margins, weights = (
-        Predictor(model).block_margins(final, "the test part"),
-        block.targets.dense_weights,
-    )
+    margins = Predictor(model).block_margins(final, "the test part")
+    weights = block.targets.dense_weights
     found = screen.judged([(name,) for name in screen.columns], 1)
     gains = {
         name: _gain(x, margins, block.targets.clicked, weights) for (name,), x in found.items()

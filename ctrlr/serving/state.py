@@ -24,10 +24,8 @@ class SharedState:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._file, size = (
-            os.open(folder / _NAME, os.O_RDWR | os.O_CREAT, 0o600),
-            8 * sum(Counters.words()),
-        )
+        self._file = os.open(folder / _NAME, os.O_RDWR | os.O_CREAT, 0o600)
+        size = 8 * sum(Counters.words())
         weakref.finalize(self, os.close, self._file)
         with self:
             if not os.fstat(self._file).st_size:

@@ -74,10 +74,8 @@ class KeptData:
     def joint(self, earlier: Joint, options: EncodeOptions) -> Joint:
         """The value's label and unit are those of the first run."""
         labels = len(options.label_names)
-        together, sums = (
-            np.array(earlier.together or np.zeros((labels, labels)), np.int64),
-            np.zeros((4, labels)),
-        )
+        together = np.array(earlier.together or np.zeros((labels, labels)), np.int64)
+        sums = np.zeros((4, labels))
         for block in self.spools[0]:
             outcomes = block.targets.outcomes
             assert outcomes is not None

@@ -40,10 +40,8 @@ def event_logs(options: SynthOptions, days: int = _DAYS) -> dict[str, dict[str, 
     truth, random = (
         np.random.default_rng([x, n]) for n, x in enumerate((options.truth_seed, options.seed))
     )
-    rows, ads = (
-        options.rows,
-        {x: truth.integers(_SIZES[x], size=_ADS) for x in ("campaign", "topic")},
-    )
+    rows = options.rows
+    ads = {x: truth.integers(_SIZES[x], size=_ADS) for x in ("campaign", "topic")}
     seconds = np.sort(random.integers(_DAYS * _DAY, size=rows))
     ad = seconds * (_ADS - _RUNNING) // (_DAYS * _DAY) + random.integers(_RUNNING, size=rows)
     own = {x: (_SIZES[x] * random.random(rows) ** 2).astype(int) for x in ("site", "device")}

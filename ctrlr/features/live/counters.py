@@ -18,7 +18,7 @@ from ctrlr.runtime.intrinsics import prefetch
 from ctrlr.runtime.jit import f64, i64, inline, kernel, subroutine, u64
 
 NEVER = -(1 << 61)
-TAG_MASK = 0xFFFF  # the bits of a key that tell its column or pair
+TAG_MASK = 0xFFFF  # the bits of a key that are its counter's tag
 DAY = 86_400 * 10**6
 FAR_AHEAD = 30 * DAY  # a few rows that are so far past all others have a wrong date
 FEW_EVENTS = 100
@@ -102,13 +102,6 @@ class Counters(NamedTuple):
     def merge(self, older: Snapshot) -> None:
         """Take the cells that it lacks or has from earlier. Waiting events would count twice."""
         _take(self, older.keys.copy(), older.cells.copy(), older.queue[:0].copy())
-
-
-def last_before(times: Array, leap: float) -> int:
-    """The latest, but for a few that come after such a leap."""
-    times = np.sort(times)[-FEW_EVENTS:]
-    leaps = np.flatnonzero(np.diff(times) > leap)
-    return int(times[leaps[0] if len(leaps) else -1])
 
 
 @kernel
