@@ -25,6 +25,7 @@ from ctrlr.runtime.arrays import GOLDEN, Array
 
 _TIME, _SECONDS, _AGE, KEYS = range(4)  # in a row of a sample
 _KEPT, _KEPT_FIELDS, _MOST_FIELDS = 30_000, 6, 3
+_MISSED = 30  # labels that a silence should have had, for it to be no chance
 _MARKS, _MINUTE = 1 << 20, 60 * 10**6
 _STEPS, _OCTAVES = 8, 27  # bins in an octave of seconds, and those of four years
 _EDGES = 2 ** (np.arange(_STEPS * _OCTAVES) / _STEPS)
@@ -48,6 +49,8 @@ class Arrivals:
     as_of: int = NEVER
     spans: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # of its rows' times
     samples: dict[int, DelaySample] = dataclasses.field(default_factory=dict)  # by label
+    # By label, where its events ended before `as_of`.
+    ends: dict[int, int] = dataclasses.field(default_factory=dict)
     # Those of the newest labels that it has learned, ascending. One may be reported late.
     marks: Array = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
 
@@ -235,6 +238,8 @@ class Weigher:
         self._strides, self._counts = dict.fromkeys(self._came, 1), dict.fromkeys(self._came, 0)
         self._marks, self._met = [arrivals.marks], np.zeros(2, int)  # should be known, and are
         self._latest, self._span = np.array([NEVER]), (-NEVER, NEVER)
+        self._arrived = {label: np.empty(0, np.int64) for label in self._came}  # the latest
+        self.ends: dict[int, int] = {}
         self._models: dict[int, tuple[DelayModel, list[int], float]] = {}
         self.rows, self.rows_again, self.is_again = 0, 0, False
         self.pending = dict.fromkeys(self._came, 0.0)  # the rows' worth of labels still to come
@@ -258,6 +263,16 @@ class Weigher:
         leaps = (np.diff(self._latest) > FAR_AHEAD) & (len(self._latest) >= FEW_EVENTS)
         return int(self._latest[np.append(leaps, True).argmax()])
 
+    def _find_ends(self, as_of: int) -> None:
+        """A log of events may lag behind the impressions. Its silence says nothing of those."""
+        for label, arrived in self._arrived.items():
+            if len(arrived) > _FEWEST:
+                silence = min(self._span[1], as_of) - arrived[-1]
+                if silence / (np.ptp(arrived) + 1) * len(arrived) > _MISSED:
+                    self.ends[label] = int(arrived[-1])
+        if self.is_again and not self._learns and as_of == self._earlier.as_of:
+            self.ends |= self._earlier.ends  # a few of its rows would not show them
+
     def _note(self, block: Block) -> None:
         times, outcomes = block.targets.times, block.targets.outcomes
         if times is None or outcomes is None or not (timed := times > NEVER).any():
@@ -277,6 +292,8 @@ class Weigher:
                 [times[rows], delays, self._counts[label] + np.arange(len(rows)), keys]
             )
             self._counts[label] += len(rows)
+            arrived = np.append(self._arrived[label], times[rows] + 1000 * delays)
+            self._arrived[label] = np.sort(arrived)[-FEW_EVENTS:]
             positive = (outcomes[:, label, LABEL] > 0) & timed
             marks = _marks(label, times[positive], seconds[positive])
             due = marks[self._earlier.had_come(times[positive], seconds[positive])]
@@ -295,10 +312,11 @@ class Weigher:
         minutes, (due, met) = earlier.marks >> 32, self._met
         stored = int(np.count_nonzero((minutes > first // _MINUTE) & (minutes < last // _MINUTE)))
         self.is_again = 5 * met >= min(stored, due or stored)
+        self._find_ends(as_of)
         samples = {}
         for label, parts in self._came.items():
             rows, names = np.concatenate(parts), self._fields
-            rows[:, _AGE] = (as_of - rows[:, _TIME]) // 1000
+            rows[:, _AGE] = (self.ends.get(label, as_of) - rows[:, _TIME]) // 1000
             rows = rows[rows[:, _AGE] >= rows[:, _SECONDS]]
             if label in earlier.samples and len(earlier.samples[label].rows) >= FEW_EVENTS:
                 names = [x for x in earlier.samples[label].fields if x in names]
@@ -324,6 +342,7 @@ class Weigher:
             samples[label] = DelaySample(names, _with_fields(sample, names))
         if self._learns:
             self._arrivals.as_of, self._arrivals.samples = max(as_of, earlier.as_of), samples
+            self._arrivals.ends = self.ends if as_of >= earlier.as_of else earlier.ends
             spans = [(int(first), int(last))] * bool(first <= last)
             self._arrivals.spans = _merged(earlier.spans + spans)
             self._arrivals.marks = np.unique(np.concatenate(self._marks))[-_MARKS:]
@@ -340,12 +359,14 @@ class Weigher:
             if label in self._models:
                 model, fields, rate = self._models[label]
                 late, chosen = (own[:, DELAY] != FINAL) & (times > NEVER), keys[:, fields]
-                known = np.where(
-                    late, model.known(chosen, (self._as_of - times.clip(NEVER)) / 1e6), 1
+                now, before = (
+                    self.ends.get(label, self._as_of),
+                    earlier.ends.get(label, earlier.as_of),
                 )
+                known = np.where(late, model.known(chosen, (now - times.clip(NEVER)) / 1e6), 1)
                 self.pending[label] += float((1 - known).sum())
                 gained = known.copy()
-                gained[again] -= model.known(chosen[again], (earlier.as_of - times[again]) / 1e6)
+                gained[again] -= model.known(chosen[again], (before - times[again]) / 1e6)
                 weights = gained.clip(0) * (1 - rate) / (1 - rate * known)
             learned = again & came
             if label in self._came and learned.any():

@@ -114,6 +114,7 @@ class StoredArrivals(Record):
     as_of: int
     spans: list[tuple[Instant, Instant]]
     samples: list[tuple[Count, list[str]]]  # each label, and the fields of its sample
+    ends: list[tuple[Count, Instant]] = []
 
 
 class StoredEncoder(Record, omit_defaults=True):
@@ -343,7 +344,8 @@ class Encoder:
             arrays |= {f"{_LEARNED}table{number}.{x}": getattr(table, x) for x in _TABLE_ARRAYS}
         if samples := self.arrivals.samples:
             fields = [(label, list(own.fields)) for label, own in samples.items()]
-            stored.arrivals = StoredArrivals(self.arrivals.as_of, self.arrivals.spans, fields)
+            ends = list(self.arrivals.ends.items())
+            stored.arrivals = StoredArrivals(self.arrivals.as_of, self.arrivals.spans, fields, ends)
             arrays[f"{_LEARNED}delay_marks"] = self.arrivals.marks
             arrays |= {f"{_LEARNED}delays{label}": own.rows for label, own in samples.items()}
         if self.vocabulary is not None:
@@ -403,7 +405,7 @@ def _restored_arrivals(stored: StoredArrivals, arrays: Mapping[str, Array]) -> A
         samples[label] = DelaySample(fields, rows)
     marks = arrays.get(f"{_LEARNED}delay_marks", np.empty(()))
     _require(marks.ndim == 1 and marks.dtype == np.int64, "its delays have the wrong shape")
-    return Arrivals(stored.as_of, stored.spans, samples, marks)
+    return Arrivals(stored.as_of, stored.spans, samples, dict(stored.ends), marks)
 
 
 def _restored_table(

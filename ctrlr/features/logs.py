@@ -139,6 +139,11 @@ class LogSource:
                 f"{self.name}: {weigh.rows_again:,} of {weigh.rows:,} rows were learned before, so "
                 "they count only for what has become known since."
             )
+        for label, end in weigh.ends.items():
+            notes(needs.quiet).warning(
+                f"{self.name}: no {quoted(encoder.options.outputs[label])} came after "
+                f"{np.datetime64(end, 'us').astype('M8[s]')}Z, so later ones count as yet to come."
+            )
         for label, pending in weigh.pending.items():
             if pending >= 0.005 * weigh.rows > 0 and needs.learned is not Learned.FOR_VALIDATION:
                 by = few(weigh.fields_of(label))

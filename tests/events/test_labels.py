@@ -97,6 +97,16 @@ def test_sales_that_are_reported_late_and_days_that_are_filled_in_are_learned(ev
     )
 
 
+def test_a_log_of_sales_that_lags_is_taken_as_of_its_last(events, late, caplog):
+    log = known_by(events[0], END)
+    log.loc[log.time + log.sale_delay > END - 2 * DAY, ["sale", "sale_delay"]] = 0, np.nan
+    api.fit(log, lookup={"ad": events[1]}, **SALE).save("m")
+    assert "no 'sale' came after 2025-01-15T23" in caplog.text
+    assert level(api.load("m"), events[0]) == approx(1, abs=0.08)
+    assert list(api.load("m")._stored.encoder.arrivals.ends) == [0]
+    assert not late._stored.encoder.arrivals.ends
+
+
 def test_a_value_that_most_conversions_lack_is_ambiguous(events):
     with pytest.raises(api.DataError, match="'amount' is empty in"):
         api.fit(events[0], label="click", value="amount", outcomes=["sale*", "click_*", "time"])
